@@ -1,0 +1,218 @@
+//! The control connection between a host and its agent.
+//!
+//! A message is a 32-bit little-endian length and that much JSON, whose unknown fields are ignored
+//! so that either side can be the newer. On a Unix socket, descriptors travel with the length.
+
+use crate::auth::{Key, Proof};
+use crate::error::Context;
+use crate::team::check_address;
+use crate::{Error, ErrorKind, Result, ensure};
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::SocketAddr;
+
+/// Where a system agent listens for local hosts.
+pub const SYSTEM_SOCKET: &str = "/run/dpucoll/agent.sock";
+const MAX_FILES: usize = 2;
+
+/// Where an agent listens for hosts.
+#[derive(Clone, Debug)]
+pub enum HostAddress {
+    /// A path, or `@name` for an abstract socket, which only its owner's processes use.
+    Local(SocketAddr),
+    /// `host:port`, for the verbs link.
+    Remote(String),
+}
+
+impl std::str::FromStr for HostAddress {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let local = match text.strip_prefix('@') {
+            Some(name) => SocketAddr::from_abstract_name(name),
+            None if text.contains('/') || !text.contains(':') => SocketAddr::from_pathname(text),
+            None => return check_address(text).map(|()| Self::Remote(text.into())),
+        };
+        local.map(Self::Local).or_fail(ErrorKind::InvalidArgument, format_args!("{text:?} cannot name a socket"))
+    }
+}
+
+/// The protocol versions that one side speaks.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Versions {
+    pub oldest: u32,
+    pub newest: u32,
+}
+
+impl Versions {
+    pub const HOST: Self = Self { oldest: 1, newest: 1 };
+
+    /// The newest version that both sides speak.
+    pub fn agree(self, theirs: Self) -> Result<u32> {
+        let version = self.newest.min(theirs.newest);
+        ensure!(
+            version >= self.oldest.max(theirs.oldest),
+            Protocol,
+            "one side speaks protocol {} to {} and the other {} to {}; upgrade the older",
+            self.oldest,
+            self.newest,
+            theirs.oldest,
+            theirs.newest
+        );
+        Ok(version)
+    }
+}
+
+/// What one end of an RDMA reliable connection must know of the other.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub gid: Key,
+    pub lid: u16,
+    pub queue_pair: u32,
+    pub first_packet: u32,
+    pub mtu: u32,
+    /// RDMA reads that this end can serve at once.
+    pub reads_served: u8,
+    pub max_message: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Hello { versions: Versions, nonce: Key },
+    /// Over TCP, the second message.
+    Prove(Proof),
+    /// Opens a local session. The agent tries to read `probe` at `probe_address`.
+    OpenLocal { probe_address: u64, probe: Key },
+    /// Opens a verbs session whose completions go to the board at `board`.
+    OpenRemote { endpoint: Endpoint, board: u64, key: u32 },
+    /// Carries the host's `/proc/self/mem`.
+    LendMemory,
+    /// Carries a sealed memory file.
+    Share { key: u32 },
+    /// Has no reply.
+    Unshare { key: u32 },
+    /// Asks a job's own agent to stay until this process ends.
+    Keep,
+    Status,
+    Trace,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Welcome(Welcome),
+    Proved(Proof),
+    /// Carries the board and the bell.
+    OpenedLocal { can_attach: bool },
+    OpenedRemote { endpoint: Endpoint },
+    Done,
+    Report(serde_json::Value),
+    Refused(Error),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub version: u32,
+    pub release: String,
+    pub nonce: Key,
+    pub fabric_address: String,
+    pub ring_entries: u32,
+}
+
+pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; 4];
+    serde_json::to_writer(&mut bytes, message)?;
+    let len = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
+    bytes[..4].copy_from_slice(&len.to_le_bytes());
+    Ok(bytes)
+}
+
+/// Sends some of `bytes`, and with them `files`.
+pub fn send_some(socket: BorrowedFd<'_>, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(files));
+    }
+    Ok(net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
+}
+
+/// Assembles one message. It never reads past its end, so the socket can change hands after it.
+pub struct Inbox {
+    limit: usize,
+    bytes: Vec<u8>,
+    filled: usize,
+    files: Vec<OwnedFd>,
+}
+
+impl Inbox {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, bytes: vec![0; 4], filled: 0, files: Vec::new() }
+    }
+
+    /// Reads until the message is whole. After `WouldBlock` it can be called again.
+    pub fn read<T: DeserializeOwned>(&mut self, socket: BorrowedFd<'_>) -> io::Result<(T, Vec<OwnedFd>)> {
+        while self.filled < self.bytes.len() {
+            self.read_some(socket)?;
+            if let Ok(header) = <[u8; 4]>::try_from(&self.bytes[..self.filled]) {
+                let len = u32::from_le_bytes(header) as usize;
+                if len > self.limit {
+                    return Err(io::Error::other(format!("a message of {len} bytes is over the limit of {}", self.limit)));
+                }
+                self.bytes.resize(4 + len, 0);
+            }
+        }
+        Ok((serde_json::from_slice(&self.bytes[4..])?, std::mem::take(&mut self.files)))
+    }
+
+    fn read_some(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut into = [IoSliceMut::new(&mut self.bytes[self.filled..])];
+        let read = rustix::io::retry_on_intr(|| net::recvmsg(socket, &mut into, &mut control, RecvFlags::CMSG_CLOEXEC))?;
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(files) = message {
+                self.files.extend(files);
+                self.files.truncate(MAX_FILES);
+            }
+        }
+        self.filled += read.bytes;
+        match read.bytes {
+            0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed")),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The socket pair by which a local host and its agent wake each other and see each other end.
+pub mod bell {
+    use rustix::io::Errno;
+    use rustix::net::{self, RecvFlags, SendFlags};
+    use std::os::fd::AsFd;
+
+    /// Never blocks: a full socket has woken its reader already.
+    pub fn ring(bell: impl AsFd) {
+        let _ = net::send(bell, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    /// Discards rings. Returns false if the other end has closed.
+    pub fn silence(bell: impl AsFd) -> bool {
+        let read = net::recv(bell, &mut [0; 256][..], RecvFlags::DONTWAIT);
+        matches!(read, Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR))
+    }
+}
+
+/// Makes a TCP control connection fail within some seconds of its other end's machine falling
+/// silent. The kernel answers the probes, so a process that is only stopped does not count.
+pub fn notice_silence(socket: impl std::os::fd::AsFd) -> io::Result<()> {
+    let second = std::time::Duration::from_secs(1);
+    net::sockopt::set_socket_keepalive(&socket, true)?;
+    net::sockopt::set_tcp_keepidle(&socket, second)?;
+    net::sockopt::set_tcp_keepintvl(&socket, second)?;
+    Ok(net::sockopt::set_tcp_user_timeout(&socket, 8000)?)
+}

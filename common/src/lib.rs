@@ -1,0 +1,27 @@
+//! What the host library and the agent share. Internal to dpucoll: nothing here is stable.
+
+#![deny(clippy::unwrap_used, clippy::expect_used)]
+
+#[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
+compile_error!("dpucoll's shared layouts are for 64-bit little-endian Linux");
+
+pub mod auth;
+pub mod board;
+pub mod call;
+pub mod control;
+pub mod descriptor;
+pub mod error;
+pub mod launcher;
+pub mod limits;
+pub mod memory;
+pub mod team;
+pub mod types;
+
+pub use error::{Error, ErrorKind, Result};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks a mutex whose data is whole between statements, so that poisoning means nothing.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

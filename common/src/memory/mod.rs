@@ -1,0 +1,87 @@
+//! Memory that another process, or a device, may touch at any time.
+//!
+//! No Rust reference to its bytes is ever made: they move by raw copies, atomics and system calls.
+//! A [`Window`] keeps its mapping alive, so a late access can be wrong but never wild.
+
+#![allow(unsafe_code)]
+
+mod mapping;
+mod transfer;
+
+pub use mapping::{HUGE_PAGE_BYTES, Mapping, Words};
+pub use transfer::{Part, ProcessMemory, send_parts};
+
+use std::sync::Arc;
+
+/// A range of a [`Mapping`].
+#[derive(Clone, Debug)]
+pub struct Window {
+    mapping: Arc<Mapping>,
+    offset: usize,
+    len: usize,
+}
+
+impl From<Mapping> for Window {
+    fn from(mapping: Mapping) -> Self {
+        Self::whole(Arc::new(mapping))
+    }
+}
+
+impl Window {
+    pub fn whole(mapping: Arc<Mapping>) -> Self {
+        Self { offset: 0, len: mapping.len(), mapping }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn mapping(&self) -> &Arc<Mapping> {
+        &self.mapping
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.mapping.as_ptr().wrapping_add(self.offset)
+    }
+
+    /// The part at `offset`, or `None` if it does not lie wholly inside.
+    pub fn get(&self, offset: usize, len: usize) -> Option<Window> {
+        let inside = offset.checked_add(len)? <= self.len;
+        inside.then(|| Self { mapping: self.mapping.clone(), offset: self.offset + offset, len })
+    }
+
+    /// The part at `offset`, cut to fit.
+    pub fn part(&self, offset: usize, len: usize) -> Window {
+        let offset = offset.min(self.len);
+        Self { mapping: self.mapping.clone(), offset: self.offset + offset, len: len.min(self.len - offset) }
+    }
+
+    /// Copies in as much of `bytes` as fits.
+    pub fn write(&self, bytes: &[u8]) {
+        // SAFETY: both ranges are valid for this length, and no slice of a window exists.
+        unsafe { self.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len().min(self.len)) }
+    }
+
+    /// Copies out as much as fits in `bytes`.
+    pub fn read(&self, bytes: &mut [u8]) {
+        // SAFETY: as in `write`; any value is a valid byte.
+        unsafe { self.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len().min(self.len)) }
+    }
+
+    pub fn append_to(&self, bytes: &mut Vec<u8>) {
+        let start = bytes.len();
+        bytes.resize(start + self.len, 0);
+        self.read(&mut bytes[start..]);
+    }
+
+    /// The word at the start, or `None` if there is no aligned one.
+    pub fn word(&self) -> Option<&std::sync::atomic::AtomicU64> {
+        let word = self.as_ptr().cast::<std::sync::atomic::AtomicU64>();
+        // SAFETY: the word is aligned and inside the mapping, which `self` keeps alive.
+        (self.len >= 8 && word.is_aligned()).then(|| unsafe { &*word })
+    }
+}

@@ -1,0 +1,203 @@
+//! One host's control connection: who it is, opening its session, and its shared buffers.
+
+use super::channel::Channel;
+use super::keepers::Process;
+use super::listeners::Caller;
+use super::{Agent, HANDSHAKE_WITHIN};
+use crate::engine::{Command, Host, SessionId};
+use crate::host::{HostLink, LateLink, LocalLink};
+use crate::telemetry::timeline;
+use dpucoll_common::auth::{Challenge, Key, Role};
+use dpucoll_common::board::Geometry;
+use dpucoll_common::control::{Reply, Request, Versions, Welcome};
+use dpucoll_common::error::Context;
+use dpucoll_common::memory::{Mapping, ProcessMemory, Window};
+use dpucoll_common::{ErrorKind, Result, ensure, error, lock};
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use tokio::net::unix::UCred;
+use tokio::sync::oneshot;
+
+/// Mappings are a resource of the whole agent, so one session may not take them all.
+const MAX_SHARED_FILES: usize = 4096;
+
+/// Open local sessions, by user.
+#[derive(Default)]
+pub struct Tenants(Mutex<HashMap<u32, Arc<()>>>);
+
+impl Tenants {
+    /// The session counts for as long as the result is kept.
+    fn admit(&self, user: u32, most: usize) -> Result<Arc<()>> {
+        let mut users = lock(&self.0);
+        let seats = users.entry(user).or_default();
+        ensure!(Arc::strong_count(seats) <= most, LimitReached, "user {user} has {most} sessions (limits.sessions_per_user)");
+        Ok(seats.clone())
+    }
+}
+
+/// A session that the engine has taken.
+struct Opened {
+    id: SessionId,
+    ended: oneshot::Receiver<()>,
+    process: Option<Process>,
+    _seat: Option<Arc<()>>,
+}
+
+pub async fn serve(agent: Arc<Agent>, channel: Channel, caller: Caller) {
+    let opened = tokio::time::timeout(HANDSHAKE_WITHIN, open(&agent, &channel, caller)).await;
+    match opened {
+        Ok(Ok(Some(session))) => attend(&agent, &channel, session).await,
+        Ok(Err(error)) if error.kind() != ErrorKind::NodeLost => {
+            tracing::warn!(error = ?error.to_string(), "host refused");
+            agent.metrics.count_error(error.kind());
+            let _ = tokio::time::timeout(HANDSHAKE_WITHIN, channel.send(&Reply::Refused(error), &[])).await;
+        }
+        _ => {}
+    }
+}
+
+async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
+    let Request::Hello { versions, nonce: theirs } = channel.receive().await? else {
+        return Err(error!(Protocol, "expected a greeting"));
+    };
+    let (settings, nonce) = (&agent.settings.host, Key::random()?);
+    if let Caller::Local(user) = caller {
+        // An abstract socket has no permissions of its own.
+        let is_allowed = !settings.listen.starts_with('@') || [0, rustix::process::geteuid().as_raw()].contains(&user.uid());
+        ensure!(is_allowed, Denied, "this agent belongs to another user's job");
+    }
+    let welcome = Welcome {
+        version: Versions::HOST.agree(versions)?,
+        release: env!("CARGO_PKG_VERSION").into(),
+        nonce,
+        fabric_address: agent.address.to_string(),
+        ring_entries: settings.ring_entries,
+    };
+    channel.send(&Reply::Welcome(welcome), &[]).await?;
+    if let (Caller::Remote(_), Some(secret)) = (caller, &settings.secret) {
+        let challenge = Challenge { secret: secret.0.as_bytes(), nonces: [theirs, nonce] };
+        let is_proved = matches!(channel.receive().await?, Request::Prove(proof) if challenge.accepts(Role::Host, &proof));
+        ensure!(is_proved, Denied, "the host's secret is not the agent's host.secret");
+        channel.send(&Reply::Proved(challenge.prove(Role::HostsAgent)), &[]).await?;
+    }
+    Ok(())
+}
+
+/// `None` for a connection that only asks something.
+async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option<Opened>> {
+    greet(agent, channel, caller).await?;
+    let reply = match (channel.receive().await?, caller) {
+        (Request::OpenLocal { probe_address, probe }, Caller::Local(user)) => {
+            return open_local(agent, channel, user, (probe_address, probe)).await.map(Some);
+        }
+        (Request::Keep, Caller::Local(user)) => {
+            agent.keepers.add(user.pid().unwrap_or(0)).or_fail(ErrorKind::System, "cannot watch the process")?;
+            Reply::Done
+        }
+        (Request::Status, _) => {
+            let status = serde_json::to_value(agent.engine.ask(Command::Status).await?);
+            Reply::Report(status.or_fail(ErrorKind::System, "cannot describe the agent")?)
+        }
+        (Request::Trace, _) => Reply::Report(timeline(&agent.engine.ask(Command::Records).await?)),
+        _ => return Err(error!(Protocol, "this agent cannot serve that request on this socket")),
+    };
+    channel.send(&reply, &[]).await.map(|()| None)
+}
+
+async fn open_local(agent: &Agent, channel: &Channel, user: UCred, probe: (u64, Key)) -> Result<Opened> {
+    let (settings, pid) = (&agent.settings.host, user.pid().unwrap_or(0));
+    let seat = agent.tenants.admit(user.uid(), agent.settings.limits.sessions_per_user)?;
+    let (mut link, files) = LocalLink::new(Geometry::new(settings.ring_entries))?;
+    // Attaching goes by process id, which survives an exec. A privileged agent must not follow
+    // another user's process into a set-user-id program; an open memory file cannot.
+    let may_attach = settings.cross_memory_attach && user.uid() == rustix::process::geteuid().as_raw();
+    let attached = Some(ProcessMemory::Attached(pid)).filter(|memory| may_attach && reads_back(memory, probe));
+    channel.send(&Reply::OpenedLocal { can_attach: attached.is_some() }, &files.each_ref().map(AsFd::as_fd)).await?;
+    drop(files);
+
+    let (Request::LendMemory, lent) = channel.receive_with_files().await? else { return Err(error!(Protocol, "expected the host's memory")) };
+    link.process = attached.or(lent.into_iter().find(is_memory_file).map(ProcessMemory::File)).map(Arc::new);
+    let link: Box<dyn HostLink> = match settings.emulate_dpu_seed {
+        Some(seed) => Box::new(LateLink::new(link, seed)),
+        None => Box::new(link),
+    };
+    let (id, ended) = hand_over(agent, link, Host::Process(pid)).await?;
+    Ok(Opened { id, ended, process: Process::watch(pid).ok(), _seat: Some(seat) })
+}
+
+async fn hand_over(agent: &Agent, link: Box<dyn HostLink>, host: Host) -> Result<(SessionId, oneshot::Receiver<()>)> {
+    let (ended, has_ended) = oneshot::channel();
+    Ok((agent.engine.ask(|opened| Command::Open { link, host, opened, ended }).await??, has_ended))
+}
+
+fn reads_back(memory: &ProcessMemory, (address, probe): (u64, Key)) -> bool {
+    let mut seen = Key::default();
+    if let Ok(window) = Mapping::anonymous(size_of::<Key>()).map(Window::from)
+        && memory.read(address, &window).is_ok()
+    {
+        window.read(&mut seen.0);
+    }
+    seen == probe
+}
+
+/// Any other file could block the engine, or be written with the agent's rights.
+fn is_memory_file(file: &OwnedFd) -> bool {
+    let is_in_proc = rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == rustix::fs::PROC_SUPER_MAGIC);
+    is_in_proc && std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).is_ok_and(|path| path.ends_with("mem"))
+}
+
+async fn attend(agent: &Agent, channel: &Channel, Opened { id, mut ended, process, _seat }: Opened) {
+    let mut shared = HashMap::new();
+    let death = async {
+        match &process {
+            Some(process) => process.ended().await,
+            // It is in another process namespace, so only its socket shows its end.
+            None => std::future::pending().await,
+        }
+    };
+    let has_ended = tokio::select! {
+        _ = answer_requests(agent, channel, id, &mut shared) => false,
+        () = death => false,
+        _ = &mut ended => true,
+    };
+    agent.engine.tell(Command::Close(id));
+    // The host takes the closing of this socket to mean that its buffers are its own again.
+    if !has_ended {
+        let _ = ended.await;
+    }
+    agent.metrics.registered_bytes.sub(shared.values().sum::<usize>() as i64);
+}
+
+async fn answer_requests(agent: &Agent, channel: &Channel, session: SessionId, shared: &mut HashMap<u32, usize>) -> Result<()> {
+    channel.send(&Reply::Done, &[]).await?;
+    loop {
+        let (key, window) = match channel.receive_with_files().await? {
+            (Request::Unshare { key }, _) => (key, None),
+            (Request::Share { key }, files) => match map(agent, files.first(), shared) {
+                Ok(window) => (key, Some(window)),
+                Err(error) => {
+                    agent.metrics.count_error(error.kind());
+                    channel.send(&Reply::Refused(error), &[]).await?;
+                    continue;
+                }
+            },
+            _ => return Err(error!(Protocol, "unexpected request")),
+        };
+        let (len, was) = (window.as_ref().map(Window::len), shared.remove(&key));
+        shared.extend(len.map(|len| (key, len)));
+        agent.metrics.registered_bytes.add(len.unwrap_or(0) as i64 - was.unwrap_or(0) as i64);
+        agent.engine.ask(|done| Command::Share { session, key, window, done }).await?;
+        if len.is_some() {
+            channel.send(&Reply::Done, &[]).await?;
+        }
+    }
+}
+
+fn map(agent: &Agent, file: Option<&OwnedFd>, shared: &HashMap<u32, usize>) -> Result<Window> {
+    ensure!(shared.len() < MAX_SHARED_FILES, LimitReached, "a session may hold {MAX_SHARED_FILES} large buffers at once");
+    let mapping = Mapping::open_shared(file.ok_or_else(|| error!(LimitReached, "the agent has run out of file descriptors"))?)?;
+    let (total, most) = (shared.values().sum::<usize>() + mapping.len(), agent.settings.limits.registered_per_session);
+    ensure!(total <= most, LimitReached, "{total} registered bytes are over the limit of {most} (limits.registered_per_session)");
+    Ok(mapping.into())
+}

@@ -1,0 +1,124 @@
+//! The sockets that the agent listens on.
+
+use super::Agent;
+use super::channel::Channel;
+use crate::fabric::Peer;
+use crate::settings;
+use anyhow::{Context, Result, ensure};
+use dpucoll_common::control::HostAddress;
+use std::fs::{self, Permissions};
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::net::unix::UCred;
+use tokio::net::{TcpListener, UnixListener};
+
+/// Who has connected, as the kernel tells it.
+#[derive(Clone, Copy)]
+pub enum Caller {
+    Local(UCred),
+    Remote(SocketAddr),
+}
+
+pub trait Listener {
+    fn next(&self) -> impl Future<Output = io::Result<(Channel, Caller)>> + Send;
+}
+
+impl Listener for TcpListener {
+    async fn next(&self) -> io::Result<(Channel, Caller)> {
+        let (stream, address) = self.accept().await?;
+        stream.set_nodelay(true)?;
+        dpucoll_common::control::notice_silence(&stream)?;
+        Ok((Channel::new(stream.into_std()?)?, Caller::Remote(address)))
+    }
+}
+
+pub enum HostListener {
+    /// With the file to remove at the end.
+    Local(UnixListener, Option<PathBuf>),
+    Remote(TcpListener),
+}
+
+impl HostListener {
+    pub async fn bind(settings: &settings::Host) -> Result<Self> {
+        let address = match settings.listen.parse()? {
+            HostAddress::Remote(address) => return Ok(Self::Remote(TcpListener::bind(address).await?)),
+            HostAddress::Local(address) => address,
+        };
+        let path = address.as_pathname().map(PathBuf::from);
+        if let Some(path) = &path {
+            ensure!(UnixStream::connect(path).is_err(), "another agent listens there");
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            // An agent that crashed leaves its socket behind.
+            if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
+                fs::remove_file(path)?;
+            }
+        }
+        let listener = std::os::unix::net::UnixListener::bind_addr(&address)?;
+        listener.set_nonblocking(true)?;
+        path.iter().try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(settings.socket_mode)))?;
+        Ok(Self::Local(UnixListener::from_std(listener)?, path))
+    }
+
+    pub fn address(&self) -> io::Result<String> {
+        Ok(match self {
+            Self::Local(_, Some(path)) => path.display().to_string(),
+            Self::Local(_, None) => "an abstract socket".into(),
+            Self::Remote(listener) => listener.local_addr()?.to_string(),
+        })
+    }
+}
+
+impl Listener for HostListener {
+    async fn next(&self) -> io::Result<(Channel, Caller)> {
+        match self {
+            Self::Remote(listener) => listener.next().await,
+            Self::Local(listener, _) => {
+                let stream = listener.accept().await?.0;
+                let caller = Caller::Local(stream.peer_cred()?);
+                Ok((Channel::new(stream.into_std()?)?, caller))
+            }
+        }
+    }
+}
+
+impl Drop for HostListener {
+    fn drop(&mut self) {
+        if let Self::Local(_, Some(path)) = self {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+/// Gives each connection a task of its own, so that a slow one stalls nobody.
+pub async fn accept_each<F>(agent: Arc<Agent>, listener: impl Listener, serve: fn(Arc<Agent>, Channel, Caller) -> F)
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    loop {
+        match listener.next().await {
+            Ok((channel, caller)) => drop(tokio::spawn(serve(agent.clone(), channel, caller))),
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+/// The address at which other agents reach this one. Port 0 stands for the port that was bound.
+pub fn advertised(settings: &settings::Fabric, mut bound: SocketAddr) -> Result<Peer> {
+    if let Some(address) = &settings.advertise {
+        return Ok(address.strip_suffix(":0").map_or(address.clone(), |host| format!("{host}:{}", bound.port())).into());
+    }
+    if bound.ip().is_unspecified() {
+        let is_usable = |i: &if_addrs::Interface| i.is_oper_up() && !i.is_loopback() && !i.is_link_local() && i.ip().is_ipv4() == bound.is_ipv4();
+        let interface = if_addrs::get_if_addrs()?.into_iter().find(is_usable);
+        bound.set_ip(interface.context("no network interface is up; set fabric.advertise")?.ip());
+    }
+    Ok(bound.to_string().into())
+}

@@ -1,0 +1,98 @@
+//! The control plane: listens, admits hosts and peers, hands them to the engine, and stops the agent.
+
+mod channel;
+mod hosts;
+mod keepers;
+mod listeners;
+mod peers;
+mod reactor;
+
+use crate::engine::{self, Command, Handle, Surroundings};
+use crate::fabric::{Directory, Peer};
+use crate::settings::Settings;
+use crate::telemetry::{Metrics, http};
+use anyhow::{Context, Result};
+use keepers::Keepers;
+use listeners::{HostListener, accept_each};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+
+/// A connection that has not said who it is by then is dropped.
+const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
+
+/// What every control task shares.
+struct Agent {
+    settings: Arc<Settings>,
+    engine: Handle,
+    metrics: Arc<Metrics>,
+    directory: Arc<Directory>,
+    address: Peer,
+    keepers: Keepers,
+    tenants: hosts::Tenants,
+}
+
+/// Serves until a signal comes, or until the last `keeper` has ended if there is one.
+pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (settings, metrics) = (Arc::new(settings), Arc::new(Metrics::new()?));
+    let hosts = HostListener::bind(&settings.host).await.with_context(|| format!("cannot listen for hosts at {}", settings.host.listen))?;
+    let peers = bind(&settings.fabric.listen, "fabric.listen").await?;
+    let address = listeners::advertised(&settings.fabric, peers.local_addr()?)?;
+
+    let (dials, mut dial_requests) = mpsc::unbounded_channel();
+    let directory = Arc::<Directory>::default();
+    let engine = engine::start(Surroundings {
+        address: address.clone(),
+        settings: settings.clone(),
+        metrics: metrics.clone(),
+        directory: directory.clone(),
+        dials,
+    })?;
+    let (draining, is_draining) = watch::channel(false);
+    let mut http_address = settings.http.listen.clone();
+    if http_address != "off" {
+        let listener = bind(&settings.http.listen, "http.listen").await?;
+        http_address = listener.local_addr()?.to_string();
+        let routes = http::routes(http::Subject { engine: engine.clone(), metrics: metrics.clone(), is_draining });
+        tokio::spawn(axum::serve(listener, routes).into_future());
+    }
+    let keepers = Keepers::new(keeper)?;
+    let agent = Arc::new(Agent { settings, engine, metrics, directory, address, keepers, tenants: Default::default() });
+    tokio::spawn(accept_each(agent.clone(), peers, peers::answer));
+    let dialler = agent.clone();
+    tokio::spawn(async move {
+        while let Some(dial) = dial_requests.recv().await {
+            tokio::spawn(peers::dial(dialler.clone(), dial));
+        }
+    });
+    tracing::info!(host = hosts.address()?, fabric = &*agent.address, http = http_address, "ready");
+
+    let mut serving = Box::pin(accept_each(agent.clone(), hosts, hosts::serve));
+    let was_signalled = tokio::select! {
+        () = &mut serving => false,
+        () = agent.keepers.all_gone() => false,
+        _ = terminate.recv() => true,
+        _ = interrupt.recv() => true,
+    };
+    if was_signalled {
+        tracing::info!("draining");
+        draining.send_replace(true);
+        tokio::select! {
+            () = &mut serving => {}
+            _ = tokio::time::timeout(agent.settings.limits.drain_timeout, agent.engine.ask(Command::Drain)) => {}
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+    drop(serving);
+    // The engine drops its reply when it has stopped.
+    let _ = agent.engine.ask(Command::Stop).await;
+    Ok(())
+}
+
+async fn bind(address: &str, key: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen at {address} ({key})"))
+}

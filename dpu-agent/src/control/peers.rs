@@ -1,0 +1,175 @@
+//! Connecting to other agents. Each side proves the cluster's secret or, without one, a team's token.
+
+use super::channel::Channel;
+use super::listeners::Caller;
+use super::{Agent, HANDSHAKE_WITHIN};
+use crate::engine::Command;
+use crate::fabric::{Claim, Dial, Directory, Link, Peer, TcpLink};
+use crate::settings::Transport;
+use dpucoll_common::auth::{Challenge, Key, Proof, Role};
+use dpucoll_common::control::Versions;
+use dpucoll_common::error::Context;
+use dpucoll_common::team::check_address;
+use dpucoll_common::{Error, ErrorKind, Result, ensure, error};
+use serde::{Deserialize, Serialize};
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    versions: Versions,
+    nonce: Key,
+    from: Peer,
+    to: Peer,
+    transport: Transport,
+    /// Which team's token the caller will prove. `None` for the cluster's secret.
+    fingerprint: Option<Key>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    Challenge(Key),
+    Accepted(Proof),
+    /// No rank has brought that token here yet.
+    NotYet,
+    /// There is a connection between the two already, or one is being made.
+    Crossed,
+    Refused(Error),
+}
+
+/// How one call went, short of an error that trying again would not mend.
+enum Attempt {
+    Connected(Box<dyn Link>),
+    NotYet,
+    Crossed,
+    Unreachable(Error),
+}
+
+pub async fn dial(agent: Arc<Agent>, dial: Dial) {
+    if let Err(cause) = keep_calling(&agent, &dial).await {
+        agent.engine.tell(Command::Unreachable(dial.peer, cause));
+    }
+}
+
+async fn keep_calling(agent: &Agent, dial: &Dial) -> Result<()> {
+    let (started, settings) = (Instant::now(), &agent.settings);
+    while !agent.directory.is_established(&dial.peer) {
+        let mut attempt = Attempt::Crossed;
+        if let Some(claim) = agent.directory.claim_to_call(&dial.peer) {
+            let silent = error!(NodeLost, "it does not answer; check its fabric.listen and fabric.advertise");
+            attempt = timeout(settings.fabric.timeout, call(agent, dial)).await.unwrap_or(Ok(Attempt::Unreachable(silent)))?;
+            if let Attempt::Connected(link) = attempt {
+                hand_over(agent, claim, link);
+                continue;
+            }
+        }
+        let (cause, patience) = match attempt {
+            Attempt::Unreachable(cause) => (cause, if dial.patient { settings.limits.join_timeout } else { Duration::ZERO }),
+            Attempt::NotYet => (error!(Denied, "no rank there has joined a team with this id"), settings.limits.join_timeout),
+            _ => (error!(NodeLost, "it still holds another connection from this address"), 2 * settings.fabric.timeout),
+        };
+        if started.elapsed() >= patience {
+            return Err(cause);
+        }
+        tokio::time::sleep((started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(250))).await;
+    }
+    Ok(())
+}
+
+async fn call(agent: &Agent, dial: &Dial) -> Result<Attempt> {
+    let connect = async {
+        let stream = TcpStream::connect(&*dial.peer).await?;
+        stream.set_nodelay(true)?;
+        Channel::new(stream.into_std()?)
+    };
+    let channel = match connect.await {
+        Ok(channel) => channel,
+        Err(error) => return Ok(Attempt::Unreachable(error!(NodeLost, "{error}"))),
+    };
+    let (settings, nonce) = (&agent.settings.fabric, Key::random()?);
+    let secret = settings.secret.as_ref().map_or(&dial.credential.0[..], |secret| secret.0.as_bytes());
+    let fingerprint = settings.secret.is_none().then(|| Directory::fingerprint(&dial.credential));
+    let (from, to, transport) = (agent.address.clone(), dial.peer.clone(), settings.transport);
+    channel.send(&Hello { versions: VERSIONS, nonce, from, to, transport, fingerprint }, &[]).await?;
+
+    let mut challenge = None;
+    loop {
+        match (channel.receive().await?, &challenge) {
+            (Answer::Challenge(theirs), None) => {
+                let proof = challenge.insert(Challenge { secret, nonces: [nonce, theirs] }).prove(Role::Caller);
+                channel.send(&proof, &[]).await?;
+            }
+            (Answer::Accepted(proof), Some(challenge)) if challenge.accepts(Role::Callee, &proof) => {
+                return link(agent, channel).await.map(Attempt::Connected);
+            }
+            (Answer::NotYet, _) => return Ok(Attempt::NotYet),
+            (Answer::Crossed, _) => return Ok(Attempt::Crossed),
+            (Answer::Refused(error), _) => return Err(error),
+            _ => return Err(error!(Denied, "it did not prove that it holds the secret")),
+        }
+    }
+}
+
+pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
+    let converse = async {
+        match admit(&agent, &channel).await {
+            Ok(Ok(claim)) => hand_over(&agent, claim, link(&agent, channel).await?),
+            Ok(Err(later)) => channel.send(&later, &[]).await?,
+            Err(error) if error.kind() == ErrorKind::NodeLost => {}
+            Err(error) => {
+                tracing::warn!(error = ?error.to_string(), "peer refused");
+                agent.metrics.count_error(error.kind());
+                channel.send(&Answer::Refused(error), &[]).await?;
+            }
+        }
+        Ok::<_, Error>(())
+    };
+    if let Ok(Err(error)) = timeout(HANDSHAKE_WITHIN, converse).await {
+        tracing::warn!(error = ?error.to_string(), "cannot connect a peer");
+    }
+}
+
+/// The inner error is an answer that tells the caller to try again.
+async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<Claim, Answer>> {
+    let (hello, settings): (Hello, _) = (channel.receive().await?, &agent.settings.fabric);
+    VERSIONS.agree(hello.versions)?;
+    check_address(&hello.from)?;
+    let secret = match (&settings.secret, hello.fingerprint) {
+        (Some(secret), None) => secret.0.as_bytes().to_vec(),
+        (None, Some(fingerprint)) => match agent.directory.credential(&fingerprint) {
+            Some(token) => token.0.to_vec(),
+            None => return Ok(Err(Answer::NotYet)),
+        },
+        _ => return Err(error!(Denied, "fabric.secret is set on only one of the two agents")),
+    };
+    let challenge = Challenge { secret: &secret, nonces: [hello.nonce, Key::random()?] };
+    channel.send(&Answer::Challenge(challenge.nonces[1]), &[]).await?;
+    ensure!(challenge.accepts(Role::Caller, &channel.receive().await?), Denied, "the two agents' fabric.secret differ");
+    ensure!(hello.transport == settings.transport, InvalidArgument, "the two agents' fabric.transport differ");
+    let own = &agent.address;
+    ensure!(hello.to == *own, InvalidArgument, "it must be named as it advertises itself, {own} (fabric.advertise)");
+    ensure!(hello.from != *own, InvalidArgument, "both agents advertise {own} (fabric.advertise)");
+    let Some(claim) = agent.directory.claim_to_answer(&hello.from, own) else { return Ok(Err(Answer::Crossed)) };
+    channel.send(&Answer::Accepted(challenge.prove(Role::Callee)), &[]).await.map(|()| Ok(claim))
+}
+
+/// Turns a connection whose ends trust each other into a link.
+async fn link(agent: &Agent, channel: Channel) -> Result<Box<dyn Link>> {
+    match agent.settings.fabric.transport {
+        Transport::Tcp => {
+            let link: io::Result<_> = TcpLink::new(channel.into_socket().into());
+            Ok(Box::new(link.or_fail(ErrorKind::System, "cannot set up a connection")?))
+        }
+    }
+}
+
+fn hand_over(agent: &Agent, claim: Claim, link: Box<dyn Link>) {
+    if claim.establish() {
+        agent.engine.tell(Command::Linked(claim, link));
+    }
+}

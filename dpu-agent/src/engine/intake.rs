@@ -1,0 +1,262 @@
+//! From a host's descriptors to checked posts, and from outcomes back to completions.
+
+use super::job::Seat;
+use super::session::{Debt, Host, Membership, Post, Session, SessionState, Slot, Trigger};
+use super::staging::Need;
+use super::{Engine, Finished, Life, SessionId, Source, Ticket};
+use crate::host::{Direction, HostLink, Region, Transfer};
+use dpucoll_common::call::Call;
+use dpucoll_common::descriptor::{Completion, Descriptor, INLINE_BYTES, Lane, Space, Verb};
+use dpucoll_common::limits::{MAX_RING_ENTRIES, MAX_SIDE_BYTES};
+use dpucoll_common::memory::Window;
+use dpucoll_common::types::{Kind, Rank};
+use dpucoll_common::{Error, Result, ensure, error};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+use tokio::sync::oneshot;
+
+/// One busy host does not keep the others waiting.
+const REQUESTS_PER_TURN: u32 = 32;
+/// A trigger that takes a system call or an RDMA read to see is looked at no more often than this.
+const TRIGGER_POLL: Duration = Duration::from_micros(20);
+
+impl Engine {
+    pub(super) fn open_session(&mut self, link: Box<dyn HostLink>, host: Host, ended: oneshot::Sender<()>) -> Result<SessionId> {
+        let most = self.settings.limits.sessions;
+        ensure!(matches!(self.life, Life::Serving), AgentUnavailable, "the agent is shutting down");
+        ensure!(self.io.sessions.len() < most, LimitReached, "the agent has {most} sessions (limits.sessions)");
+        self.poller.watch(link.bell(), Source::Session(self.io.sessions.vacant_key()))?;
+        tracing::debug!(%host, "session opened");
+        Ok(SessionId(self.io.sessions.insert(Session::new(link, host, ended)?)))
+    }
+
+    pub(super) fn read_sessions(&mut self) -> bool {
+        let mut worked = false;
+        for index in 0..self.io.sessions.capacity() {
+            if let Some(session) = self.io.sessions.get_mut(index) {
+                session.link.poll(&mut self.finished);
+                worked |= self.poll_triggers(SessionId(index));
+                worked |= self.read_requests(SessionId(index), REQUESTS_PER_TURN);
+            }
+        }
+        worked
+    }
+
+    /// Reads what a host that has gone left behind: it may have left its teams in good order.
+    pub(super) fn read_last_requests(&mut self, id: SessionId) {
+        self.read_requests(id, MAX_RING_ENTRIES);
+    }
+
+    fn read_requests(&mut self, id: SessionId, most: u32) -> bool {
+        for read in 0..most {
+            let is_ready = |session: &&mut Session| session.state == SessionState::Open && session.fetching.is_none();
+            let next = self.io.sessions.get_mut(id.0).filter(is_ready).and_then(|session| session.link.next_request().transpose());
+            let Some(next) = next else { return read > 0 };
+            if let Err(cause) = next.and_then(|descriptor| self.accept(id, descriptor)) {
+                self.expel(id, &cause);
+            }
+        }
+        true
+    }
+
+    fn accept(&mut self, id: SessionId, descriptor: Descriptor) -> Result<()> {
+        let session = &mut self.io.sessions[id.0];
+        if descriptor.verb == Verb::Leave as u8 {
+            if let Some(Ok(membership)) = session.teams.remove(&descriptor.team) {
+                self.leave(membership);
+            }
+            return Ok(());
+        }
+        session.accept(descriptor.receipt.slot)?;
+        if descriptor.side.len == 0 {
+            self.dispatch(id, &descriptor, Ok(&[]));
+        } else if let Err(error) = self.fetch_side_area(id, &descriptor) {
+            self.dispatch(id, &descriptor, Err(error));
+        }
+        Ok(())
+    }
+
+    fn fetch_side_area(&mut self, id: SessionId, descriptor: &Descriptor) -> Result<()> {
+        let (session, len) = (&mut self.io.sessions[id.0], descriptor.side.len);
+        ensure!(len <= MAX_SIDE_BYTES, LimitReached, "a side area of {len} bytes is over the limit of {MAX_SIDE_BYTES}");
+        let region = session.region("list of arguments", &descriptor.side, len)?;
+        let lease = self.io.staging.lease(len as usize, Need::Eager)?.ok_or_else(|| error!(System, "out of staging memory"))?;
+        let window = lease.window.part(0, len as usize);
+        session.fetching = Some((*descriptor, lease));
+        if let Some(outcome) = read(session, &region, window, Ticket::SideArea(id)) {
+            self.redeem_side_area(id, outcome);
+        }
+        Ok(())
+    }
+
+    pub(super) fn redeem_side_area(&mut self, id: SessionId, outcome: Result<()>) {
+        let Some((descriptor, lease)) = self.io.sessions[id.0].fetching.take() else { return };
+        let mut side = Vec::new();
+        lease.window.part(0, descriptor.side.len as usize).append_to(&mut side);
+        self.io.staging.release(lease);
+        self.dispatch(id, &descriptor, outcome.map(|()| &side[..]));
+    }
+
+    fn dispatch(&mut self, id: SessionId, descriptor: &Descriptor, side: Result<&[u8]>) {
+        let debt = Debt { session: id, receipt: descriptor.receipt };
+        let session = &self.io.sessions[id.0];
+        let membership = session.membership(descriptor.team);
+        match (Verb::from_repr(descriptor.verb), membership) {
+            _ if session.state == SessionState::Closed => self.complete(debt, Err(&error!(RankLost, "the session has ended"))),
+            (Some(Verb::Join), _) => {
+                self.join(id, descriptor.team, side);
+                self.complete(debt, Ok(&[]));
+            }
+            (_, Err(error)) => self.complete(debt, Err(&error)),
+            (Some(Verb::AwaitTeam), Ok(membership)) => self.await_team(membership.team, debt),
+            (Some(Verb::Abort), Ok(Membership { team, rank })) => {
+                self.fail_team(team, error!(Aborted, "{rank} aborted the team").blaming(rank.0));
+                self.complete(debt, Ok(&[]));
+            }
+            (Some(Verb::Operate), Ok(membership)) => match side.and_then(|side| self.check(debt, membership, descriptor, side)) {
+                Ok(post) => self.enter(post, descriptor),
+                Err(error) => {
+                    // The other ranks would wait for this operation for ever.
+                    let error = error.within(membership.rank).blaming(membership.rank.0);
+                    self.fail_team(membership.team, error.clone());
+                    self.complete(debt, Err(&error));
+                }
+            },
+            _ => self.complete(debt, Err(&error!(Protocol, "this agent knows no request {}; upgrade it", descriptor.verb))),
+        }
+    }
+
+    fn check(&self, debt: Debt, Membership { team, rank }: Membership, descriptor: &Descriptor, side: &[u8]) -> Result<Post> {
+        let (session, size) = (&self.io.sessions[debt.session.0], self.teams[&team].size);
+        let most = self.settings.limits.operations_per_session;
+        ensure!(session.pending <= most, LimitReached, "more than {most} operations are in flight (limits.operations_per_session)");
+        let call = descriptor.call(side, rank, size)?;
+        let extent = call.check(rank, size)?;
+        ensure!(is_on_its_lane(&call, rank, descriptor.id.lane), Protocol, "{} was posted on the wrong lane", call.kind);
+        let input = session.buffer(descriptor, false, extent.input)?;
+        let output = session.buffer(descriptor, true, extent.output)?;
+        let inline_output = match &output {
+            Region::Mapped(window) if descriptor.output.space()? == Space::Inline => Some(window.clone()),
+            _ => None,
+        };
+        let trigger = match descriptor.trigger.space()? {
+            Space::Absent => None,
+            _ => {
+                ensure!(descriptor.trigger.address.is_multiple_of(8), InvalidArgument, "the trigger is not aligned to 8 bytes");
+                let word = session.region("trigger", &descriptor.trigger, 8)?;
+                Some(Trigger { word, value: descriptor.trigger_value, is_polling: false, next_poll: self.now })
+            }
+        };
+        Ok(Post {
+            debt,
+            team,
+            id: descriptor.id,
+            call,
+            seat: Seat { rank, session: debt.session, input, output },
+            inline_output,
+            trigger,
+            timeout: (descriptor.timeout_ms > 0).then(|| Duration::from_millis(descriptor.timeout_ms.into())),
+            arrived: self.now,
+            bytes: extent.input.max(extent.output),
+        })
+    }
+
+    /// Puts a post behind its predecessor, if it has one that is still running.
+    fn enter(&mut self, post: Post, descriptor: &Descriptor) {
+        if let Some(team) = self.teams.get_mut(&post.team) {
+            team.note_post(&post);
+        }
+        let session = &mut self.io.sessions[post.debt.session.0];
+        let is_other = descriptor.after != descriptor.receipt.slot;
+        let predecessor = match session.slots.get_mut(descriptor.after as usize) {
+            _ if descriptor.flags & Descriptor::CHAINED == 0 => Ok(()),
+            Some(Slot::Pending(follower @ None)) if is_other => return *follower = Some(Box::new(post)),
+            Some(Slot::Finished(None)) => Ok(()),
+            Some(Slot::Finished(Some(error))) => Err(Error::clone(error)),
+            _ => Err(error!(Protocol, "{} chained an operation to no other", post.seat.rank)),
+        };
+        self.release(post, predecessor);
+    }
+
+    /// Lets a post go on to its trigger or its team.
+    pub(super) fn release(&mut self, post: Post, predecessor: Result<()>) {
+        if let Err(error) = predecessor {
+            self.fail_team(post.team, error);
+        }
+        let is_alive = self.teams.get(&post.team).is_some_and(|team| team.fault.is_none());
+        match post.trigger.is_some() && is_alive {
+            true => drop(self.io.sessions[post.debt.session.0].triggered.insert(post.debt.receipt.slot, post)),
+            false => self.arrive(Post { arrived: self.now, ..post }),
+        }
+    }
+
+    fn poll_triggers(&mut self, id: SessionId) -> bool {
+        let session = &mut self.io.sessions[id.0];
+        let mut triggered = std::mem::take(&mut session.triggered);
+        let before = self.finished.len();
+        for (&slot, post) in &mut triggered {
+            let Some(trigger) = post.trigger.as_mut().filter(|trigger| !trigger.is_polling) else { continue };
+            let (ticket, copy) = (Ticket::Trigger { session: id, slot }, session.trigger_copy(slot));
+            let outcome = match &trigger.word {
+                // Acquire: what the host wrote before the trigger is the operation's input.
+                Region::Mapped(word) => word.word().map(|word| copy.write(&word.load(Ordering::Acquire).to_le_bytes())).map(Ok),
+                _ if self.now < trigger.next_poll => continue,
+                word => read(session, word, copy.clone(), ticket),
+            };
+            trigger.next_poll = self.now + TRIGGER_POLL.max((self.now - post.arrived) / 8).min(Duration::from_millis(1));
+            trigger.is_polling = outcome.as_ref().is_none_or(|outcome| outcome.is_err() || has_reached(&copy, trigger.value));
+            self.finished.extend(outcome.filter(|_| trigger.is_polling).map(|outcome| Finished { ticket, outcome }));
+        }
+        session.triggered = triggered;
+        self.finished.len() > before
+    }
+
+    pub(super) fn redeem_trigger(&mut self, id: SessionId, slot: u32, outcome: Result<()>) {
+        let session = &mut self.io.sessions[id.0];
+        let Some(mut post) = session.triggered.remove(&slot) else { return };
+        post.trigger.take_if(|trigger| has_reached(&session.trigger_copy(slot), trigger.value));
+        post.trigger.iter_mut().for_each(|trigger| trigger.is_polling = false);
+        let rank = post.seat.rank;
+        self.release(post, outcome.map_err(|error| error.within(format_args!("{rank}'s trigger")).blaming(rank.0)));
+    }
+
+    /// Completes an operation that ran, or that never will.
+    pub(super) fn complete_post(&mut self, post: &Post, outcome: Result<(), &Error>) {
+        let mut result = [0; INLINE_BYTES];
+        let len = post.inline_output.as_ref().map_or(0, Window::len);
+        post.inline_output.iter().for_each(|output| output.read(&mut result));
+        self.complete(post.debt, outcome.map(|()| &result[..len]));
+        self.note_completion(post, outcome.is_ok());
+    }
+
+    pub(super) fn complete(&mut self, Debt { session: id, receipt }: Debt, outcome: Result<&[u8], &Error>) {
+        let session = &mut self.io.sessions[id.0];
+        session.link.complete(receipt.slot, &Completion::new(receipt.serial, outcome));
+        session.pending -= 1;
+        let error = outcome.err().cloned();
+        let slot = &mut session.slots[receipt.slot as usize];
+        if let Slot::Pending(Some(follower)) = std::mem::replace(slot, Slot::Finished(error.clone().map(Box::new))) {
+            self.released.push_back((*follower, error.map_or(Ok(()), Err)));
+        }
+        self.reap_session(id);
+    }
+}
+
+/// Reads host memory now, or starts to and returns `None`.
+fn read(session: &mut Session, region: &Region, window: Window, ticket: Ticket) -> Option<Result<()>> {
+    let Region::Deferred(area) = *region else { return Some(region.copy(Direction::FromHost, 0, &window)) };
+    session.link.start(Transfer { direction: Direction::FromHost, area, offset: 0, window, ticket });
+    None
+}
+
+fn has_reached(copy: &Window, value: u64) -> bool {
+    copy.word().is_some_and(|word| word.load(Ordering::Relaxed) >= value)
+}
+
+fn is_on_its_lane(call: &Call, rank: Rank, lane: Lane) -> bool {
+    match call.kind {
+        Kind::Send => (lane.sender, lane.receiver) == (rank, call.root),
+        Kind::Receive => (lane.sender, lane.receiver) == (call.root, rank),
+        _ => lane.is_collective(),
+    }
+}

@@ -1,0 +1,88 @@
+//! The arguments on which all ranks must agree, in a form that can be sent and compared.
+
+use bytemuck::{Pod, Zeroable};
+use dpucoll_common::auth::Key;
+use dpucoll_common::call::Call;
+use dpucoll_common::types::{DataType, Kind, Op, Rank};
+use dpucoll_common::{Result, error};
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+struct Arguments {
+    count: u64,
+    /// A digest of the list of counts, where every rank has it.
+    counts: Key,
+    root: Rank,
+    kind: u8,
+    dtype: u8,
+    op: u8,
+    in_place: u8,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Signature {
+    arguments: Arguments,
+    /// Whose call this is.
+    rank: u64,
+}
+
+impl Signature {
+    pub fn new(rank: Rank, call: &Call) -> Self {
+        let kind = if call.kind == Kind::Receive { Kind::Send } else { call.kind };
+        let mut arguments = Arguments { kind: kind as u8, dtype: call.dtype as u8, ..Arguments::zeroed() };
+        match call.input_blocks.as_ref().or(call.output_blocks.as_ref()) {
+            _ if kind.has_private_counts() => {}
+            Some(blocks) => {
+                let counts: Vec<u64> = blocks.iter().map(|block| block.count).collect();
+                arguments.count = counts.iter().fold(0, |total, count| count.saturating_add(total));
+                arguments.counts = Key::default().derive("counts", bytemuck::cast_slice(&counts));
+            }
+            None => arguments.count = call.count,
+        }
+        arguments.root = if kind.has_root() { call.root } else { Rank(0) };
+        arguments.op = if kind.reduces() { call.op as u8 } else { 0 };
+        arguments.in_place = (matches!(kind, Kind::Alltoall | Kind::Alltoallv) && call.in_place).into();
+        Self { arguments, rank: rank.0.into() }
+    }
+
+    /// Splits a signature off the front of a frame's body.
+    pub fn parse(body: &[u8]) -> Result<(Self, &[u8])> {
+        let (head, rest) = body.split_at_checked(size_of::<Self>()).ok_or_else(|| error!(Protocol, "a signature is cut short"))?;
+        Ok((bytemuck::pod_read_unaligned(head), rest))
+    }
+
+    pub fn compare(&self, other: &Self) -> Result<()> {
+        if self.arguments == other.arguments {
+            return Ok(());
+        }
+        let [first, second] = if self.rank < other.rank { [self, other] } else { [other, self] };
+        let only_lists_differ = Arguments { counts: other.arguments.counts, ..self.arguments } == other.arguments;
+        let detail = if only_lists_differ { ", divided differently among the ranks" } else { "" };
+        Err(error!(Mismatch, "{second}, {first}{detail}").blaming(second.rank as u32))
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Arguments { count, root, kind, dtype, op, in_place, .. } = self.arguments;
+        write!(f, "rank {} passed ", self.rank)?;
+        let (Some(kind), Some(dtype), Some(op)) = (Kind::from_repr(kind), DataType::from_repr(dtype), Op::from_repr(op)) else {
+            return f.write_str("arguments that this agent does not know");
+        };
+        match kind {
+            Kind::Barrier => f.write_str("barrier")?,
+            Kind::Send => write!(f, "{count} {dtype}")?,
+            _ if kind.has_private_counts() => write!(f, "{kind} of {dtype}")?,
+            _ => write!(f, "{kind} of {count} {dtype}")?,
+        }
+        if kind.reduces() {
+            write!(f, " with {op}")?;
+        }
+        if kind.has_root() {
+            write!(f, " rooted at {root}")?;
+        }
+        f.write_str(if in_place == 0 { "" } else { " in place" })
+    }
+}

@@ -1,0 +1,90 @@
+//! Threads that take copy and reduce jobs. The engine's own thread takes them too, between turns.
+
+use super::Finished;
+use super::job::{Job, SCRATCH_BYTES};
+use super::poller::Alarm;
+use crossbeam_queue::ArrayQueue;
+use dpucoll_common::error::Context;
+use dpucoll_common::memory::{Mapping, Window};
+use dpucoll_common::{ErrorKind, Result};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+const QUEUE_JOBS: usize = 256;
+
+struct Queues {
+    jobs: ArrayQueue<Job>,
+    finished: ArrayQueue<Finished>,
+    alarm: Arc<Alarm>,
+}
+
+pub struct Workers {
+    queues: Arc<Queues>,
+    threads: Vec<Thread>,
+    /// Jobs in the queues or with a worker. Keeping it under their size means that no push fails.
+    shared: usize,
+    backlog: VecDeque<Job>,
+    pub scratch: Window,
+}
+
+impl Workers {
+    pub fn new(helpers: usize, spin: Duration, alarm: Arc<Alarm>) -> Result<Self> {
+        let queues = Arc::new(Queues { jobs: ArrayQueue::new(QUEUE_JOBS), finished: ArrayQueue::new(QUEUE_JOBS), alarm });
+        let start = |index| {
+            let (queues, scratch) = (queues.clone(), Mapping::anonymous(SCRATCH_BYTES)?.into());
+            let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || work(&queues, &scratch, spin));
+            Ok(thread.or_fail(ErrorKind::System, "cannot start a worker")?.thread().clone())
+        };
+        let threads = (0..helpers).map(start).collect::<Result<_>>()?;
+        Ok(Self { queues, threads, shared: 0, backlog: VecDeque::new(), scratch: Mapping::anonymous(SCRATCH_BYTES)?.into() })
+    }
+
+    /// How many jobs one operation needs outstanding to keep every thread busy.
+    pub fn depth(&self) -> usize {
+        4 * (self.threads.len() + 1)
+    }
+
+    pub fn submit(&mut self, job: Job) {
+        self.backlog.push_back(job);
+    }
+
+    /// Hands out jobs, does one, and collects those that have finished. Returns whether it did one.
+    pub fn turn(&mut self, finished: &mut Vec<Finished>) -> bool {
+        while self.shared < QUEUE_JOBS
+            && let Some(job) = self.backlog.pop_front()
+        {
+            self.shared += 1;
+            let _ = self.queues.jobs.push(job);
+        }
+        let own = self.queues.jobs.pop();
+        self.threads.iter().take(self.queues.jobs.len()).for_each(Thread::unpark);
+        let before = finished.len();
+        finished.extend(own.as_ref().map(|job| Finished { ticket: job.ticket, outcome: job.run(&self.scratch) }));
+        finished.extend(std::iter::from_fn(|| self.queues.finished.pop()));
+        self.shared -= finished.len() - before;
+        own.is_some()
+    }
+
+    pub fn has_news(&self) -> bool {
+        !(self.backlog.is_empty() && self.queues.jobs.is_empty() && self.queues.finished.is_empty())
+    }
+}
+
+fn work(queues: &Queues, scratch: &Window, spin: Duration) {
+    let mut last_job = Instant::now();
+    loop {
+        if let Some(job) = queues.jobs.pop() {
+            let finished = Finished { ticket: job.ticket, outcome: job.run(scratch) };
+            drop(job);
+            let _ = queues.finished.push(finished);
+            queues.alarm.ring();
+            last_job = Instant::now();
+        } else if last_job.elapsed() < spin {
+            thread::yield_now();
+        } else {
+            thread::park();
+        }
+    }
+}

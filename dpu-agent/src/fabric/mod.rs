@@ -1,0 +1,250 @@
+//! The fabric: one connection to each other agent, made on first use and shared by teams.
+
+mod directory;
+mod frame;
+mod tcp;
+
+pub use directory::{Claim, Directory};
+pub use frame::*;
+pub use tcp::TcpLink;
+
+use crate::engine::{Finished, Poller, Source, Ticket};
+use crate::host::Readiness;
+use crate::telemetry::Metrics;
+use dpucoll_common::auth::Key;
+use dpucoll_common::memory::Window;
+use dpucoll_common::{Error, Result, error};
+use foldhash::HashMap;
+use slab::Slab;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::sync::mpsc::UnboundedSender;
+
+/// Where a bulk frame's body goes, and what to report once it is there.
+pub type Landing = (Window, Ticket);
+
+/// Takes what a link has received.
+pub struct Inbound<'a> {
+    pub peer: &'a Peer,
+    pub messages: &'a mut Vec<Message>,
+    pub finished: &'a mut Vec<Finished>,
+    /// `None` discards the body.
+    pub land: &'a mut dyn FnMut(&Peer, &Header) -> Option<Landing>,
+}
+
+/// One connection. Messages arrive in order and overtake bulk frames, so that a large operation
+/// never starves a small one or a heartbeat.
+pub trait Link: Send {
+    fn bell(&self) -> BorrowedFd<'_>;
+    fn answer_bell(&mut self);
+    fn arm(&mut self) -> Readiness;
+    fn send(&mut self, header: &Header, body: &[u8]);
+    /// The ticket is reported once the window may change.
+    fn send_bulk(&mut self, header: &Header, window: Window, ticket: Ticket);
+    /// Each returns how many bytes moved.
+    fn flush(&mut self, finished: &mut Vec<Finished>) -> Result<usize>;
+    fn receive(&mut self, inbound: &mut Inbound<'_>) -> Result<usize>;
+    /// Ends the conversation once all that was sent has been delivered. `receive` then fails.
+    fn hang_up(&mut self);
+    /// Returns the tickets that were never reported.
+    fn close(self: Box<Self>) -> Vec<Ticket>;
+}
+
+/// Asks the control plane for a connection.
+pub struct Dial {
+    pub peer: Peer,
+    /// Proves this agent's right to connect where there is no cluster secret.
+    pub credential: Arc<Key>,
+    /// The peer may not have started yet.
+    pub patient: bool,
+}
+
+enum Queued {
+    Message(Header, Vec<u8>),
+    Bulk(Header, Window, Ticket),
+}
+
+enum Contact {
+    Dialling(Vec<Queued>),
+    Connected(usize),
+}
+
+struct Connection {
+    peer: Peer,
+    link: Box<dyn Link>,
+    _claim: Claim,
+    heard: Instant,
+    spoke: Instant,
+}
+
+pub struct Fabric {
+    pub address: Peer,
+    contacts: HashMap<Peer, Contact>,
+    connections: Slab<Connection>,
+    dials: UnboundedSender<Dial>,
+    timeout: Duration,
+    metrics: Arc<Metrics>,
+    /// What the engine has still to handle.
+    pub messages: Vec<Message>,
+    pub finished: Vec<Finished>,
+    pub lost: Vec<(Peer, Error)>,
+}
+
+impl Fabric {
+    pub fn new(address: Peer, dials: UnboundedSender<Dial>, timeout: Duration, metrics: Arc<Metrics>) -> Self {
+        let (contacts, connections) = Default::default();
+        let (messages, finished, lost) = Default::default();
+        Self { address, contacts, connections, dials, timeout, metrics, messages, finished, lost }
+    }
+
+    pub fn connect(&mut self, peer: &Peer, credential: &Arc<Key>, patient: bool) {
+        if *peer != self.address && !self.contacts.contains_key(peer) {
+            self.contacts.insert(peer.clone(), Contact::Dialling(Vec::new()));
+            let _ = self.dials.send(Dial { peer: peer.clone(), credential: credential.clone(), patient });
+        }
+    }
+
+    /// Sends to a peer that is connected, or being dialled. To any other, nothing is sent.
+    pub fn send(&mut self, peer: &Peer, mut header: Header, body: &[u8]) {
+        header.len = body.len() as u32;
+        match self.contacts.get_mut(peer) {
+            Some(Contact::Connected(index)) => self.connections[*index].link.send(&header, body),
+            Some(Contact::Dialling(queue)) => queue.push(Queued::Message(header, body.into())),
+            None => {}
+        }
+    }
+
+    pub fn send_bulk(&mut self, peer: &Peer, mut header: Header, window: Window, ticket: Ticket) {
+        header.len = window.len() as u32;
+        match self.contacts.get_mut(peer) {
+            Some(Contact::Connected(index)) => self.connections[*index].link.send_bulk(&header, window, ticket),
+            Some(Contact::Dialling(queue)) => queue.push(Queued::Bulk(header, window, ticket)),
+            None => self.finished.push(Finished { ticket, outcome: Err(error!(NodeLost, "lost the agent at {peer}")) }),
+        }
+    }
+
+    /// Like `send`, but this agent may be the receiver.
+    pub fn notify(&mut self, peer: &Peer, team: Key, notice: &Notice) {
+        let (kind, body) = (FrameKind::Notice, serde_json::to_vec(notice).unwrap_or_default());
+        let header = Header::new(kind, team);
+        match *peer == self.address {
+            true => self.messages.push(Message { peer: peer.clone(), kind, header, body }),
+            false => self.send(peer, header, &body),
+        }
+    }
+
+    pub fn adopt(&mut self, claim: Claim, mut link: Box<dyn Link>, poller: &Poller) {
+        let (peer, now) = (claim.peer().clone(), Instant::now());
+        let index = self.connections.vacant_key();
+        if let Err(error) = poller.watch(link.bell(), Source::Peer(index)) {
+            return self.give_up_dialling(&peer, error);
+        }
+        if let Some(Contact::Dialling(queue)) = self.contacts.insert(peer.clone(), Contact::Connected(index)) {
+            for queued in queue {
+                match queued {
+                    Queued::Message(header, body) => link.send(&header, &body),
+                    Queued::Bulk(header, window, ticket) => link.send_bulk(&header, window, ticket),
+                }
+            }
+        }
+        self.connections.insert(Connection { peer, link, _claim: claim, heard: now, spoke: now });
+        self.metrics.peers.inc();
+    }
+
+    pub fn give_up_dialling(&mut self, peer: &Peer, cause: Error) {
+        if let Some(Contact::Dialling(_)) = self.contacts.get(peer) {
+            self.lose(peer, cause);
+        }
+    }
+
+    pub fn lose(&mut self, peer: &Peer, cause: Error) {
+        let tickets = match self.contacts.remove(peer) {
+            Some(Contact::Connected(index)) => {
+                self.metrics.peers.dec();
+                self.connections.remove(index).link.close()
+            }
+            Some(Contact::Dialling(queue)) => queue.iter().filter_map(Queued::ticket).collect(),
+            None => return,
+        };
+        let fail = |ticket| Finished { ticket, outcome: Err(error!(NodeLost, "lost the agent at {peer}: {cause}")) };
+        self.finished.extend(tickets.into_iter().map(fail));
+        self.lost.push((peer.clone(), cause));
+    }
+
+    pub fn answer_bell(&mut self, index: usize) {
+        if let Some(connection) = self.connections.get_mut(index) {
+            connection.link.answer_bell();
+        }
+    }
+
+    /// Returns whether anything arrived.
+    pub fn receive(&mut self, now: Instant, land: &mut dyn FnMut(&Peer, &Header) -> Option<Landing>) -> bool {
+        let (mut broken, mut total) = (Vec::new(), 0);
+        for (_, Connection { peer, link, heard, .. }) in &mut self.connections {
+            match link.receive(&mut Inbound { peer, messages: &mut self.messages, finished: &mut self.finished, land }) {
+                Ok(0) => {}
+                Ok(bytes) => (*heard, total) = (now, total + bytes),
+                Err(cause) => broken.push((peer.clone(), cause)),
+            }
+        }
+        if total > 0 {
+            self.metrics.fabric_received_bytes.inc_by(total as u64);
+        }
+        broken.into_iter().for_each(|(peer, cause)| self.lose(&peer, cause));
+        total > 0
+    }
+
+    /// Sends what has been queued since the last call, in as few writes as possible.
+    pub fn flush(&mut self, now: Instant) {
+        let mut broken = Vec::new();
+        for (_, Connection { peer, link, spoke, .. }) in &mut self.connections {
+            match link.flush(&mut self.finished) {
+                Ok(0) => {}
+                Ok(bytes) => {
+                    *spoke = now;
+                    self.metrics.fabric_sent_bytes.inc_by(bytes as u64);
+                }
+                Err(cause) => broken.push((peer.clone(), cause)),
+            }
+        }
+        broken.into_iter().for_each(|(peer, cause)| self.lose(&peer, cause));
+    }
+
+    /// Sends heartbeats, and drops peers that have been silent for too long.
+    pub fn tick(&mut self, now: Instant) {
+        let mut silent = Vec::new();
+        for (_, connection) in &mut self.connections {
+            if now - connection.heard > self.timeout {
+                silent.push(connection.peer.clone());
+            } else if now - connection.spoke > self.timeout / 8 {
+                connection.link.send(&Header::new(FrameKind::Heartbeat, Key::default()), &[]);
+            }
+        }
+        let timeout = humantime::format_duration(self.timeout);
+        silent.iter().for_each(|peer| self.lose(peer, error!(NodeLost, "nothing heard for {timeout} (fabric.timeout)")));
+    }
+
+    pub fn arm(&mut self) -> Readiness {
+        let has_news = !(self.messages.is_empty() && self.finished.is_empty() && self.lost.is_empty());
+        let is_busy = has_news || self.connections.iter_mut().any(|(_, c)| c.link.arm() == Readiness::Busy);
+        if is_busy { Readiness::Busy } else { Readiness::Armed }
+    }
+
+    pub fn hang_up(&mut self) {
+        self.connections.iter_mut().for_each(|(_, connection)| connection.link.hang_up());
+    }
+
+    pub fn is_connected(&self) -> bool {
+        !self.connections.is_empty()
+    }
+}
+
+impl Queued {
+    fn ticket(&self) -> Option<Ticket> {
+        match self {
+            Self::Bulk(.., ticket) => Some(*ticket),
+            Self::Message(..) => None,
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Frames over a TCP stream. Bulk bodies go from and to their windows with no copy of ours.
+
+use super::{FrameKind, HEADER_BYTES, Header, Inbound, Link, Message};
+use crate::engine::{Finished, Ticket};
+use crate::host::Readiness;
+use dpucoll_common::error::Context;
+use dpucoll_common::memory::{Part, Window, send_parts};
+use dpucoll_common::{ErrorKind, Result, ensure, error};
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::io::{self, Read};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+
+/// Small, because a bulk body that is read ahead into it is copied twice.
+const READ_AHEAD_BYTES: usize = 8 << 10;
+/// One turn moves no more than this each way, so that other work gets its turn.
+const TURN_BYTES: usize = 1 << 20;
+const MAX_BACKLOG_BYTES: usize = 1 << 30;
+
+struct Bulk {
+    header: Header,
+    window: Window,
+    ticket: Ticket,
+}
+
+enum Reading {
+    Header,
+    Message { message: Message, left: usize },
+    Landing { window: Window, ticket: Ticket, filled: usize },
+    Discarding { left: usize },
+}
+
+#[derive(PartialEq, Eq)]
+enum Writing {
+    Open,
+    Blocked,
+    Ended,
+}
+
+pub struct TcpLink {
+    stream: TcpStream,
+    messages: VecDeque<u8>,
+    bulk: VecDeque<Bulk>,
+    /// Bytes already sent of the first bulk frame.
+    started: usize,
+    writing: Writing,
+    is_hanging_up: bool,
+    reading: Reading,
+    read_ahead: Box<[u8]>,
+    unread: std::ops::Range<usize>,
+    is_readable: bool,
+}
+
+impl TcpLink {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        stream.set_nodelay(true)?;
+        // Keeps bulk data out of the kernel's queue, where messages could not overtake it.
+        socket2::SockRef::from(&stream).set_tcp_notsent_lowat(512 << 10)?;
+        Ok(Self {
+            stream,
+            messages: VecDeque::new(),
+            bulk: VecDeque::new(),
+            started: 0,
+            writing: Writing::Open,
+            is_hanging_up: false,
+            reading: Reading::Header,
+            read_ahead: vec![0; READ_AHEAD_BYTES].into(),
+            unread: 0..0,
+            is_readable: true,
+        })
+    }
+
+    fn has_output(&self) -> bool {
+        !(self.messages.is_empty() && self.bulk.is_empty())
+    }
+
+    /// Writes the rest of a started bulk frame, or else all messages and the next bulk frames.
+    fn write_once(&mut self, finished: &mut Vec<Finished>) -> io::Result<usize> {
+        let (messages, frames) = match self.started {
+            0 => (&*self.messages.make_contiguous(), 4),
+            _ => (&[][..], 1),
+        };
+        let mut parts = SmallVec::<[Part<'_>; 9]>::new();
+        parts.push(Part::of_slice(messages));
+        for frame in self.bulk.iter().take(frames) {
+            parts.push(Part::of_slice(&bytemuck::bytes_of(&frame.header)[self.started.min(HEADER_BYTES)..]));
+            parts.push(Part::of_window(&frame.window, self.started.saturating_sub(HEADER_BYTES)));
+        }
+        let written = send_parts(self.stream.as_fd(), &parts)?;
+        let of_messages = written.min(messages.len());
+        drop(parts);
+
+        self.messages.drain(..of_messages);
+        self.started += written - of_messages;
+        while let Some(frame) = self.bulk.pop_front_if(|frame| self.started >= HEADER_BYTES + frame.window.len()) {
+            self.started -= HEADER_BYTES + frame.window.len();
+            finished.push(Finished { ticket: frame.ticket, outcome: Ok(()) });
+        }
+        Ok(written)
+    }
+
+    fn read_once(&mut self) -> io::Result<usize> {
+        self.read_ahead.copy_within(self.unread.clone(), 0);
+        self.unread = 0..self.unread.len();
+        let Reading::Landing { window, filled, .. } = &mut self.reading else {
+            let read = self.stream.read(&mut self.read_ahead[self.unread.end..])?;
+            self.unread.end += read;
+            return Ok(read);
+        };
+        // Just the next header, so that the body behind it can land directly too.
+        let read = window.receive(*filled, self.stream.as_fd(), &mut self.read_ahead[..HEADER_BYTES])?;
+        let landed = read.min(window.len() - *filled);
+        *filled += landed;
+        self.unread.end = read - landed;
+        Ok(read)
+    }
+
+    /// Takes every frame, and part of a frame, out of what has been read.
+    fn parse(&mut self, inbound: &mut Inbound<'_>) -> Result<()> {
+        loop {
+            let bytes = &self.read_ahead[self.unread.clone()];
+            let (taken, left) = match &mut self.reading {
+                Reading::Header => {
+                    let Some(header) = bytes.first_chunk() else { return Ok(()) };
+                    self.reading = Reading::body_of(Header::parse(header)?, inbound);
+                    self.unread.start += HEADER_BYTES;
+                    continue;
+                }
+                Reading::Message { message, left } => {
+                    let taken = bytes.len().min(*left);
+                    message.body.extend_from_slice(&bytes[..taken]);
+                    *left -= taken;
+                    (taken, *left)
+                }
+                Reading::Landing { window, filled, .. } => {
+                    let rest = window.part(*filled, bytes.len());
+                    rest.write(bytes);
+                    *filled += rest.len();
+                    (rest.len(), window.len() - *filled)
+                }
+                Reading::Discarding { left } => {
+                    let taken = bytes.len().min(*left);
+                    *left -= taken;
+                    (taken, *left)
+                }
+            };
+            self.unread.start += taken;
+            if left > 0 {
+                return Ok(());
+            }
+            match std::mem::replace(&mut self.reading, Reading::Header) {
+                Reading::Message { message, .. } => inbound.messages.push(message),
+                Reading::Landing { ticket, .. } => inbound.finished.push(Finished { ticket, outcome: Ok(()) }),
+                Reading::Header | Reading::Discarding { .. } => {}
+            }
+        }
+    }
+}
+
+impl Reading {
+    fn body_of((header, kind): (Header, FrameKind), inbound: &mut Inbound<'_>) -> Self {
+        let left = header.len as usize;
+        match kind {
+            FrameKind::Heartbeat => Self::Discarding { left },
+            FrameKind::Bulk => match (inbound.land)(inbound.peer, &header) {
+                Some((window, ticket)) => Self::Landing { window, ticket, filled: 0 },
+                None => Self::Discarding { left },
+            },
+            _ => Self::Message { message: Message { peer: inbound.peer.clone(), kind, header, body: Vec::new() }, left },
+        }
+    }
+}
+
+impl Link for TcpLink {
+    fn bell(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+
+    fn answer_bell(&mut self) {
+        self.is_readable = true;
+        if self.writing == Writing::Blocked {
+            self.writing = Writing::Open;
+        }
+    }
+
+    fn arm(&mut self) -> Readiness {
+        let can_write = self.writing == Writing::Open && self.has_output();
+        if self.is_readable || can_write { Readiness::Busy } else { Readiness::Armed }
+    }
+
+    fn send(&mut self, header: &Header, body: &[u8]) {
+        self.messages.extend(bytemuck::bytes_of(header));
+        self.messages.extend(body);
+    }
+
+    fn send_bulk(&mut self, header: &Header, window: Window, ticket: Ticket) {
+        self.bulk.push_back(Bulk { header: *header, window, ticket });
+    }
+
+    fn flush(&mut self, finished: &mut Vec<Finished>) -> Result<usize> {
+        ensure!(self.messages.len() <= MAX_BACKLOG_BYTES, LimitReached, "it has left 1 GiB of messages unread");
+        let mut total = 0;
+        while self.writing == Writing::Open && self.has_output() && total < TURN_BYTES {
+            match self.write_once(finished) {
+                Ok(written) => total += written,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.writing = Writing::Blocked,
+                // `receive` reports the break, after whatever the peer sent before it.
+                Err(_) => (self.writing, self.is_readable) = (Writing::Ended, true),
+            }
+        }
+        if self.is_hanging_up && self.writing == Writing::Open && !self.has_output() {
+            self.writing = Writing::Ended;
+            self.stream.shutdown(Shutdown::Write).or_fail(ErrorKind::NodeLost, "cannot hang up")?;
+        }
+        Ok(total)
+    }
+
+    fn receive(&mut self, inbound: &mut Inbound<'_>) -> Result<usize> {
+        let mut total = 0;
+        while self.is_readable && total < TURN_BYTES {
+            match self.read_once() {
+                Ok(0) => return Err(error!(NodeLost, "it closed the connection")),
+                Ok(read) => total += read,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,
+                Err(error) => return Err(error!(NodeLost, "{error}")),
+            }
+            self.parse(inbound)?;
+        }
+        Ok(total)
+    }
+
+    fn hang_up(&mut self) {
+        self.is_hanging_up = true;
+    }
+
+    fn close(self: Box<Self>) -> Vec<Ticket> {
+        let landing = match self.reading {
+            Reading::Landing { ticket, .. } => Some(ticket),
+            _ => None,
+        };
+        self.bulk.iter().map(|frame| frame.ticket).chain(landing).collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! The host link: how the agent takes requests from one host and reaches its memory.
+
+mod late;
+mod local;
+
+pub use late::LateLink;
+pub use local::LocalLink;
+
+use crate::engine::{Finished, Ticket};
+use dpucoll_common::error::Context;
+use dpucoll_common::{ErrorKind, Result, error};
+use crate::reduce::Kernel;
+use dpucoll_common::descriptor::{Area, Completion, Descriptor};
+use dpucoll_common::memory::{ProcessMemory, Window};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+/// A checked range of one session's memory, and the way to it.
+#[derive(Clone, Debug)]
+pub enum Region {
+    /// The call does not use this buffer.
+    Absent,
+    Mapped(Window),
+    /// Any thread can copy it, with a system call.
+    Process { memory: Arc<ProcessMemory>, address: u64 },
+    /// Only the link can copy it, and finishes later and in any order.
+    Deferred(Area),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    FromHost,
+    ToHost,
+}
+
+/// A copy between `window` and the same length at `offset` of a deferred region.
+pub struct Transfer {
+    pub direction: Direction,
+    pub area: Area,
+    pub offset: u64,
+    pub window: Window,
+    pub ticket: Ticket,
+}
+
+/// Whether a link lets the engine sleep.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readiness {
+    /// Its descriptor will become readable when there is work.
+    Armed,
+    Busy,
+}
+
+pub trait HostLink: Send {
+    /// Becomes readable when a sleeping engine must wake.
+    fn bell(&self) -> BorrowedFd<'_>;
+    /// Acknowledges the bell. Returns false if the host has gone.
+    fn answer_bell(&mut self) -> bool;
+    fn arm(&mut self) -> Readiness;
+    fn disarm(&mut self);
+
+    /// A private copy of the next descriptor. An error ends the session.
+    fn next_request(&mut self) -> Result<Option<Descriptor>>;
+    fn resolve(&self, area: &Area) -> Result<Region>;
+    /// Every transfer is reported by `poll` exactly once, even after the host has gone.
+    fn start(&mut self, transfer: Transfer);
+    fn poll(&mut self, finished: &mut Vec<Finished>);
+    /// Called only after the operation's transfers have finished.
+    fn complete(&mut self, slot: u32, completion: &Completion);
+    /// Wakes the host if it sleeps on a completion that has been written.
+    fn notify(&mut self);
+
+    /// Adds or removes a mapping that descriptors name by `key`.
+    fn share(&mut self, key: u32, window: Option<Window>);
+}
+
+impl Region {
+    /// Copies now. The region must not be deferred.
+    pub fn copy(&self, direction: Direction, offset: u64, window: &Window) -> Result<()> {
+
+        match (self, direction) {
+            (Self::Mapped(host), _) => {
+                let host = host.part(offset as usize, window.len());
+                let [from, to] = match direction {
+                    Direction::FromHost => [host, window.clone()],
+                    Direction::ToHost => [window.clone(), host],
+                };
+                Kernel::copy().apply(&[from], &[to], 0);
+                Ok(())
+            }
+            (Self::Process { memory, address }, Direction::FromHost) => memory
+                .read(address + offset, window)
+                .or_fail(ErrorKind::MemoryAccess, format_args!("cannot read its buffer at {:#x}", address + offset)),
+            (Self::Process { memory, address }, Direction::ToHost) => memory
+                .write(address + offset, window)
+                .or_fail(ErrorKind::MemoryAccess, format_args!("cannot write its buffer at {:#x}", address + offset)),
+            (Self::Absent | Self::Deferred(_), _) => Err(error!(MemoryAccess, "its buffer is out of reach")),
+        }
+    }
+}

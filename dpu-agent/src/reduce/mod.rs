@@ -1,0 +1,143 @@
+//! Reduction kernels: many inputs to many outputs in one pass.
+
+mod arithmetic;
+mod kernel;
+
+pub use kernel::Kernel;
+
+use arithmetic::*;
+use dpucoll_common::types::{DataType, Op};
+use half::{bf16, f16};
+
+/// How values are represented between steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// The caller's type: inputs and results.
+    Element,
+    /// The combination of some ranks' inputs.
+    Partial,
+}
+
+/// The forms that one reduce step takes and gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stage {
+    pub from: Form,
+    pub to: Form,
+}
+
+/// One operation's reduction.
+#[derive(Clone, Copy, Debug)]
+pub struct Reducer {
+    pub dtype: DataType,
+    pub op: Op,
+    pub ranks: u32,
+    /// Keeps 16-bit floats' partials in f32, for algorithms that combine them more than once.
+    pub wide: bool,
+}
+
+impl Reducer {
+    /// Bytes in one value.
+    pub fn width(&self, form: Form) -> usize {
+        use DataType::*;
+        match (form, self.dtype, self.op) {
+            (Form::Partial, F16 | Bf16, _) if self.wide => 4,
+            (Form::Partial, U8 | I8, Op::Average) => 4,
+            (Form::Partial, U16 | I16 | U32 | I32, Op::Average) => 8,
+            (Form::Partial, U64 | I64, Op::Average) => 16,
+            _ => self.dtype.size(),
+        }
+    }
+
+    /// Whether one rank's input is a partial as it stands.
+    pub fn input_is_partial(&self) -> bool {
+        self.op != Op::Average && self.width(Form::Partial) == self.dtype.size()
+    }
+
+    /// `None` where the operator is not defined on the type.
+    pub fn kernel(&self, stage: Stage) -> Option<Kernel> {
+        use DataType::*;
+        match self.dtype {
+            U8 => self.integer::<u8, u8, i32>(stage),
+            I8 => self.integer::<i8, u8, i32>(stage),
+            U16 => self.integer::<u16, u16, i64>(stage),
+            I16 => self.integer::<i16, u16, i64>(stage),
+            U32 => self.integer::<u32, u32, i64>(stage),
+            I32 => self.integer::<i32, u32, i64>(stage),
+            U64 => self.integer::<u64, u64, i128>(stage),
+            I64 => self.integer::<i64, u64, i128>(stage),
+            F16 => self.half::<f16>(stage),
+            Bf16 => self.half::<bf16>(stage),
+            F32 => self.float::<f32, f32, f32>(stage),
+            F64 => self.float::<f64, f64, f64>(stage),
+            F32Loc => self.located::<f32, i32>(stage),
+            I32Loc => self.located::<i32, i32>(stage),
+            F64Loc => self.located::<f64, i64>(stage),
+            I64Loc => self.located::<i64, i64>(stage),
+            _ => None,
+        }
+    }
+
+    fn uniform<T: Copy, C: Combine<T>>(&self, stage: Stage) -> Kernel {
+        Kernel::new::<T, T, T, C>(self.ranks, stage)
+    }
+
+    /// Where sign makes no difference, `T` shares the kernel of its unsigned twin `U`.
+    fn integer<T, U, Wide>(&self, stage: Stage) -> Option<Kernel>
+    where
+        T: Integer + Stored<Wide>,
+        U: Integer,
+        Wide: Integer + From<i32>,
+    {
+        Some(match self.op {
+            Op::Sum => self.uniform::<U, WrappingSum>(stage),
+            Op::Product => self.uniform::<U, WrappingProduct>(stage),
+            Op::Min => self.uniform::<T, Least>(stage),
+            Op::Max => self.uniform::<T, Greatest>(stage),
+            Op::LogicalAnd => self.uniform::<U, All>(stage),
+            Op::LogicalOr => self.uniform::<U, Any>(stage),
+            Op::LogicalXor => self.uniform::<U, Parity>(stage),
+            Op::BitAnd => self.uniform::<U, BitAnd>(stage),
+            Op::BitOr => self.uniform::<U, BitOr>(stage),
+            Op::BitXor => self.uniform::<U, BitXor>(stage),
+            Op::Average => match (stage.from, stage.to) {
+                (Form::Element, Form::Element) => Kernel::new::<T, Wide, T, ExactMean>(self.ranks, stage),
+                (Form::Element, Form::Partial) => Kernel::new::<T, Wide, Wide, ExactMean>(self.ranks, stage),
+                (Form::Partial, Form::Element) => Kernel::new::<Wide, Wide, T, ExactMean>(self.ranks, stage),
+                (Form::Partial, Form::Partial) => self.uniform::<Wide, ExactMean>(stage),
+            },
+            _ => return None,
+        })
+    }
+
+    fn half<T: Stored<f32>>(&self, stage: Stage) -> Option<Kernel> {
+        match (self.width(stage.from), self.width(stage.to)) {
+            (2, 2) => self.float::<T, f32, T>(stage),
+            (2, _) => self.float::<T, f32, f32>(stage),
+            (_, 2) => self.float::<f32, f32, T>(stage),
+            _ => self.float::<f32, f32, f32>(stage),
+        }
+    }
+
+    fn float<S: Stored<A>, A: Float, D: Stored<A>>(&self, stage: Stage) -> Option<Kernel> {
+        let new = match self.op {
+            Op::Sum => Kernel::new::<S, A, D, FloatSum>,
+            Op::Average => Kernel::new::<S, A, D, FloatMean>,
+            Op::Product => Kernel::new::<S, A, D, FloatProduct>,
+            Op::Min => Kernel::new::<S, A, D, FloatMin>,
+            Op::Max => Kernel::new::<S, A, D, FloatMax>,
+            _ => return None,
+        };
+        Some(new(self.ranks, stage))
+    }
+
+    fn located<T: Ranked, I: Integer>(&self, stage: Stage) -> Option<Kernel> {
+        match self.op {
+            Op::MinLoc => Some(self.uniform::<Located<T, I>, Locate<false>>(stage)),
+            Op::MaxLoc => Some(self.uniform::<Located<T, I>, Locate<true>>(stage)),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,81 @@
+use super::*;
+use bytemuck::Pod;
+use dpucoll_common::memory::{Mapping, Window};
+use strum::VariantArray;
+
+const WHOLE: Stage = Stage { from: Form::Element, to: Form::Element };
+/// Two tiles and a tail.
+const COUNT: usize = 67;
+
+/// Reduces one value from each rank, repeated, into a streamed and an unaligned output.
+fn reduced<T: Pod>(dtype: DataType, op: Op, values: &[T]) -> Vec<u8> {
+    let bytes = COUNT * size_of::<T>();
+    let window = |offset| Window::from(Mapping::anonymous(bytes + 1).unwrap()).part(offset, bytes);
+    let inputs: Vec<_> = values.iter().map(|_| window(1)).collect();
+    for (input, value) in inputs.iter().zip(values) {
+        input.write(bytemuck::cast_slice(&[*value; COUNT]));
+    }
+    let outputs = [window(0), window(1)];
+    let reducer = Reducer { dtype, op, ranks: values.len() as u32, wide: false };
+    reducer.kernel(WHOLE).unwrap().apply(&inputs, &outputs, 2);
+    let mut all = Vec::new();
+    outputs.iter().for_each(|output| output.append_to(&mut all));
+    let first = all[..size_of::<T>()].to_vec();
+    assert_eq!(all, first.repeat(2 * COUNT), "{dtype} {op}: tiles and tail differ");
+    first
+}
+
+fn check<T: Pod>(dtype: DataType, op: Op, values: &[T], expected: T) {
+    assert_eq!(reduced(dtype, op, values), bytemuck::bytes_of(&expected), "{dtype} {op}");
+}
+
+#[test]
+fn a_kernel_exists_exactly_where_the_operator_is_defined() {
+    for &dtype in DataType::VARIANTS {
+        for &op in Op::VARIANTS {
+            let reducer = Reducer { dtype, op, ranks: 2, wide: true };
+            assert_eq!(reducer.kernel(WHOLE).is_some(), dtype.supports(op), "{dtype} {op}");
+        }
+    }
+}
+
+#[test]
+fn nan_wins_and_is_canonical() {
+    let odd_nan = f32::from_bits(0xffc1_2345);
+    for op in [Op::Sum, Op::Product, Op::Min, Op::Max, Op::Average] {
+        check(DataType::F32, op, &[1.0, odd_nan, -2.0], f32::from_bits(0x7fc0_0000));
+        check(DataType::F16, op, &[0xfe01u16, 0x3c00], 0x7e00);
+        check(DataType::Bf16, op, &[0x3f80u16, 0xffff], 0x7fc0);
+    }
+    check(DataType::F64, Op::Sum, &[f64::INFINITY, f64::NEG_INFINITY], f64::from_bits(0x7ff8 << 48));
+}
+
+#[test]
+fn negative_zero_is_less_than_zero() {
+    for zeros in [[0.0f32, -0.0], [-0.0, 0.0]] {
+        check(DataType::F32, Op::Min, &zeros, -0.0);
+        check(DataType::F32, Op::Max, &zeros, 0.0);
+    }
+}
+
+#[test]
+fn integers_wrap_but_their_average_is_exact() {
+    check(DataType::U8, Op::Sum, &[200u8, 200], 144);
+    check(DataType::U8, Op::Average, &[200u8, 201], 200);
+    check(DataType::I8, Op::Average, &[-128i8, -127], -127);
+    check(DataType::U64, Op::Average, &[u64::MAX, u64::MAX - 2], u64::MAX - 1);
+    check(DataType::I32, Op::LogicalOr, &[0, -7], 1);
+}
+
+#[test]
+fn halves_accumulate_in_f32_and_averages_scale_first() {
+    check(DataType::F16, Op::Sum, &[2048.0, 1.0, 1.0].map(f16::from_f32), f16::from_f32(2050.0));
+    check(DataType::Bf16, Op::Sum, &[256.0, 1.0, 1.0].map(bf16::from_f32), bf16::from_f32(258.0));
+    check(DataType::F32, Op::Average, &[f32::MAX, f32::MAX], f32::MAX);
+}
+
+#[test]
+fn a_tie_goes_to_the_lowest_index() {
+    check(DataType::I32Loc, Op::MaxLoc, &[[5, 9], [5, 2], [4, 0]], [5, 2]);
+    check(DataType::I64Loc, Op::MinLoc, &[[5i64, 9], [-1, 7], [-1, 8]], [-1, 7]);
+}

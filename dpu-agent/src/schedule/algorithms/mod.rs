@@ -1,0 +1,68 @@
+//! The algorithms of each collective. In their costs, n is the number of nodes and S the message.
+
+mod allgather;
+mod alltoall;
+mod broadcast;
+mod gather_scatter;
+mod recursive_doubling;
+mod reduce;
+mod reduce_scatter;
+mod reduce_scatter_allgather;
+mod transfer;
+
+use super::builder::Builder;
+use super::routes::{Collect, Path, Spread};
+use dpucoll_common::types::Kind;
+
+#[derive(Clone, Copy)]
+pub struct Algorithm {
+    pub name: &'static str,
+    pub describe: fn(&mut Builder<'_, '_>),
+}
+
+/// A collective's algorithms for few rounds and for few bytes. They may be the same.
+pub struct Pair {
+    pub latency: Algorithm,
+    pub bandwidth: Algorithm,
+}
+
+fn named(name: &'static str, describe: fn(&mut Builder<'_, '_>)) -> Algorithm {
+    Algorithm { name, describe }
+}
+
+pub fn of(kind: Kind) -> Pair {
+    let only = |algorithm| (algorithm, algorithm);
+    let (latency, bandwidth) = match kind {
+        Kind::Allreduce => (
+            named("recursive-doubling", recursive_doubling::describe),
+            named("reduce-scatter-allgather", reduce_scatter_allgather::describe),
+        ),
+        Kind::Allgather | Kind::Allgatherv => (
+            named("bruck", |b| allgather::describe(b, Spread::Tree)),
+            named("ring", |b| allgather::describe(b, Spread::Ring)),
+        ),
+        Kind::Alltoall => (
+            named("bruck", |b| alltoall::describe(b, Path::Hops)),
+            named("pairwise", |b| alltoall::describe(b, Path::Direct)),
+        ),
+        Kind::Alltoallv => only(named("pairwise", |b| alltoall::describe(b, Path::Direct))),
+        Kind::Broadcast => (
+            named("tree", |b| broadcast::describe(b, Spread::Tree)),
+            named("ring", |b| broadcast::describe(b, Spread::Ring)),
+        ),
+        Kind::Gather | Kind::Scatter => (
+            named("tree", |b| gather_scatter::describe(b, Path::Hops)),
+            named("direct", |b| gather_scatter::describe(b, Path::Direct)),
+        ),
+        Kind::Gatherv | Kind::Scatterv => only(named("direct", |b| gather_scatter::describe(b, Path::Direct))),
+        Kind::Reduce => (named("tree", reduce::tree), named("reduce-scatter-gather", reduce::scatter_then_gather)),
+        Kind::ReduceScatter | Kind::ReduceScatterv => (
+            named("tree", |b| reduce_scatter::describe(b, Collect::Tree)),
+            named("direct", |b| reduce_scatter::describe(b, Collect::Direct)),
+        ),
+        Kind::Send | Kind::Receive => only(named("direct", transfer::describe)),
+        // The verdict that every operation waits for is already a barrier.
+        _ => only(named("dissemination", |_| ())),
+    };
+    Pair { latency, bandwidth }
+}

@@ -1,0 +1,237 @@
+//! A symbolic checker for lowered programs. It runs every node's instructions on symbols, and proves
+//! that no node waits for ever, that each output gets the right inputs once each and in order, and
+//! that no order of execution can overwrite an input before it is read.
+
+use super::{Action, NodeId, Place, Program, Routine, Side, Span, Topology};
+use crate::reduce::Form;
+use dpucoll_common::call::Call;
+use dpucoll_common::types::{Kind, Rank};
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+/// The input elements that a value combines, in order, for a flow's first element.
+type Terms = Vec<(Rank, u64)>;
+/// A node, and an instruction of its routine.
+type Event = (NodeId, usize);
+
+struct Access {
+    rank: Rank,
+    span: Span,
+    flow: u64,
+    count: u64,
+    event: Event,
+    /// For a write, what it wrote.
+    terms: Option<Terms>,
+    fenced: bool,
+}
+
+#[derive(Default)]
+struct Trace {
+    accesses: Vec<Access>,
+    /// By flow, the events that each event directly waits for.
+    causes: HashMap<(u64, Event), Vec<Event>>,
+}
+
+pub fn check(topology: &Topology, calls: &[Call], programs: &[Program]) -> Result<(), String> {
+    let mut flows: BTreeMap<u64, Vec<(NodeId, &Routine)>> = BTreeMap::new();
+    for (node, program) in topology.nodes().zip(programs) {
+        if !program.routines.is_sorted_by(|a, b| a.id < b.id) {
+            return Err(format!("{node:?} repeats a flow id"));
+        }
+        program.routines.iter().for_each(|routine| flows.entry(routine.id).or_default().push((node, routine)));
+    }
+    let mut trace = Trace::default();
+    for (id, parts) in &flows {
+        if parts.iter().any(|(_, routine)| routine.count != parts[0].1.count) {
+            return Err(format!("nodes disagree on the count of flow {id}"));
+        }
+        let input_is_partial = programs[0].choice.reducer.input_is_partial();
+        Run { topology, trace: &mut trace, places: HashMap::new(), wire: HashMap::new(), input_is_partial }.flow(parts)?;
+    }
+    check_results(topology, calls, &trace)?;
+    check_hazards(&trace)
+}
+
+struct Run<'a> {
+    topology: &'a Topology,
+    trace: &'a mut Trace,
+    /// What instructions have put in each place.
+    places: HashMap<NodeId, Vec<(Place, Terms, Form, Event)>>,
+    wire: HashMap<(NodeId, NodeId), (Terms, Form, Event)>,
+    input_is_partial: bool,
+}
+
+impl Run<'_> {
+    fn flow(&mut self, parts: &[(NodeId, &Routine)]) -> Result<(), String> {
+        let all = parts.iter().flat_map(|&(node, routine)| (0..routine.instructions.len()).map(move |i| ((node, i), routine)));
+        let mut waiting: Vec<_> = all.collect();
+        while !waiting.is_empty() {
+            let mut stuck = Vec::new();
+            for &(event, routine) in &waiting {
+                if !self.try_instruction(event, routine)? {
+                    stuck.push((event, routine));
+                }
+            }
+            if stuck.len() == waiting.len() {
+                return Err(format!("deadlock: {:?} never runs in flow {}", stuck[0].0, stuck[0].1.id));
+            }
+            waiting = stuck;
+        }
+        self.wire.keys().next().map_or(Ok(()), |pair| Err(format!("deadlock: nobody receives {pair:?}")))
+    }
+
+    fn try_instruction(&mut self, event: Event, routine: &Routine) -> Result<bool, String> {
+        let (node, instruction) = (event.0, &routine.instructions[event.1]);
+        let mut causes: Vec<Event> = instruction.after.iter().map(|earlier| (node, *earlier)).collect();
+        if !causes.iter().all(|cause| self.trace.causes.contains_key(&(routine.id, *cause))) {
+            return Ok(false);
+        }
+        let (terms, form, outputs) = match &instruction.action {
+            Action::Fetch { from, to } => (self.get(Place::Mapped(*from), Form::Element, event, routine)?, Form::Element, vec![*to]),
+            Action::Store { from, to } => (self.get(*from, Form::Element, event, routine)?, Form::Element, vec![Place::Mapped(*to)]),
+            Action::Copy { from, to } => (self.get(*from, Form::Element, event, routine)?, Form::Element, to.clone()),
+            Action::Reduce { stage, inputs, outputs } => {
+                let operands: Result<Vec<_>, _> = inputs.iter().map(|input| self.get(*input, stage.from, event, routine)).collect();
+                (operands?.concat(), stage.to, outputs.clone())
+            }
+            Action::Send { from, to, form } => {
+                let terms = self.get(*from, *form, event, routine)?;
+                if self.wire.insert((node, *to), (terms, *form, event)).is_some() || *to == node {
+                    return Err(format!("{node:?} sends an ambiguous message to {to:?}"));
+                }
+                (Vec::new(), *form, Vec::new())
+            }
+            Action::Receive { from, to, form } => {
+                let Some((terms, sent_form, send)) = self.wire.remove(&(*from, node)) else { return Ok(false) };
+                if sent_form != *form {
+                    return Err(format!("{node:?} receives a {sent_form:?} as a {form:?}"));
+                }
+                causes.push(send);
+                (terms, *form, vec![*to])
+            }
+        };
+        for output in outputs {
+            if let Place::Mapped(span) = output {
+                if form != Form::Element {
+                    return Err(format!("{node:?} writes a partial to a host"));
+                }
+                self.record(span, event, routine, Some(terms.clone()));
+            }
+            self.places.entry(node).or_default().push((output, terms.clone(), form, event));
+        }
+        self.trace.causes.insert((routine.id, event), causes);
+        Ok(true)
+    }
+
+    /// What an instruction finds in a place: the output of one that it waits for, or a rank's input.
+    fn get(&mut self, place: Place, wanted: Form, event: Event, routine: &Routine) -> Result<Terms, String> {
+        let after = &routine.instructions[event.1].after;
+        let mut known = self.places.get(&event.0).into_iter().flatten();
+        let (terms, form) = match (known.find(|(at, .., by)| *at == place && after.contains(&by.1)), place) {
+            (Some((_, terms, form, _)), _) => (terms.clone(), *form),
+            (None, Place::Mapped(span)) => (vec![(self.record(span, event, routine, None), span.offset)], Form::Element),
+            (None, Place::Slot(_)) => return Err(format!("{event:?} may read {place:?} before it is filled")),
+        };
+        match form == wanted || (terms.len() == 1 && self.input_is_partial) {
+            true => Ok(terms),
+            false => Err(format!("{event:?} takes a {form:?} for a {wanted:?}")),
+        }
+    }
+
+    fn record(&mut self, span: Span, event: Event, routine: &Routine, terms: Option<Terms>) -> Rank {
+        let rank = self.topology.ranks_on(event.0)[span.seat];
+        let fenced = routine.instructions[event.1].fenced;
+        self.trace.accesses.push(Access { rank, span, flow: routine.id, count: routine.count, event, terms, fenced });
+        rank
+    }
+}
+
+/// What MPI defines that `rank` gets: runs of output, each with its count and its first terms.
+fn specification(topology: &Topology, calls: &[Call], rank: Rank) -> Vec<(u64, u64, Terms)> {
+    let call = &calls[rank.index()];
+    let (root, count, is_root) = (call.root, call.count, rank == call.root);
+    let everyone = |offset| topology.nodes().flat_map(|node| topology.ranks_on(node)).map(|from| (*from, offset)).collect();
+    let from_each = |source: &dyn Fn(Rank, &Call) -> u64| {
+        let run = |from: Rank| {
+            let block = call.output_block(from);
+            (block.offset, block.count, vec![(from, source(from, &calls[from.index()]))])
+        };
+        topology.ranks().filter(|from| !(call.in_place && *from == rank)).map(run).collect()
+    };
+    match call.kind {
+        Kind::Broadcast | Kind::Scatter | Kind::Scatterv if is_root && call.in_place => vec![],
+        Kind::Allreduce => vec![(0, count, everyone(0))],
+        Kind::Reduce if is_root => vec![(0, count, everyone(0))],
+        Kind::ReduceScatter | Kind::ReduceScatterv => vec![(0, count, everyone(call.input_block(rank).offset))],
+        Kind::Broadcast => vec![(0, count, vec![(root, 0)])],
+        Kind::Scatter | Kind::Scatterv => vec![(0, count, vec![(root, calls[root.index()].input_block(rank).offset)])],
+        Kind::Gather | Kind::Gatherv if is_root => from_each(&|_, _| 0),
+        Kind::Allgather | Kind::Allgatherv => from_each(&|from, theirs| if theirs.in_place { theirs.output_block(from).offset } else { 0 }),
+        Kind::Alltoall | Kind::Alltoallv => from_each(&|_, theirs| theirs.input_block(rank).offset),
+        Kind::Receive => vec![(0, count, vec![(Rank(0), 0)])],
+        _ => vec![],
+    }
+}
+
+/// Joins runs that continue each other, so that two divisions of one result compare equal.
+fn joined(mut runs: Vec<(u64, u64, Terms)>) -> Vec<(u64, u64, Terms)> {
+    runs.retain(|(_, count, _)| *count > 0);
+    runs.sort();
+    runs.dedup_by(|(offset, count, terms), (start, length, first)| {
+        let continues = *start + *length == *offset && first.iter().map(|(rank, at)| (*rank, at + *length)).eq(terms.iter().copied());
+        *length += if continues { *count } else { 0 };
+        continues
+    });
+    runs
+}
+
+fn check_results(topology: &Topology, calls: &[Call], trace: &Trace) -> Result<(), String> {
+    let mut written = vec![Vec::new(); calls.len()];
+    for access in &trace.accesses {
+        let in_place = calls[access.rank.index()].in_place;
+        if (access.span.side == Side::Output) != (in_place || access.terms.is_some()) {
+            return Err(format!("{} uses the wrong buffer", access.rank));
+        }
+        written[access.rank.index()].extend(access.terms.clone().map(|terms| (access.span.offset, access.count, terms)));
+    }
+    for (rank, written) in topology.ranks().zip(written) {
+        let (got, wanted) = (joined(written), joined(specification(topology, calls, rank)));
+        if got != wanted {
+            return Err(format!("wrong result: {rank} gets {got:?}, not {wanted:?}"));
+        }
+    }
+    Ok(())
+}
+
+fn check_hazards(trace: &Trace) -> Result<(), String> {
+    let mut reads: HashMap<Rank, Vec<&Access>> = HashMap::new();
+    for read in trace.accesses.iter().filter(|access| access.terms.is_none() && access.span.side == Side::Output) {
+        reads.entry(read.rank).or_default().push(read);
+    }
+    for write in trace.accesses.iter().filter(|access| access.terms.is_some()) {
+        for read in reads.get(&write.rank).into_iter().flatten() {
+            let (read_at, write_at) = (read.span.offset, write.span.offset);
+            if read_at >= write_at + write.count || write_at >= read_at + read.count {
+                continue;
+            }
+            let same_chunk_is_safe = read.flow != write.flow || precedes(trace, read, write);
+            // A read further on is of the same chunk or an earlier one, which a fence waits for.
+            let other_chunks_are_safe = (read.flow == write.flow && read_at == write_at)
+                || (write.fenced && read.flow <= write.flow && read_at >= write_at);
+            if !(same_chunk_is_safe && other_chunks_are_safe) {
+                return Err(format!("hazard: {}'s input at {read_at} may be overwritten before it is read", read.rank));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn precedes(trace: &Trace, read: &Access, write: &Access) -> bool {
+    let (mut frontier, mut seen) = (vec![write.event], HashSet::new());
+    while let Some(event) = frontier.pop() {
+        if event == read.event {
+            return true;
+        }
+        frontier.extend(trace.causes[&(write.flow, event)].iter().filter(|cause| seen.insert(**cause)));
+    }
+    false
+}

@@ -1,0 +1,24 @@
+//! Schedules: what one agent does for one operation. Nothing here does I/O.
+//!
+//! An algorithm describes *flows*. A flow is a run of elements that all take the same steps: read,
+//! reduce, send, receive and write. It has the same id and count on every node that it touches, and
+//! the engine repeats its steps for each *chunk* of it. Lowering then turns steps into instructions
+//! that suit the way each buffer is reached.
+
+mod algorithms;
+mod builder;
+pub mod cost;
+mod lower;
+mod routes;
+mod select;
+mod topology;
+
+pub use builder::{Side, Span};
+pub use lower::{Action, Instruction, Place, Program, Routine};
+pub use select::{Choice, Overrides, Tuning, WINDOW_BYTES};
+pub use topology::{NodeId, Topology};
+
+#[cfg(test)]
+mod checker;
+#[cfg(test)]
+mod tests;

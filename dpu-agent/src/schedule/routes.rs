@@ -1,0 +1,135 @@
+//! The ways in which one flow crosses nodes, which the algorithms share.
+
+use super::builder::{Flow, Value};
+use super::topology::NodeId;
+use crate::reduce::Form;
+use dpucoll_common::call::Block;
+
+/// How data gets from one node to one other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Path {
+    Direct,
+    /// One hop for each bit of the distance, lowest first, so that all traffic shares the log n
+    /// connections that the verdict uses.
+    Hops,
+}
+
+/// How data gets from one node to all others.
+#[derive(Clone, Copy)]
+pub enum Spread {
+    /// A binomial tree over the same connections as [`Path::Hops`].
+    Tree,
+    Ring,
+}
+
+/// How all nodes' partials get to one node.
+#[derive(Clone, Copy)]
+pub enum Collect {
+    Direct,
+    /// Neighbouring groups of nodes merge in pairs, which keeps operands in order.
+    Tree,
+}
+
+/// Block `index` of `count` elements cut into `parts`. Blocks start on multiples of 64 elements,
+/// which keeps vector stores aligned.
+pub fn share(count: u64, parts: u32, index: u32) -> Block {
+    let each = count.div_ceil(parts.into()).next_multiple_of(64);
+    let offset = (each * u64::from(index)).min(count);
+    Block { offset, count: each.min(count - offset) }
+}
+
+fn highest_bit(distance: u32) -> u32 {
+    1 << distance.ilog2()
+}
+
+impl Flow<'_> {
+    /// Moves what `source` gives on node `from` to node `to`, and returns it there.
+    pub fn carry(&mut self, path: Path, [from, to]: [NodeId; 2], source: impl FnOnce(&mut Self) -> Value) -> Option<Value> {
+        let (topology, node) = (self.site.topology, self.site.node);
+        let (covered, whole) = (topology.distance(from, node), topology.distance(from, to));
+        let on_path = match path {
+            Path::Direct => covered == 0 || covered == whole,
+            Path::Hops => whole % (covered + 1).next_power_of_two() == covered,
+        };
+        if !on_path {
+            return None;
+        }
+        let value = match path {
+            _ if covered == 0 => source(self),
+            Path::Direct => self.receive(from, Form::Element),
+            Path::Hops => self.receive(topology.before(node, highest_bit(covered)), Form::Element),
+        };
+        let next = match path {
+            _ if covered == whole => return Some(value),
+            Path::Direct => to,
+            Path::Hops => topology.after(node, 1 << (whole - covered).trailing_zeros()),
+        };
+        self.send(value, next, Form::Element);
+        None
+    }
+
+    /// Moves what `source` gives on node `from` to every node.
+    pub fn spread(&mut self, how: Spread, from: NodeId, source: impl FnOnce(&mut Self) -> Value) -> Value {
+        let (topology, node) = (self.site.topology, self.site.node);
+        let (nodes, covered) = (topology.node_count(), topology.distance(from, node));
+        let value = match how {
+            _ if covered == 0 => source(self),
+            Spread::Tree => self.receive(topology.before(node, highest_bit(covered)), Form::Element),
+            Spread::Ring => self.receive(topology.before(node, 1), Form::Element),
+        };
+        let strides: Vec<u32> = match how {
+            Spread::Tree => topology.doublings().filter(|stride| *stride > covered).collect(),
+            Spread::Ring => vec![1],
+        };
+        for stride in strides.into_iter().filter(|stride| covered + stride < nodes) {
+            self.send(value, topology.after(node, stride), Form::Element);
+        }
+        value
+    }
+
+    /// Reduces every rank's input at `offset`, and returns the result on node `owner`.
+    pub fn collect(&mut self, how: Collect, owner: NodeId, offset: u64) -> Option<Value> {
+        if self.site.topology.node_count() == 1 {
+            return Some(self.reduce_locally(offset, Form::Element));
+        }
+        let partial = self.reduce_locally(offset, Form::Partial);
+        match how {
+            Collect::Direct => self.collect_directly(owner, partial),
+            Collect::Tree => self.collect_up_tree(owner, partial),
+        }
+    }
+
+    fn collect_directly(&mut self, owner: NodeId, own: Value) -> Option<Value> {
+        if self.site.node != owner {
+            self.send(own, owner, Form::Partial);
+            return None;
+        }
+        let nodes = self.site.topology.nodes();
+        let partials = nodes.map(|node| if node == owner { own } else { self.receive(node, Form::Partial) }).collect();
+        Some(self.reduce(partials, Form::Element))
+    }
+
+    fn collect_up_tree(&mut self, owner: NodeId, mut partial: Value) -> Option<Value> {
+        let (topology, node) = (self.site.topology, self.site.node);
+        // A group's partial is held by the owner if it is a member, and else by its first node.
+        let holder = |member: u32, width: u32| match member / width == owner.0 / width {
+            true => owner,
+            false => NodeId(member - member % width),
+        };
+        for width in topology.doublings() {
+            let sibling = holder(node.0 ^ width, width);
+            if sibling.0 >= topology.node_count() {
+                continue;
+            }
+            if holder(node.0, 2 * width) != node {
+                self.send(partial, sibling, Form::Partial);
+                return None;
+            }
+            let theirs = self.receive(sibling, Form::Partial);
+            let operands = if node < sibling { vec![partial, theirs] } else { vec![theirs, partial] };
+            let is_last = 2 * width >= topology.node_count();
+            partial = self.reduce(operands, if is_last { Form::Element } else { Form::Partial });
+        }
+        Some(partial)
+    }
+}

@@ -1,0 +1,144 @@
+//! Chooses an algorithm and a chunk size, from nothing but what every rank knows.
+
+use super::algorithms::{self, Algorithm};
+use super::builder::{Builder, Flow, Site};
+use super::topology::{NodeId, Topology};
+use crate::reduce::{Form, Reducer};
+use dpucoll_common::call::{Block, Call};
+use dpucoll_common::types::Kind;
+use dpucoll_common::{Error, Result, error};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::Arc;
+
+/// An operation that moves no more than this through a node is sent without waiting for credit.
+pub const EAGER_BYTES: u64 = 64 << 10;
+/// How much one operation may have in flight on one node.
+pub const WINDOW_BYTES: usize = 12 << 20;
+const MIN_CHUNK_BYTES: usize = 4 << 10;
+
+/// Algorithms that a user has forced, by collective.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Overrides(BTreeMap<Kind, String>);
+
+impl FromStr for Overrides {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = |entry: &str| {
+            let malformed = || error!(InvalidArgument, "expected collective=algorithm, found {entry:?}");
+            let (kind, name) = entry.split_once('=').ok_or_else(malformed)?;
+            let (kind, name) = (kind.trim(), name.trim());
+            let kind = kind.parse().map_err(|_| error!(InvalidArgument, "there is no collective {kind:?}"))?;
+            let pair = algorithms::of(kind);
+            let mut known = vec![pair.latency.name, pair.bandwidth.name];
+            known.dedup();
+            match known.contains(&name) {
+                true => Ok((kind, name.to_owned())),
+                false => Err(error!(InvalidArgument, "{kind} has no algorithm {name:?}; use {}", known.join(" or "))),
+            }
+        };
+        text.split(',').filter(|entry| !entry.trim().is_empty()).map(parse).collect::<Result<_>>().map(Self)
+    }
+}
+
+/// What a team's agents agree on as it forms.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tuning {
+    pub chunk_bytes: usize,
+    pub overrides: Overrides,
+}
+
+#[derive(Clone, Copy)]
+pub struct Choice {
+    algorithm: Algorithm,
+    /// The name that users see.
+    pub name: &'static str,
+    pub reducer: Reducer,
+    /// Bytes in the widest value.
+    pub widest: usize,
+    /// Elements in a chunk.
+    pub chunk: u64,
+    /// Every flow is one small chunk, which travels beside the verdict and needs no credit.
+    pub eager: bool,
+}
+
+impl Tuning {
+    pub const DEFAULT_CHUNK_BYTES: usize = 256 << 10;
+    pub const CHUNK_BYTES: std::ops::RangeInclusive<usize> = MIN_CHUNK_BYTES..=4 << 20;
+
+    pub fn choose(&self, topology: &Topology, call: &Call) -> Choice {
+        let pair = algorithms::of(call.kind);
+        let mut reducer = Reducer { dtype: call.dtype, op: call.op, ranks: topology.size(), wide: true };
+        let width = |reducer: &Reducer| reducer.width(if call.kind.reduces() { Form::Partial } else { Form::Element });
+        let volume = volume(topology, call).saturating_mul(width(&reducer) as u64);
+        let eager = volume <= EAGER_BYTES;
+        let for_latency = match self.overrides.0.get(&call.kind) {
+            Some(name) => name == pair.latency.name,
+            None if call.kind == Kind::Broadcast => eager || !self.fills_ring(topology, volume),
+            None => eager,
+        };
+        // A swap in place cannot be relayed.
+        let for_latency = for_latency && !(call.kind == Kind::Alltoall && call.in_place);
+        let algorithm = if for_latency { pair.latency } else { pair.bandwidth };
+        reducer.wide = for_latency;
+        let name = if topology.node_count() == 1 { "single-pass" } else { algorithm.name };
+
+        // Several chunks of every flow that must move at once have to fit in the window.
+        let fitting = (WINDOW_BYTES / 4 / breadth(topology, call.kind)).max(MIN_CHUNK_BYTES);
+        let chunk_bytes = if eager { EAGER_BYTES as usize } else { self.chunk_bytes.min(1 << fitting.ilog2()) };
+        let widest = width(&reducer);
+        Choice { algorithm, name, reducer, widest, chunk: (chunk_bytes / widest) as u64, eager }
+    }
+
+    /// Whether a message has enough chunks for a ring's pipeline to beat a tree's repeated sends.
+    fn fills_ring(&self, topology: &Topology, bytes: u64) -> bool {
+        let chunks = bytes.div_ceil(self.chunk_bytes as u64);
+        chunks.saturating_add(topology.node_count().into()) <= chunks.saturating_mul(topology.doublings().count() as u64) + 2
+    }
+}
+
+/// About how many elements pass through the busiest node.
+fn volume(topology: &Topology, call: &Call) -> u64 {
+    let size = u64::from(topology.size());
+    let total = |blocks: &Option<Arc<[Block]>>| {
+        blocks.iter().flat_map(|blocks| blocks.iter()).map(|block| block.count).sum()
+    };
+    match call.kind {
+        kind if kind.has_private_counts() => u64::MAX,
+        Kind::Allgatherv => total(&call.output_blocks),
+        Kind::ReduceScatterv => total(&call.input_blocks),
+        Kind::Allgather | Kind::Gather | Kind::Scatter | Kind::ReduceScatter => call.count.saturating_mul(size),
+        Kind::Alltoall => call.count.saturating_mul(size * topology.widest() as u64),
+        _ => call.count,
+    }
+}
+
+/// About how many chunks a node holds when every link is busy with one.
+fn breadth(topology: &Topology, kind: Kind) -> usize {
+    let (nodes, size, widest) = (topology.node_count() as usize, topology.size() as usize, topology.widest());
+    match kind {
+        _ if nodes == 1 && kind.reduces() => widest + 1,
+        _ if nodes == 1 => 2,
+        Kind::Allreduce | Kind::Reduce => nodes * (widest + 3),
+        Kind::ReduceScatter | Kind::ReduceScatterv => size * (widest + 2),
+        Kind::Alltoall | Kind::Alltoallv => 2 * size * widest,
+        Kind::Send | Kind::Receive | Kind::Broadcast => nodes,
+        _ => size,
+    }
+}
+
+impl Choice {
+    /// Describes one node's flows, or `only` one of them, given its ranks' calls in rank order.
+    pub(super) fn describe<'a>(
+        &self,
+        (topology, node): (&'a Topology, NodeId),
+        calls: &'a [Call],
+        only: Option<u64>,
+        consume: &mut dyn FnMut(Flow<'a>),
+    ) {
+        let site = Site { topology, node, calls, reducer: self.reducer };
+        (self.algorithm.describe)(&mut Builder { site, only, consume });
+    }
+}

@@ -1,0 +1,147 @@
+use super::checker::check;
+use super::*;
+use dpucoll_common::call::{Block, Call};
+use dpucoll_common::types::{DataType, Kind, Op, Rank};
+use fastrand::Rng;
+use std::sync::Arc;
+use strum::VariantArray;
+
+/// Blocks in shuffled order, with gaps.
+fn scattered(rng: &mut Rng, counts: &[u64]) -> Arc<[Block]> {
+    let mut order: Vec<usize> = (0..counts.len()).collect();
+    rng.shuffle(&mut order);
+    let (mut blocks, mut end) = (vec![Block::default(); counts.len()], 0);
+    for index in order {
+        blocks[index] = Block { offset: end + rng.u64(0..3), count: counts[index] };
+        end = blocks[index].offset + counts[index];
+    }
+    blocks.into()
+}
+
+fn random_calls(rng: &mut Rng, kind: Kind, size: u32) -> Vec<Call> {
+    let count = if rng.bool() { rng.u64(0..100) } else { rng.u64(0..100_000) };
+    let (root, all_in_place) = (Rank(rng.u32(0..size)), rng.bool());
+    let op = if rng.bool() { Op::Sum } else { Op::Average };
+    let counts: Vec<u64> = (0..size).map(|_| rng.u64(0..3) * rng.u64(0..50)).collect();
+    let between = |from: usize, to: usize| counts[(from + to * if all_in_place { 1 } else { 3 }) % counts.len()];
+    let call = |rank: usize| {
+        let mut call = Call { root, op, ..Call::new(kind, DataType::F32, count) };
+        call.in_place = match kind {
+            Kind::Alltoall | Kind::Alltoallv => all_in_place,
+            _ => rng.bool(),
+        };
+        let (lists_input, lists_output) = call.lists(Rank(rank as u32));
+        if kind == Kind::Alltoallv {
+            let peers = 0..counts.len();
+            call.input_blocks = Some(scattered(rng, &peers.clone().map(|to| between(rank, to)).collect::<Vec<_>>()));
+            call.output_blocks = match all_in_place {
+                true => call.input_blocks.clone(),
+                false => Some(scattered(rng, &peers.map(|from| between(from, rank)).collect::<Vec<_>>())),
+            };
+        } else if kind.to_string().ends_with('v') {
+            call.count = counts[rank];
+            call.output_blocks = lists_output.then(|| scattered(rng, &counts));
+            call.input_blocks = lists_input.then(|| match kind {
+                Kind::ReduceScatterv => Block::packed(counts.iter().copied()).into(),
+                _ => scattered(rng, &counts),
+            });
+        }
+        call.check(Rank(rank as u32), size).unwrap();
+        call
+    };
+    (0..size as usize).map(call).collect()
+}
+
+fn programs(topology: &Topology, calls: &[Call], overrides: &str, mapped: impl Fn(usize, Side) -> bool) -> Vec<Program> {
+    let tuning = Tuning { chunk_bytes: 4096, overrides: overrides.parse().unwrap() };
+    let program = |node| {
+        let local: Vec<_> = topology.ranks_on(node).iter().map(|rank| calls[rank.index()].clone()).collect();
+        Program::new(tuning.choose(topology, &local[0]), (topology, node), &local, &mapped)
+    };
+    topology.nodes().map(program).collect()
+}
+
+#[test]
+fn every_algorithm_passes_the_checker_for_1_to_64_ranks() {
+    let mut rng = Rng::with_seed(3);
+    for size in 1..=64 {
+        let nodes = rng.u32(1..=size);
+        let interleaved = Topology::group((0..size).map(|_| rng.u32(0..nodes))).0;
+        for topology in [Topology::blocks(size, 1), Topology::blocks(size, size), interleaved] {
+            for &kind in Kind::VARIANTS.iter().filter(|kind| !kind.is_point_to_point()) {
+                let pair = algorithms::of(kind);
+                for name in [pair.latency.name, pair.bandwidth.name] {
+                    let calls = random_calls(&mut rng, kind, size);
+                    let bits = *rng.choice(&[0, u64::MAX, 0x9e37_79b9_7f4a_7c15]).unwrap();
+                    let mapped = |seat: usize, side| bits >> ((2 * seat + side as usize) % 64) & 1 == 1;
+                    let programs = programs(&topology, &calls, &format!("{kind}={name}"), mapped);
+                    let chunks: Vec<_> = programs.iter().map(|p| (p.choice.name, p.choice.chunk, p.choice.eager)).collect();
+                    assert!(chunks.iter().all(|choice| *choice == chunks[0]), "{kind}: nodes choose differently");
+                    check(&topology, &calls, &programs).unwrap_or_else(|fault| panic!("{kind} {name} on {topology:?}: {fault}"));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn send_and_receive_pass_the_checker() {
+    let calls = [Kind::Send, Kind::Receive].map(|kind| Call::new(kind, DataType::U8, 77));
+    for topology in [Topology::blocks(2, 1), Topology::blocks(2, 2)] {
+        for mapped in [false, true] {
+            check(&topology, &calls, &programs(&topology, &calls, "", |_, _| mapped)).unwrap();
+        }
+    }
+}
+
+/// The checker's verdict on a sound schedule whose first routine on node 1 has been damaged.
+fn verdict_after(kind: Kind, damage: impl Fn(&mut Vec<Instruction>)) -> String {
+    let topology = Topology::blocks(3, 3);
+    let calls = vec![Call { in_place: true, ..Call::new(kind, DataType::F32, 100_000) }; 3];
+    let mut programs = programs(&topology, &calls, "", |_, _| true);
+    check(&topology, &calls, &programs).unwrap();
+    programs[1].routines.iter_mut().for_each(|routine| damage(&mut routine.instructions));
+    check(&topology, &calls, &programs).unwrap_err()
+}
+
+fn with_operands(change: fn(&mut Vec<Place>)) -> impl Fn(&mut Vec<Instruction>) {
+    move |instructions| {
+        for instruction in instructions {
+            if let Action::Reduce { inputs, .. } = &mut instruction.action {
+                change(inputs);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_checker_rejects_a_lost_doubled_or_reordered_contribution() {
+    let changes: [fn(&mut Vec<Place>); 3] = [|inputs| inputs.truncate(2), |inputs| inputs.push(inputs[0]), |inputs| inputs.reverse()];
+    for change in changes {
+        assert!(verdict_after(Kind::Allreduce, with_operands(change)).starts_with("wrong result"));
+    }
+}
+
+#[test]
+fn the_checker_rejects_a_deadlock() {
+    let send_only_after_the_reply = |instructions: &mut Vec<Instruction>| {
+        if let Action::Send { .. } = instructions[0].action {
+            instructions[0].after.push(1);
+        }
+    };
+    assert!(verdict_after(Kind::Allreduce, send_only_after_the_reply).starts_with("deadlock"));
+}
+
+#[test]
+fn the_checker_rejects_a_write_before_the_last_read() {
+    let unfence = |instructions: &mut Vec<Instruction>| instructions.iter_mut().for_each(|i| i.fenced = false);
+    assert!(verdict_after(Kind::ReduceScatter, unfence).starts_with("hazard"));
+    let overtake_the_send = |instructions: &mut Vec<Instruction>| instructions.iter_mut().for_each(|i| i.after.truncate(1));
+    assert!(verdict_after(Kind::Alltoall, overtake_the_send).starts_with("hazard"));
+}
+
+#[test]
+fn a_wrong_override_names_the_choices() {
+    let error = "allreduce=ring".parse::<Overrides>().unwrap_err().to_string();
+    assert_eq!(error, "allreduce has no algorithm \"ring\"; use recursive-doubling or reduce-scatter-allgather");
+}

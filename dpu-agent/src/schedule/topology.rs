@@ -1,0 +1,100 @@
+//! Which ranks sit behind which agent.
+
+use dpucoll_common::types::Rank;
+use serde::{Deserialize, Serialize};
+
+/// A node's position in its team. Nodes are numbered in the order of their lowest ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u32);
+
+impl NodeId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Debug)]
+pub struct Topology {
+    node_of: Vec<NodeId>,
+    ranks_on: Vec<Vec<Rank>>,
+    widest: usize,
+}
+
+impl Topology {
+    /// Groups ranks by a label for their node. Also returns each node's label.
+    pub fn group<L: Clone + Eq + std::hash::Hash>(labels: impl IntoIterator<Item = L>) -> (Self, Vec<L>) {
+        let mut numbers = std::collections::HashMap::new();
+        let (mut node_of, mut ranks_on, mut node_labels) = (Vec::new(), Vec::new(), Vec::new());
+        for (label, rank) in labels.into_iter().zip(0..) {
+            let node = *numbers.entry(label).or_insert_with_key(|label| {
+                node_labels.push(label.clone());
+                ranks_on.push(Vec::new());
+                NodeId(ranks_on.len() as u32 - 1)
+            });
+            ranks_on[node.index()].push(Rank(rank));
+            node_of.push(node);
+        }
+        let widest = ranks_on.iter().map(Vec::len).max().unwrap_or(0);
+        (Self { node_of, ranks_on, widest }, node_labels)
+    }
+
+    /// `ranks` in blocks over `nodes`, the first nodes taking one more where they do not divide.
+    pub fn blocks(ranks: u32, nodes: u32) -> Self {
+        let on = |node| (ranks / nodes + u32::from(node < ranks % nodes)) as usize;
+        Self::group((0..nodes).flat_map(|node| std::iter::repeat_n(node, on(node)))).0
+    }
+
+    pub fn size(&self) -> u32 {
+        self.node_of.len() as u32
+    }
+
+    pub fn node_count(&self) -> u32 {
+        self.ranks_on.len() as u32
+    }
+
+    pub fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
+        (0..self.size()).map(Rank)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
+        (0..self.node_count()).map(NodeId)
+    }
+
+    pub fn node_of(&self, rank: Rank) -> NodeId {
+        self.node_of[rank.index()]
+    }
+
+    /// In ascending order.
+    pub fn ranks_on(&self, node: NodeId) -> &[Rank] {
+        self.ranks_on.get(node.index()).map_or(&[], Vec::as_slice)
+    }
+
+    /// A rank's position among those on its node.
+    pub fn seat(&self, rank: Rank) -> usize {
+        self.ranks_on(self.node_of(rank)).partition_point(|other| *other < rank)
+    }
+
+    /// The most ranks on any node.
+    pub fn widest(&self) -> usize {
+        self.widest
+    }
+
+    /// The node `distance` places after `node`, round the ring.
+    pub fn after(&self, node: NodeId, distance: u32) -> NodeId {
+        NodeId((node.0 + distance) % self.node_count())
+    }
+
+    /// The node `distance` places before `node`, for a distance of at most one turn.
+    pub fn before(&self, node: NodeId, distance: u32) -> NodeId {
+        self.after(node, self.node_count() - distance)
+    }
+
+    pub fn distance(&self, from: NodeId, to: NodeId) -> u32 {
+        self.before(to, from.0).0
+    }
+
+    /// 1, 2, 4 and so on, below the number of nodes.
+    pub fn doublings(&self) -> impl Iterator<Item = u32> + use<> {
+        (0..self.node_count().next_power_of_two().ilog2()).map(|round| 1 << round)
+    }
+}

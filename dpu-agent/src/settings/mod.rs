@@ -1,0 +1,209 @@
+//! The agent's settings: a TOML file, overridden by `DPUCOLL_SECTION__KEY` variables.
+
+mod values;
+
+use crate::schedule::Tuning;
+use anyhow::{Context, Result, ensure};
+use config::{Config, Environment, File, FileFormat};
+use dpucoll_common::auth::Secret;
+use dpucoll_common::control::{HostAddress, SYSTEM_SOCKET};
+use dpucoll_common::limits::{MAX_IN_FLIGHT, MAX_RING_ENTRIES};
+use dpucoll_common::team::check_address;
+use serde::Deserialize;
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::time::Duration;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub host: Host,
+    pub fabric: Fabric,
+    pub http: Http,
+    pub engine: Engine,
+    pub limits: Limits,
+    pub log: Log,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Host {
+    pub listen: String,
+    pub secret: Option<Secret>,
+    #[serde(deserialize_with = "values::mode")]
+    pub socket_mode: u32,
+    pub ring_entries: u32,
+    pub cross_memory_attach: bool,
+    pub emulate_dpu_seed: Option<u64>,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self { listen: SYSTEM_SOCKET.into(), secret: None, socket_mode: 0o666, ring_entries: 256, cross_memory_attach: true, emulate_dpu_seed: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    Tcp,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Fabric {
+    pub listen: String,
+    pub advertise: Option<String>,
+    pub transport: Transport,
+    pub secret: Option<Secret>,
+    #[serde(deserialize_with = "values::duration")]
+    pub timeout: Duration,
+}
+
+impl Default for Fabric {
+    fn default() -> Self {
+        Self { listen: "127.0.0.1:7460".into(), advertise: None, transport: Transport::Tcp, secret: None, timeout: Duration::from_secs(8) }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Http {
+    /// `host:port`, or `off`.
+    pub listen: String,
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self { listen: "127.0.0.1:9460".into() }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Engine {
+    pub threads: usize,
+    #[serde(deserialize_with = "values::size")]
+    pub chunk_size: usize,
+    #[serde(deserialize_with = "values::size")]
+    pub pool_size: usize,
+    #[serde(deserialize_with = "values::duration")]
+    pub spin: Duration,
+}
+
+impl Default for Engine {
+    fn default() -> Self {
+        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
+        Self { threads, chunk_size: Tuning::DEFAULT_CHUNK_BYTES, pool_size: 32 << 20, spin: Duration::from_micros(50) }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub sessions: usize,
+    pub sessions_per_user: usize,
+    pub teams_per_session: usize,
+    pub operations_per_session: usize,
+    #[serde(deserialize_with = "values::size")]
+    pub registered_per_session: usize,
+    #[serde(deserialize_with = "values::duration")]
+    pub join_timeout: Duration,
+    #[serde(deserialize_with = "values::duration")]
+    pub drain_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            sessions: 1024,
+            sessions_per_user: 512,
+            teams_per_session: 16384,
+            operations_per_session: MAX_IN_FLIGHT as usize,
+            registered_per_session: 64 << 30,
+            join_timeout: Duration::from_secs(600),
+            drain_timeout: Duration::from_secs(20),
+        }
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub level: String,
+    pub format: LogFormat,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { level: "info".into(), format: LogFormat::Text }
+    }
+}
+
+impl Settings {
+    pub fn load(file: Option<&Path>) -> Result<Self> {
+        // Hosts' variables share the prefix, and have no section.
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| Some((name.into_string().ok()?, value.into_string().ok()?));
+        let variables = std::env::vars_os().filter_map(text).filter(|(name, _)| name.contains("__") || name == "DPUCOLL_ROLE");
+        let environment = Environment::with_prefix("DPUCOLL").prefix_separator("_").separator("__").ignore_empty(true);
+        let load = || {
+            let mut sources = Config::builder();
+            if let Some(file) = file {
+                sources = sources.add_source(File::from_str(&std::fs::read_to_string(file)?, FileFormat::Toml));
+            }
+            let settings: Self = sources.add_source(environment.source(Some(variables.collect()))).build()?.try_deserialize()?;
+            settings.check().map(|()| settings)
+        };
+        load().with_context(|| match file {
+            Some(file) => format!("bad settings in {} or the environment", file.display()),
+            None => "bad settings in the environment".into(),
+        })
+    }
+
+    fn check(&self) -> Result<()> {
+        let Self { host, fabric, http, engine, limits, log } = self;
+        let address: HostAddress = host.listen.parse().context("host.listen")?;
+        ensure!(!host.listen.is_empty(), "host.listen: expected a socket's path or host:port");
+        ensure!(matches!(address, HostAddress::Local(_)) || host.secret.is_some(), "host.listen is host:port, so host.secret must be set");
+        for (key, secret) in [("host.secret", &host.secret), ("fabric.secret", &fabric.secret)] {
+            ensure!(secret.as_ref().is_none_or(|secret| secret.0.len() >= 16), "{key}: expected at least 16 characters");
+        }
+        let same_secret = host.secret.as_ref().zip(fabric.secret.as_ref()).is_some_and(|(host, fabric)| host.0 == fabric.0);
+        ensure!(!same_secret, "fabric.secret must differ from host.secret, which hosts hold");
+        check_address(&fabric.listen).context("fabric.listen")?;
+        fabric.advertise.as_deref().map(check_address).transpose().context("fabric.advertise")?;
+        if http.listen != "off" {
+            check_address(&http.listen).context("http.listen (or \"off\")")?;
+        }
+        let levels = ["off", "error", "warn", "info", "debug", "trace"];
+        ensure!(levels.contains(&log.level.to_lowercase().as_str()), "log.level: expected one of {}, found {:?}", levels.join(", "), log.level);
+
+        let seconds = Duration::from_secs;
+        within("host.ring_entries", host.ring_entries, 1..=MAX_RING_ENTRIES)?;
+        within("fabric.timeout", fabric.timeout, seconds(1)..=seconds(3600))?;
+        within("engine.threads", engine.threads, 1..=64)?;
+        within("engine.chunk_size", engine.chunk_size, Tuning::CHUNK_BYTES)?;
+        within("engine.pool_size", engine.pool_size, 4 << 10..=16 << 30)?;
+        within("engine.spin", engine.spin, Duration::ZERO..=seconds(3600))?;
+        within("limits.sessions", limits.sessions, 1..=1 << 16)?;
+        within("limits.sessions_per_user", limits.sessions_per_user, 1..=1 << 16)?;
+        within("limits.teams_per_session", limits.teams_per_session, 1..=1 << 20)?;
+        within("limits.operations_per_session", limits.operations_per_session, 1..=MAX_IN_FLIGHT as usize)?;
+        within("limits.join_timeout", limits.join_timeout, seconds(1)..=seconds(86400))?;
+        within("limits.drain_timeout", limits.drain_timeout, Duration::ZERO..=seconds(86400))
+    }
+}
+
+fn within<T: PartialOrd + Debug>(key: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
+    ensure!(range.contains(&value), "{key}: expected {:?} to {:?}, found {value:?}", range.start(), range.end());
+    Ok(())
+}

@@ -1,0 +1,28 @@
+//! Sizes, durations and permissions, as people write them.
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+use std::time::Duration;
+
+/// Units are powers of 1024, however they are spelt: `256K`, `256KiB` and `256 kB` are the same.
+pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
+    size.map(|size| size as usize).map_err(|_| D::Error::custom(format!("expected a size such as \"256KiB\", found {text:?}")))
+}
+
+pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let expected = |_| D::Error::custom(format!("expected a duration with a unit, such as \"5s\" or \"50us\", found {text:?}"));
+    humantime::parse_duration(text.trim()).map_err(expected)
+}
+
+/// Only the permissions that make sense for a socket, so that a decimal number is never misread.
+pub fn mode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    match String::deserialize(deserializer)?.trim().trim_start_matches('0') {
+        "600" => Ok(0o600),
+        "660" => Ok(0o660),
+        "666" => Ok(0o666),
+        other => Err(D::Error::custom(format!("expected \"0600\", \"0660\" or \"0666\", found {other:?}"))),
+    }
+}

@@ -1,0 +1,57 @@
+//! The read-only HTTP endpoints.
+
+use super::Metrics;
+use crate::engine::{Command, Handle};
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::watch;
+
+/// An engine that takes longer than this to answer is stuck.
+const ENGINE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Subject {
+    pub engine: Handle,
+    pub metrics: Arc<Metrics>,
+    pub is_draining: watch::Receiver<bool>,
+}
+
+pub fn routes(subject: Subject) -> Router {
+    Router::new()
+        .route("/metrics", get(metrics))
+        .route("/healthz", get(health))
+        .route("/readyz", get(readiness))
+        .route("/v1/status", get(status))
+        .with_state(subject)
+}
+
+async fn metrics(State(subject): State<Subject>) -> Response {
+    match prometheus::TextEncoder::new().encode_to_string(&subject.metrics.registry.gather()) {
+        Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
+}
+
+async fn health(State(subject): State<Subject>) -> (StatusCode, &'static str) {
+    match tokio::time::timeout(ENGINE_ANSWERS_WITHIN, subject.engine.ask(Command::Ping)).await {
+        Ok(Ok(())) => (StatusCode::OK, "ok\n"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "the engine does not answer\n"),
+    }
+}
+
+async fn readiness(subject: State<Subject>) -> (StatusCode, &'static str) {
+    let is_draining = *subject.is_draining.borrow();
+    if is_draining { (StatusCode::SERVICE_UNAVAILABLE, "draining\n") } else { health(subject).await }
+}
+
+async fn status(State(subject): State<Subject>) -> Response {
+    match subject.engine.ask(Command::Status).await {
+        Ok(status) => Json(status).into_response(),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.to_string()).into_response(),
+    }
+}

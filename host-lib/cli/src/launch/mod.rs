@@ -1,0 +1,64 @@
+//! Starting a job's ranks and agents, and leaving nothing behind.
+
+mod agents;
+mod family;
+
+use agents::JobAgent;
+use anyhow::{Context, Result, ensure};
+use dpucoll::TeamId;
+use dpucoll::internal::{Connection, HostSettings};
+use dpucoll_common::auth::Key;
+use dpucoll_common::launcher::Placement;
+use family::Family;
+use std::process::{Command, ExitCode, Stdio};
+
+#[derive(clap::Args)]
+pub struct Layout {
+    /// Start this many ranks on this machine
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
+    pub ranks: Option<u32>,
+    /// Spread them over this many agents of the job's own, joined by loopback
+    #[arg(long, value_name = "K", requires = "ranks", value_parser = clap::value_parser!(u32).range(1..))]
+    pub nodes: Option<u32>,
+}
+
+/// Runs `ranks` copies of a program to their end, or to the first failure or signal.
+pub fn job(ranks: u32, nodes: Option<u32>, program: impl Fn() -> Command) -> Result<ExitCode> {
+    ensure!(nodes.unwrap_or(1) <= ranks, "{ranks} ranks cannot fill {} nodes", nodes.unwrap_or(1));
+    let settings = HostSettings::load()?;
+    // From here on, returning ends every process that has been started.
+    let mut family = Family::new()?;
+    let agents = match (nodes, settings.agent()?) {
+        (None, Some(only)) if settings.agents.is_empty() => vec![only],
+        (None, Some(_)) => settings.agents.clone(),
+        _ => {
+            let start = |_| JobAgent::named(Key::random()?).start(false, &mut |agent| family.adopt_agent(agent));
+            (0..nodes.unwrap_or(1)).map(start).collect::<Result<_>>()?
+        }
+    };
+    let id = TeamId { token: Key::random()?, agent: Connection::open(&agents[0], &settings)?.welcome.fabric_address };
+    let topology = dpucoll_agent::schedule::Topology::blocks(ranks, agents.len() as u32);
+    for rank in topology.ranks() {
+        let mut command = program();
+        command.env("DPUCOLL_RANK", rank.0.to_string()).env("DPUCOLL_SIZE", ranks.to_string());
+        command.env("DPUCOLL_AGENT", &agents[topology.node_of(rank).index()]).env("DPUCOLL_TEAM_ID", id.to_string());
+        if rank.0 > 0 {
+            command.stdin(Stdio::null());
+        }
+        let name = command.get_program().to_owned();
+        family.start_rank(command).with_context(|| format!("cannot run {name:?}"))?;
+    }
+    family.supervise()
+}
+
+/// Under another launcher: the agent that this job's ranks on this machine share, which stays for as
+/// long as this process. `None` if an agent is configured.
+pub fn shared_agent(spans_machines: bool) -> Result<Option<String>> {
+    if HostSettings::load()?.agent()?.is_some() {
+        return Ok(None);
+    }
+    let placement = Placement::from_environment()?;
+    let job = placement.map_or_else(Key::random, |placement| Ok(placement.job.on_this_machine()))?;
+    let is_public = spans_machines || placement.is_some_and(|placement| !placement.is_one_machine);
+    JobAgent::named(job).join_or_start(is_public).map(Some)
+}

@@ -1,0 +1,53 @@
+//! The `dpucoll` command.
+
+#![deny(clippy::unwrap_used, clippy::expect_used)]
+
+mod inspect;
+mod launch;
+mod perf;
+mod plan;
+mod run;
+mod units;
+mod workload;
+
+use clap::Parser;
+use std::process::ExitCode;
+
+/// Collectives that an agent finishes while the host computes.
+#[derive(Parser)]
+#[command(name = "dpucoll", version)]
+enum Command {
+    /// Run a program with the agents that it needs
+    Run(run::Arguments),
+    /// Measure a collective, and check every result
+    Perf(perf::Arguments),
+    /// Predict a collective's algorithm and time on any cluster
+    Plan(plan::Arguments),
+    /// Show an agent's teams, their work in flight, and who is being waited for
+    Status(inspect::StatusArguments),
+    /// Write an agent's recent operations as a timeline that Perfetto opens
+    Trace(inspect::TraceArguments),
+    /// A job's own agent, so that this one file is all that a job needs
+    #[command(hide = true)]
+    Agent(dpucoll_agent::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(arguments) => run::main(arguments),
+        Command::Perf(arguments) => perf::main(arguments),
+        Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Status(arguments) => inspect::status(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Trace(arguments) => inspect::trace(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Agent(arguments) => Ok(dpucoll_agent::main(arguments)),
+    };
+    outcome.unwrap_or_else(|error| {
+        // A reader such as `head` that has seen enough is not worth a message.
+        if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
+            // In one write, so that ranks' messages do not mix.
+            let message = format!("dpucoll: {error:#}\n");
+            eprint!("{message}");
+        }
+        ExitCode::FAILURE
+    })
+}

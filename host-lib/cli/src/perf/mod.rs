@@ -1,0 +1,98 @@
+//! `dpucoll perf`
+
+mod case;
+mod measure;
+mod pattern;
+
+use crate::launch::{self, Layout};
+use crate::units::show_size;
+use crate::workload::Workload;
+use anyhow::{Context, Result};
+use dpucoll::Session;
+use dpucoll_common::launcher::Placement;
+use measure::{Bench, Figures};
+use serde_json::json;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+/// Tells the copies that `perf` starts of itself that they are ranks.
+const AS_RANK: &str = "DPUCOLL_PERF_RANK";
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Memory {
+    /// Registered buffers
+    Library,
+    /// Ordinary memory
+    Heap,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    workload: Workload,
+    #[command(flatten)]
+    layout: Layout,
+    #[arg(long, value_enum, default_value = "library")]
+    memory: Memory,
+    /// Timed runs of each size [default: more for smaller sizes]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    iterations: Option<u32>,
+    /// Also time posting, this many steps of arithmetic, and waiting, as total_us
+    #[arg(long, value_name = "STEPS", requires = "json")]
+    compute: Option<u64>,
+    /// Print a line of JSON for each size
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    arguments.workload.check()?;
+    if std::env::var_os(AS_RANK).is_some() {
+        return rank(&arguments);
+    }
+    let program = std::env::current_exe().context("cannot find this program's file")?;
+    let again = || {
+        let mut command = Command::new(&program);
+        command.args(std::env::args_os().skip(1)).env(AS_RANK, "1").env("DPUCOLL_ALGORITHM", arguments.workload.overrides());
+        command
+    };
+    match (arguments.layout.ranks, Placement::from_environment()?) {
+        (None, Some(_)) => Err(again().envs(launch::shared_agent(false)?.map(|agent| ("DPUCOLL_AGENT", agent))).exec().into()),
+        (ranks, _) => launch::job(ranks.unwrap_or(2), arguments.layout.nodes, again),
+    }
+}
+
+fn rank(arguments: &Arguments) -> Result<ExitCode> {
+    let (workload, session) = (&arguments.workload, Session::connect()?);
+    let bench = Bench::new(session, arguments)?;
+    let (ranks, nodes, prints) = (bench.team.size(), bench.team.nodes()?, bench.team.rank() == 0);
+    let mut out = std::io::stdout();
+    if prints && !arguments.json {
+        let op = if workload.collective.reduces() { format!(" {}", workload.op) } else { String::new() };
+        let memory = if matches!(arguments.memory, Memory::Heap) { "heap memory" } else { "library buffers" };
+        writeln!(out, "# {} of {}{op}, {ranks} ranks on {nodes} nodes, {memory}", workload.collective, workload.dtype)?;
+        writeln!(out, "# Medians of the slowest rank. Agent CPU is the mean of all agents' together.")?;
+        writeln!(out, "{:>10} {:>12} {:>11} {:>12} {:>13} {:>10} {:>6}  algorithm", "size", "time us", "busbw GB/s", "host CPU us", "agent CPU us", "overlap %", "wrong")?;
+    }
+    let mut is_right = true;
+    for count in workload.counts(ranks) {
+        let Figures { bytes, algorithm, time_us, host_cpu_us, agent_cpu_us, exposed_us, total_us, wrong } = bench.measure(count)?;
+        let (busbw, overlap) = (workload.bus_bandwidth(bytes, ranks, time_us / 1e6), (100.0 * (1.0 - exposed_us / time_us)).max(0.0));
+        is_right &= wrong == 0;
+        if prints && arguments.json {
+            let round = |value: f64| (value * 1e3).round() / 1e3;
+            let mut line = json!({
+                "collective": workload.collective, "ranks": ranks, "nodes": nodes, "bytes": bytes, "dtype": workload.dtype.to_string(),
+                "op": workload.op.to_string(), "algorithm": algorithm, "time_us": round(time_us), "busbw_gbps": busbw, "host_cpu_us": round(host_cpu_us),
+                "agent_cpu_us": round(agent_cpu_us), "exposed_us": round(exposed_us), "overlap_pct": round(overlap), "wrong": wrong,
+            });
+            total_us.into_iter().for_each(|total| line["total_us"] = round(total).into());
+            writeln!(out, "{line}")?;
+        } else if prints {
+            let size = show_size(bytes);
+            writeln!(out, "{size:>10} {time_us:>12.1} {busbw:>11.2} {host_cpu_us:>12.1} {agent_cpu_us:>13.1} {overlap:>10.1} {wrong:>6}  {algorithm}")?;
+        }
+    }
+    Ok(if is_right { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,119 @@
+//! The control connection to the agent.
+
+use crate::fork::Owner;
+use crate::settings::HostSettings;
+use dpucoll_common::auth::{Challenge, Key, Role};
+use dpucoll_common::control::{self, HostAddress, Inbox, Reply, Request, Versions, Welcome};
+use dpucoll_common::error::Context;
+use dpucoll_common::limits::MAX_REPLY_BYTES;
+use dpucoll_common::{Error, ErrorKind, Result, ensure, error, lock};
+use rustix::net::sockopt::{self, Timeout};
+use std::io;
+use std::net::{TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
+use std::time::Duration;
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+
+pub struct Connection {
+    pub(crate) socket: OwnedFd,
+    /// Held from a request to its reply.
+    turn: Mutex<()>,
+    pub(crate) owner: Owner,
+    pub address: String,
+    pub is_remote: bool,
+    pub welcome: Welcome,
+}
+
+fn dial(address: &HostAddress) -> io::Result<OwnedFd> {
+    let socket = match address {
+        HostAddress::Local(address) => {
+            let socket = UnixStream::connect_addr(address)?;
+            // Anyone can take an abstract name, and the agent gets to read this process's memory.
+            let owner = sockopt::socket_peercred(&socket)?.uid;
+            if address.as_pathname().is_none() && !owner.is_root() && owner != rustix::process::geteuid() {
+                return Err(io::Error::other("it belongs to another user"));
+            }
+            OwnedFd::from(socket)
+        }
+        HostAddress::Remote(address) => {
+            let mut attempts = address.to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, Duration::from_secs(5)));
+            let first = attempts.next().ok_or(io::ErrorKind::NotFound)?;
+            let socket = first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))?;
+            socket.set_nodelay(true)?;
+            control::notice_silence(&socket)?;
+            socket.into()
+        }
+    };
+    sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(ANSWER_WITHIN))?;
+    sockopt::set_socket_timeout(&socket, Timeout::Send, Some(ANSWER_WITHIN))?;
+    Ok(socket)
+}
+
+fn send(socket: BorrowedFd<'_>, request: &Request, mut files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut rest = &control::encode(request)?[..];
+    while !rest.is_empty() {
+        match control::send_some(socket, rest, files) {
+            Ok(sent) => (rest, files) = (&rest[sent..], &[]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+fn exchange(socket: BorrowedFd<'_>, address: &str, request: &Request, files: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>)> {
+    match send(socket, request, files).and_then(|()| Inbox::new(MAX_REPLY_BYTES).read(socket)) {
+        Ok((Reply::Refused(error), _)) => Err(error.within(format_args!("the agent at {address} refused"))),
+        Ok(reply) => Ok(reply),
+        Err(cause) => {
+            // A reply that came late would be taken for the next one's, so the session ends here.
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+            let cause = if cause.kind() == io::ErrorKind::WouldBlock { "it is silent".into() } else { cause.to_string() };
+            Err(error!(AgentUnavailable, "no answer from the agent at {address}: {cause}"))
+        }
+    }
+}
+
+impl Connection {
+    pub fn open(address: &str, settings: &HostSettings) -> Result<Self> {
+        let parsed = address.parse()?;
+        let hint = "start dpucoll-agent there, or use `dpucoll run`, which starts one";
+        let socket = dial(&parsed).map_err(|cause| error!(AgentUnavailable, "cannot reach an agent at {address}: {cause}; {hint}"))?;
+        let nonce = Key::random()?;
+        let (Reply::Welcome(welcome), _) = exchange(socket.as_fd(), address, &Request::Hello { versions: Versions::HOST, nonce }, &[])? else {
+            return Err(error!(Protocol, "what listens at {address} is not a dpucoll agent"));
+        };
+        let is_remote = matches!(parsed, HostAddress::Remote(_));
+        let connection = Self { socket, turn: Mutex::new(()), owner: Owner::this_process(), address: address.into(), is_remote, welcome };
+        if is_remote {
+            let missing = "set secret in host.toml, or DPUCOLL_HOST__SECRET";
+            let secret = settings.secret.as_ref().ok_or(missing).or_fail(ErrorKind::Denied, format_args!("the agent at {address} needs a secret"))?;
+            let challenge = Challenge { secret: secret.0.as_bytes(), nonces: [nonce, connection.welcome.nonce] };
+            let reply = connection.ask(&Request::Prove(challenge.prove(Role::Host)), &[])?.0;
+            let is_genuine = matches!(reply, Reply::Proved(proof) if challenge.accepts(Role::HostsAgent, &proof));
+            ensure!(is_genuine, Denied, "the agent at {address} did not prove that it holds the secret");
+        }
+        Ok(connection)
+    }
+
+    pub fn ask(&self, request: &Request, files: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>)> {
+        self.owner.check()?;
+        let _turn = lock(&self.turn);
+        exchange(self.socket.as_fd(), &self.address, request, files)
+    }
+
+    /// Sends a request that has no reply, and that does not matter if the agent has gone.
+    pub(crate) fn tell(&self, request: &Request) {
+        if self.owner.is_this_process() {
+            let _turn = lock(&self.turn);
+            let _ = send(self.socket.as_fd(), request, &[]);
+        }
+    }
+
+    pub(crate) fn unexpected(&self) -> Error {
+        error!(Protocol, "the agent at {} gave an answer that this library does not expect", self.address)
+    }
+}

@@ -1,0 +1,66 @@
+//! Collectives that an agent finishes while the host computes.
+//!
+//! Once every rank has posted an operation, its result reaches their memory without any of them
+//! running another instruction. Start a program with `dpucoll run -n 4 -- PROGRAM`:
+//!
+//! ```no_run
+//! use dpucoll::{Collective, Op, Session};
+//!
+//! let session = Session::connect()?;
+//! let team = session.world()?;
+//! let mut gradients = session.alloc::<f32>(1 << 20)?;
+//! gradients.fill(team.rank() as f32);
+//!
+//! let request = team.post(Collective::allreduce(Op::Sum), gradients)?;
+//! // Compute here.
+//! let gradients = request.wait()?;
+//! # Ok::<(), dpucoll::Error>(())
+//! ```
+//!
+//! An error from the agent fails the whole team, on every rank, and leaves outputs undefined. Other
+//! teams go on. An error from posting itself has posted nothing.
+
+#![deny(clippy::unwrap_used, clippy::expect_used, missing_docs)]
+
+mod allocator;
+mod buffer;
+mod chain;
+mod collective;
+#[doc(hidden)]
+mod connection;
+mod data;
+mod fork;
+mod link;
+mod notifier;
+mod persistent;
+mod prepare;
+mod queue;
+pub mod raw;
+mod request;
+mod session;
+#[doc(hidden)]
+mod settings;
+mod team;
+mod triggered;
+
+pub use buffer::Buffer;
+pub use chain::{Chain, Part};
+pub use collective::Collective;
+pub use data::{Data, Element, Located, Owned};
+pub use dpucoll_common::call::Block;
+pub use dpucoll_common::team::TeamId;
+pub use dpucoll_common::types::{DataType, Op};
+pub use dpucoll_common::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use persistent::Persistent;
+pub use request::{Failure, Request};
+pub use session::{JoinOptions, Session};
+pub use team::Team;
+pub use triggered::Triggered;
+
+/// For dpucoll's own tools. Not stable.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::connection::Connection;
+    pub use crate::settings::HostSettings;
+}

@@ -1,0 +1,111 @@
+//! The host's end of the host link: how descriptors reach the agent, and how each wakes the other.
+
+use crate::connection::Connection;
+use dpucoll_common::auth::Key;
+use dpucoll_common::board::{Board, Geometry, Sleeper};
+use dpucoll_common::control::{Reply, Request, bell};
+use dpucoll_common::descriptor::{Area, Descriptor, Space};
+use dpucoll_common::memory::{Mapping, Words};
+use dpucoll_common::{Result, lock};
+use std::any::Any;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+/// Whatever must live for as long as the agent may use an [`Area`].
+pub type Guard = Box<dyn Any + Send + Sync>;
+
+pub trait Link: Send + Sync {
+    /// Where completions appear.
+    fn board(&self) -> &Board<Words>;
+    /// Returns false if there is no room yet.
+    fn push(&self, descriptor: &Descriptor) -> Result<bool>;
+
+    /// Becomes readable on a completion that comes after `arm`.
+    fn bell(&self) -> BorrowedFd<'_>;
+    fn arm(&self);
+    fn answer_bell(&self);
+    /// After this the agent cannot touch this process's memory, or has stopped of its own accord.
+    fn sever(&self);
+
+    /// Makes new memory that stays within the agent's reach, and the area at its start.
+    fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)>;
+    /// Puts ordinary memory within the agent's reach.
+    fn expose(&self, address: usize, bytes: usize, is_written: bool) -> Result<(Area, Option<Guard>)>;
+}
+
+pub struct LocalLink {
+    connection: Arc<Connection>,
+    board: Board<Words>,
+    position: Mutex<u64>,
+    bell: OwnedFd,
+    last_key: Mutex<u32>,
+}
+
+/// Takes a buffer back from the agent when dropped.
+struct Shared(Arc<Connection>, u32);
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.0.tell(&Request::Unshare { key: self.1 });
+    }
+}
+
+impl LocalLink {
+    pub fn open(connection: Arc<Connection>) -> Result<Self> {
+        let probe = Key::random()?;
+        let request = Request::OpenLocal { probe_address: std::ptr::from_ref(&probe).expose_provenance() as u64, probe };
+        let (Reply::OpenedLocal { can_attach }, files) = connection.ask(&request, &[])? else { return Err(connection.unexpected()) };
+        let [board, bell] = <[OwnedFd; 2]>::try_from(files).map_err(|_| connection.unexpected())?;
+        let board = Board::new(Words(Arc::new(Mapping::open_shared(board)?)), Geometry::new(connection.welcome.ring_entries))?;
+        // Without it, library buffers still work, and the agent explains why others do not.
+        let memory = (!can_attach).then(|| File::options().read(true).write(true).open("/proc/self/mem").ok()).flatten();
+        connection.ask(&Request::LendMemory, memory.as_ref().map(AsFd::as_fd).as_slice())?;
+        Ok(Self { connection, board, position: Mutex::new(0), bell, last_key: Mutex::new(0) })
+    }
+}
+
+impl Link for LocalLink {
+    fn board(&self) -> &Board<Words> {
+        &self.board
+    }
+
+    fn push(&self, descriptor: &Descriptor) -> Result<bool> {
+        let was_pushed = self.board.push(&mut lock(&self.position), descriptor);
+        if self.board.must_wake(Sleeper::Agent) {
+            bell::ring(&self.bell);
+        }
+        Ok(was_pushed)
+    }
+
+    fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    fn arm(&self) {
+        self.board.announce_sleep(Sleeper::Host);
+    }
+
+    fn answer_bell(&self) {
+        bell::silence(&self.bell);
+    }
+
+    /// A local agent closes its sockets only once it has stopped.
+    fn sever(&self) {}
+
+    fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)> {
+        let (mapping, file) = Mapping::create_shared("dpucoll-buffer", bytes)?;
+        let key = {
+            let mut last = lock(&self.last_key);
+            *last = last.wrapping_add(1);
+            *last
+        };
+        self.connection.ask(&Request::Share { key }, &[file.as_fd()])?;
+        mapping.populate_with_huge_pages();
+        Ok((Arc::new(mapping), Area::new(Space::Shared, key, 0, bytes as u64), Box::new(Shared(self.connection.clone(), key))))
+    }
+
+    fn expose(&self, address: usize, bytes: usize, _: bool) -> Result<(Area, Option<Guard>)> {
+        Ok((Area::new(Space::Process, 0, address as u64, bytes as u64), None))
+    }
+}

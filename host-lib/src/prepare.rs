@@ -1,0 +1,194 @@
+//! Checks an operation, and turns it into a descriptor that can be posted any number of times.
+
+#![allow(unsafe_code)]
+
+use crate::link::Guard;
+use crate::queue::Queue;
+use crate::raw::{Operation, Slice};
+use crate::team::Team;
+use dpucoll_common::call::{Call, Extent};
+use dpucoll_common::descriptor::{Area, Descriptor, INLINE_BYTES, Lane, Space};
+use dpucoll_common::types::{Kind, Rank};
+use dpucoll_common::{Result, ensure};
+use std::sync::Arc;
+
+/// A caller's bytes that travel in a descriptor or a completion.
+#[derive(Clone, Copy, Default)]
+pub struct Inline {
+    address: usize,
+    len: usize,
+}
+
+impl Inline {
+    fn copy_to(self, bytes: &mut [u8; INLINE_BYTES]) {
+        // SAFETY: whoever posts the operation vouches for its input, and `len` fits by construction.
+        // With no inline bytes, this copies none.
+        unsafe { bytes.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(self.address), self.len) }
+    }
+
+    pub fn fill_from(self, result: &[u8]) {
+        // SAFETY: whoever posted the operation vouches for its output until it has been collected.
+        unsafe { result.as_ptr().copy_to(std::ptr::with_exposed_provenance_mut(self.address), self.len.min(result.len())) }
+    }
+}
+
+#[derive(Clone)]
+pub struct Prepared {
+    pub descriptor: Descriptor,
+    pub kind: Kind,
+    pub bytes: u64,
+    inline_input: Inline,
+    pub inline_output: Inline,
+    /// Registrations and the side area. `None` costs no allocation.
+    pub guards: Option<Arc<[Guard]>>,
+}
+
+/// When an operation's buffers hold what it works on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Timing {
+    AtPosting,
+    /// It is chained or triggered, so nothing can travel in its descriptor or completion.
+    Later,
+}
+
+struct Areas<'a> {
+    queue: &'a Queue,
+    guards: Vec<Guard>,
+}
+
+impl Areas<'_> {
+    fn of(&mut self, address: usize, bytes: u64, is_written: bool) -> Result<Area> {
+        if bytes == 0 {
+            return Ok(Area::default());
+        }
+        if let Some(area) = self.queue.allocator.find(address, bytes as usize)? {
+            return Ok(area);
+        }
+        let (area, guard) = self.queue.link.expose(address, bytes as usize, is_written)?;
+        self.guards.extend(guard);
+        Ok(area)
+    }
+
+    fn side(&mut self, call: &Call) -> Result<Area> {
+        let lists = [&call.input_blocks, &call.output_blocks];
+        let blocks: Vec<_> = lists.into_iter().flatten().flat_map(|blocks| blocks.iter().copied()).collect();
+        if blocks.is_empty() {
+            return Ok(Area::default());
+        }
+        let side = self.queue.allocator.allocate(&*self.queue.link, size_of_val(&blocks[..]))?;
+        side.window.write(bytemuck::cast_slice(&blocks));
+        let area = side.area;
+        self.guards.push(Box::new(side));
+        Ok(area)
+    }
+}
+
+/// The call that `rank` makes, and the buffers that it uses.
+fn interpret(operation: &Operation, rank: Rank, size: u32) -> Result<(Call, Extent, [Slice; 2])> {
+    let Operation { collective, dtype, input, output, in_place, .. } = operation;
+    let mut call = Call { op: collective.op, root: Rank(collective.root), ..Call::new(collective.kind, *dtype, 0) };
+    let (lists_input, lists_output) = call.lists(rank);
+    call.input_blocks = collective.input_blocks.clone().filter(|_| lists_input);
+    call.output_blocks = collective.output_blocks.clone().filter(|_| lists_output);
+
+    let (input, output) = (if *in_place { *output } else { *input }, *output);
+    let own_offset = |block: dpucoll_common::call::Block| (block.offset as usize).wrapping_mul(dtype.size());
+    call.in_place = call.uses(rank) == (true, true) && *in_place;
+    let mut extent = call.fit(rank, size, [input.len, output.len])?;
+    let overlaps = extent.input > 0
+        && extent.output > 0
+        && (input.address.wrapping_sub(output.address) < extent.output as usize || output.address.wrapping_sub(input.address) < extent.input as usize);
+    if overlaps {
+        // As in NCCL, passing the right part of one buffer as the other means in place.
+        let offset = input.address.wrapping_sub(output.address);
+        let is_own_output_block = offset == own_offset(call.output_block(rank));
+        let is_own_input_block = offset.wrapping_neg() == own_offset(call.input_block(rank));
+        let (is_allowed, becomes_in_place) = match call.kind {
+            Kind::Allgather | Kind::Allgatherv | Kind::Gather | Kind::Gatherv => (is_own_output_block, true),
+            // Only this rank's result lands there, and only after that block has been read.
+            Kind::ReduceScatter | Kind::ReduceScatterv | Kind::Scatter | Kind::Scatterv => (is_own_input_block, false),
+            Kind::Alltoallv if blocks_are_apart(&call, [input, output]) => (true, false),
+            _ => (offset == 0, true),
+        };
+        ensure!(is_allowed, InvalidArgument, "the input and the output overlap");
+        call.in_place = becomes_in_place;
+        extent = call.check(rank, size)?;
+    }
+    Ok((call, extent, [input, output]))
+}
+
+/// Whether an alltoallv's input and output only interleave.
+fn blocks_are_apart(call: &Call, [input, output]: [Slice; 2]) -> bool {
+    let width = call.dtype.size() as u64;
+    let sides = [(&call.input_blocks, input, 0), (&call.output_blocks, output, 1)];
+    let mut ranges = Vec::new();
+    for (blocks, slice, side) in sides {
+        let blocks = blocks.iter().flat_map(|blocks| blocks.iter()).filter(|block| block.count > 0);
+        ranges.extend(blocks.map(|block| ((slice.address as u64).wrapping_add(block.offset * width), block.count * width, side)));
+    }
+    ranges.sort_unstable();
+    let mut ends = [0; 2];
+    ranges.into_iter().all(|(start, len, side): (_, _, usize)| {
+        ends[side] = ends[side].max(start.saturating_add(len));
+        start >= ends[1 - side]
+    })
+}
+
+impl Prepared {
+    pub fn new(team: &Team, operation: &Operation, timing: Timing) -> Result<Self> {
+        Self::build(team, operation, timing).map_err(|error| error.within(format_args!("{} on team {:?}", operation.collective.kind, team.name())))
+    }
+
+    fn build(team: &Team, operation: &Operation, timing: Timing) -> Result<Self> {
+        let (queue, rank, collective) = (team.queue(), Rank(team.rank()), &operation.collective);
+        queue.connection.owner.check()?;
+        let (call, extent, [input, output]) = interpret(operation, rank, team.size())?;
+        let is_null = |slice: Slice, bytes| slice.address == 0 && bytes > 0;
+        ensure!(!is_null(input, extent.input) && !is_null(output, extent.output), InvalidArgument, "a buffer is a null pointer");
+
+        let mut descriptor = Descriptor::operate(team.handle(), &call);
+        descriptor.id.lane = match call.kind {
+            Kind::Send => Lane { tag: collective.tag, sender: rank, receiver: call.root },
+            Kind::Receive => Lane { tag: collective.tag, sender: call.root, receiver: rank },
+            _ => Lane::ORDINARY,
+        };
+        let timeout = collective.timeout.or(team.timeout());
+        descriptor.timeout_ms = timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32);
+
+        let mut areas = Areas { queue, guards: Vec::new() };
+        let has_lists = call.input_blocks.is_some() || call.output_blocks.is_some();
+        let may_inline = timing == Timing::AtPosting && operation.trigger.is_none() && !has_lists;
+        let fits = |bytes| may_inline && (1..=INLINE_BYTES as u64).contains(&bytes);
+        let is_written = !(call.in_place && matches!(call.kind, Kind::Broadcast | Kind::Scatter | Kind::Scatterv));
+        let (mut inline_input, mut inline_output) = (Inline::default(), Inline::default());
+        // A registered output is written directly, so that it fills with no help from the host.
+        descriptor.output = if fits(extent.output) && queue.allocator.find(output.address, extent.output as usize)?.is_none() {
+            let inline = Inline { address: output.address, len: extent.output as usize };
+            inline_input = if call.in_place { inline } else { inline_input };
+            inline_output = if is_written { inline } else { inline_output };
+            Area::new(Space::Inline, 0, 0, extent.output)
+        } else {
+            areas.of(output.address, extent.output, is_written)?
+        };
+        descriptor.input = if fits(extent.input) {
+            inline_input = Inline { address: input.address, len: extent.input as usize };
+            Area::new(Space::Inline, 0, 0, extent.input)
+        } else {
+            areas.of(input.address, extent.input, false)?
+        };
+        descriptor.side = areas.side(&call)?;
+        if let Some((word, value)) = operation.trigger {
+            ensure!(word != 0 && word.is_multiple_of(8), InvalidArgument, "the trigger is not an aligned 64-bit word");
+            (descriptor.trigger, descriptor.trigger_value) = (areas.of(word, 8, false)?, value);
+        }
+        let guards = (!areas.guards.is_empty()).then(|| areas.guards.into());
+        Ok(Self { descriptor, kind: call.kind, bytes: extent.input.max(extent.output), inline_input, inline_output, guards })
+    }
+
+    /// The descriptor, with the input as it is now.
+    pub fn snapshot(&self) -> Descriptor {
+        let mut descriptor = self.descriptor;
+        self.inline_input.copy_to(&mut descriptor.inline);
+        descriptor
+    }
+}

@@ -1,0 +1,232 @@
+//! Posting descriptors, and waiting for their completions.
+
+use crate::allocator::Allocator;
+use crate::connection::Connection;
+use crate::link::Link;
+use crate::notifier::Notifier;
+use dpucoll_common::descriptor::{Completion, Descriptor, Receipt};
+use dpucoll_common::limits::MAX_IN_FLIGHT;
+use dpucoll_common::{Error, Result, error, lock};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::time::{ClockId, clock_gettime};
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+/// A test that keeps finding nothing looks this often for the agent's death.
+const LIVENESS_EVERY_MS: i64 = 50;
+
+pub type Receipts = SmallVec<[Receipt; 1]>;
+
+struct Slots {
+    free: Vec<Receipt>,
+    /// Slots from this one on have never been used.
+    fresh: u32,
+}
+
+/// A request that was dropped while pending, with what the agent may still touch.
+struct Orphan(Receipts, #[expect(dead_code, reason = "held only to be dropped later")] Box<dyn Send>);
+
+pub struct Queue {
+    pub connection: Arc<Connection>,
+    pub link: Box<dyn Link>,
+    pub allocator: Arc<Allocator>,
+    pub notifier: Arc<Notifier>,
+    slots: Mutex<Slots>,
+    orphans: Mutex<VecDeque<Orphan>>,
+    orphan_count: AtomicUsize,
+    /// One waiting thread watches the bell, and wakes the others.
+    has_watcher: Mutex<bool>,
+    news: Condvar,
+    is_dead: AtomicBool,
+    last_liveness_ms: AtomicI64,
+}
+
+impl Queue {
+    pub fn new(connection: Arc<Connection>, link: Box<dyn Link>) -> Arc<Self> {
+        Arc::new(Self {
+            allocator: Allocator::new(connection.owner),
+            connection,
+            link,
+            notifier: Arc::default(),
+            slots: Mutex::new(Slots { free: Vec::with_capacity(MAX_IN_FLIGHT as usize), fresh: 0 }),
+            orphans: Mutex::default(),
+            orphan_count: AtomicUsize::new(0),
+            has_watcher: Mutex::new(false),
+            news: Condvar::new(),
+            is_dead: AtomicBool::new(false),
+            last_liveness_ms: AtomicI64::new(0),
+        })
+    }
+
+    /// Takes `count` completion slots, or none.
+    pub fn reserve(&self, count: usize) -> Result<Receipts> {
+        self.connection.owner.check()?;
+        for orphans_to_check in [2, usize::MAX] {
+            self.reap(orphans_to_check);
+            let Slots { free, fresh } = &mut *lock(&self.slots);
+            if free.len() + (MAX_IN_FLIGHT - *fresh) as usize >= count {
+                let next = |_| match free.pop() {
+                    Some(last) => Receipt { serial: last.serial.wrapping_add(1), ..last },
+                    None => Receipt { slot: std::mem::replace(fresh, *fresh + 1), serial: 1 },
+                };
+                return Ok((0..count).map(next).collect());
+            }
+        }
+        Err(error!(LimitReached, "a session has at most {MAX_IN_FLIGHT} operations in flight; wait for some first"))
+    }
+
+    pub fn release(&self, receipts: &[Receipt]) {
+        lock(&self.slots).free.extend(receipts);
+    }
+
+    /// Waits while the ring is full, which the agent never leaves it for long. If the agent has
+    /// gone, the descriptor's receipt says so.
+    pub fn push(&self, descriptor: &Descriptor) {
+        let mut attempts = 0u32;
+        while !self.is_dead.load(Relaxed) {
+            match self.link.push(descriptor) {
+                Ok(true) => return,
+                Ok(false) if attempts < 100 => std::thread::yield_now(),
+                Ok(false) => self.watch(None, Some(Duration::from_micros(attempts.min(10_000).into()))),
+                Err(_) => self.mourn(),
+            }
+            attempts = attempts.saturating_add(1);
+        }
+    }
+
+    /// Whether the agent is done with these operations' buffers. 
+    pub fn is_settled(&self, receipts: &[Receipt]) -> bool {
+        self.unsettled(receipts).is_none()
+    }
+
+    /// The last of these that has not settled.
+    pub fn unsettled(&self, receipts: &[Receipt]) -> Option<Receipt> {
+        let mut pending = receipts.iter().rev().filter(|receipt| !self.link.board().is_complete(**receipt));
+        pending.next().copied().filter(|_| !self.is_dead.load(Acquire))
+    }
+
+    /// Like `is_settled`, and now and then also looks whether the agent has gone.
+    pub fn test(&self, receipts: &[Receipt]) -> bool {
+        if self.is_settled(receipts) || !self.connection.owner.is_this_process() {
+            return true;
+        }
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        let now_ms = now.tv_sec * 1000 + now.tv_nsec / 1_000_000;
+        if now_ms - self.last_liveness_ms.load(Relaxed) >= LIVENESS_EVERY_MS {
+            self.last_liveness_ms.store(now_ms, Relaxed);
+            self.watch(None, Some(Duration::ZERO));
+        }
+        false
+    }
+
+    /// The outcome of a settled operation.
+    pub fn completion(&self, receipt: Receipt) -> Result<Completion> {
+        self.connection.owner.check()?;
+        self.link.board().completion(receipt).ok_or_else(|| self.death())
+    }
+
+    pub fn death(&self) -> Error {
+        error!(AgentUnavailable, "the agent at {} has ended, or has ended this session; see its log", self.connection.address)
+    }
+
+    /// Returns whether the operations settled before the deadline.
+    pub fn wait(&self, receipts: &[Receipt], spin: Duration, deadline: Option<Instant>) -> bool {
+        if self.is_settled(receipts) || !self.connection.owner.is_this_process() {
+            return true;
+        }
+        let spin_until = Instant::now() + spin;
+        let spin_until = deadline.map_or(spin_until, |deadline| deadline.min(spin_until));
+        while Instant::now() < spin_until {
+            // Cores are often oversubscribed, and the agent may need this one.
+            std::thread::yield_now();
+            if self.is_settled(receipts) {
+                return true;
+            }
+        }
+        self.sleep_until(|| self.is_settled(receipts), deadline)
+    }
+
+    pub fn sleep_until(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) -> bool {
+        let mut has_watcher = lock(&self.has_watcher);
+        loop {
+            if !*has_watcher {
+                // Armed under the lock: a thread that finds a watcher knows that any completion
+                // after its own check will ring the bell.
+                self.link.arm();
+            }
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if is_done() {
+                return true;
+            } else if left == Some(Duration::ZERO) {
+                return false;
+            } else if *has_watcher {
+                let left = left.unwrap_or(Duration::MAX);
+                has_watcher = self.news.wait_timeout(has_watcher, left).unwrap_or_else(PoisonError::into_inner).0;
+                continue;
+            }
+            *has_watcher = true;
+            drop(has_watcher);
+            self.watch(Some(PollFlags::IN), left);
+            has_watcher = lock(&self.has_watcher);
+            *has_watcher = false;
+            self.news.notify_all();
+            if is_done() {
+                return true;
+            }
+        }
+    }
+
+    /// Sleeps until the agent goes, the time is up or, if asked, the bell rings.
+    fn watch(&self, bell: Option<PollFlags>, timeout: Option<Duration>) {
+        let bell_file = self.link.bell();
+        let mut files = [PollFd::new(&bell_file, bell.unwrap_or(PollFlags::empty())), PollFd::new(&self.connection.socket, PollFlags::RDHUP)];
+        let _ = poll(&mut files, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref());
+        if files.iter().any(|file| file.revents().intersects(PollFlags::HUP | PollFlags::RDHUP | PollFlags::ERR)) {
+            self.mourn();
+        } else if files[0].revents().contains(PollFlags::IN) {
+            self.link.answer_bell();
+        }
+    }
+
+    fn mourn(&self) {
+        self.link.sever();
+        self.is_dead.store(true, Release);
+    }
+
+    /// Keeps `held` until the operations have settled.
+    pub fn abandon(&self, receipts: Receipts, held: Box<dyn Send>) {
+        let mut orphans = lock(&self.orphans);
+        orphans.push_back(Orphan(receipts, held));
+        self.orphan_count.store(orphans.len(), Relaxed);
+    }
+
+    fn reap(&self, most: usize) {
+        for _ in 0..self.orphan_count.load(Relaxed).min(most) {
+            let mut orphans = lock(&self.orphans);
+            let Some(orphan) = orphans.pop_front_if(|orphan| self.is_settled(&orphan.0)) else {
+                let by = orphans.len().min(1);
+                orphans.rotate_left(by);
+                continue;
+            };
+            self.orphan_count.store(orphans.len(), Relaxed);
+            drop(orphans);
+            self.release(&orphan.0);
+        }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if self.connection.owner.is_this_process() {
+            self.reap(usize::MAX);
+            self.notifier.stop();
+            let _ = rustix::net::shutdown(&self.connection.socket, rustix::net::Shutdown::Both);
+        }
+        // The agent may still be writing to these, and waiting for it could take for ever.
+        std::mem::forget(std::mem::take(self.orphans.get_mut().unwrap_or_else(PoisonError::into_inner)));
+    }
+}

@@ -1,0 +1,163 @@
+//! Operations on memory that Rust does not own, for bindings to other languages and for devices.
+
+#![allow(unsafe_code)]
+
+use crate::prepare::{Prepared, Timing};
+use crate::queue::Queue;
+use crate::{Collective, DataType, Request, Result, Session, Team};
+use dpucoll_common::descriptor::{Descriptor, Lane};
+use dpucoll_common::ensure;
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Slice {
+    pub address: usize,
+    /// In elements.
+    pub len: u64,
+}
+
+/// A collective and the addresses of its buffers. Lengths count elements, and give the
+/// operation's counts as they do for [`Data`](crate::Data).
+#[derive(Clone, Debug)]
+pub struct Operation {
+    pub(crate) collective: Collective,
+    pub(crate) dtype: DataType,
+    pub(crate) input: Slice,
+    pub(crate) output: Slice,
+    pub(crate) in_place: bool,
+    pub(crate) trigger: Option<(usize, u64)>,
+}
+
+impl Operation {
+    /// An operation with no buffers yet.
+    pub fn new(collective: Collective, dtype: DataType) -> Self {
+        Self { collective, dtype, input: Slice::default(), output: Slice::default(), in_place: false, trigger: None }
+    }
+
+    /// Sets the input.
+    pub fn input(self, start: *const u8, len: usize) -> Self {
+        Self { input: Slice { address: start.expose_provenance(), len: len as u64 }, in_place: false, ..self }
+    }
+
+    /// Sets the output. It may overlap the input only as NCCL's in-place calls do: the two are the
+    /// same, or one is this rank's own block of the other.
+    pub fn output(self, start: *mut u8, len: usize) -> Self {
+        Self { output: Slice { address: start.expose_provenance(), len: len as u64 }, in_place: false, ..self }
+    }
+
+    /// Sets one buffer for both.
+    pub fn in_place(self, start: *mut u8, len: usize) -> Self {
+        Self { in_place: true, ..self.output(start, len) }
+    }
+
+    /// Holds the operation back until `word` is at least `value`. Whoever fills the input then
+    /// starts it with one release store. A word in a [`Buffer`](crate::Buffer) is seen soonest.
+    pub fn trigger(self, word: *const u64, value: u64) -> Self {
+        Self { trigger: Some((word.expose_provenance(), value)), ..self }
+    }
+
+    /// Posts the operation.
+    ///
+    /// # Safety
+    /// Its buffers and trigger must stay valid, its input unchanged from when it starts and its output
+    /// untouched, until [`Request::wait`] has returned. If the request is dropped, that is for ever.
+    pub unsafe fn post(&self, team: &Team) -> Result<Request<()>> {
+        team.submit(self)
+    }
+
+    /// Sets the operation up to be started many times. All ranks must set up a team's persistent
+    /// collectives in the same order, and may then start them in any order.
+    ///
+    /// # Safety
+    /// Its buffers and trigger must stay valid for as long as the result or its requests live.
+    pub unsafe fn persistent(&self, team: &Team) -> Result<Persistent> {
+        Persistent::new(team, self)
+    }
+}
+
+/// Posts operations so that each starts when the one before has finished, with no step by the host.
+/// Their teams must share a session. If one fails, the teams of all later ones fail too.
+///
+/// # Safety
+/// As for [`Operation::post`], except that the operations may share buffers.
+pub unsafe fn post_chain(operations: &[(&Team, Operation)]) -> Result<Request<()>> {
+    submit_chain(operations)
+}
+
+pub(crate) fn submit_chain(operations: &[(&Team, Operation)]) -> Result<Request<()>> {
+    let Some((last, _)) = operations.last() else { return Err(dpucoll_common::error!(InvalidArgument, "the chain is empty")) };
+    let queue = last.queue();
+    ensure!(operations.iter().all(|(team, _)| Arc::ptr_eq(team.queue(), queue)), InvalidArgument, "a chain's teams must share a session");
+    let links = operations.iter().map(|(team, operation)| Prepared::new(team, operation, Timing::Later)).collect::<Result<Vec<_>>>()?;
+    let receipts = queue.reserve(links.len())?;
+    let mut labels = Vec::new();
+    for (index, ((team, _), link)) in operations.iter().zip(&links).enumerate() {
+        let mut descriptor = Descriptor { receipt: receipts[index], ..link.descriptor };
+        descriptor.id.sequence = team.next_sequence(link);
+        if let Some(previous) = index.checked_sub(1) {
+            descriptor.flags |= Descriptor::CHAINED;
+            descriptor.after = receipts[previous].slot;
+        }
+        queue.push(&descriptor);
+        labels.push(link.label(team, descriptor.id.sequence));
+    }
+    Ok(Request::of_many(queue.clone(), receipts, labels.into()))
+}
+
+/// An operation that has been set up once.
+pub struct Persistent {
+    team: Team,
+    prepared: Prepared,
+    starts: u64,
+}
+
+impl Persistent {
+    pub(crate) fn new(team: &Team, operation: &Operation) -> Result<Self> {
+        let mut prepared = Prepared::new(team, operation, Timing::AtPosting)?;
+        if prepared.descriptor.id.lane == Lane::ORDINARY {
+            prepared.descriptor.id.lane = team.new_lane();
+        }
+        Ok(Self { team: team.clone(), prepared, starts: 0 })
+    }
+
+    /// Starts the operation again. Each start waits for a trigger value one higher than the last.
+    ///
+    /// # Safety
+    /// As for [`Operation::post`].
+    pub unsafe fn start(&mut self) -> Result<Request<()>> {
+        self.submit()
+    }
+
+    pub(crate) fn submit(&mut self) -> Result<Request<()>> {
+        let (lane, starts) = (self.prepared.descriptor.id.lane, self.starts);
+        let sequence = || if lane.is_collective() { starts } else { self.team.next_sequence(&self.prepared) };
+        let request = self.team.submit_prepared(&self.prepared, sequence)?;
+        self.starts += 1;
+        self.prepared.descriptor.trigger_value = self.prepared.descriptor.trigger_value.saturating_add(1);
+        Ok(request)
+    }
+}
+
+/// Ordinary memory that stays registered until this is dropped.
+pub struct Registration {
+    queue: Arc<Queue>,
+    start: usize,
+}
+
+impl Registration {
+    /// Registers writable memory, so that operations on it need not each do so. That saves time over
+    /// RDMA, and changes nothing with a local agent.
+    ///
+    /// # Safety
+    /// The memory must stay mapped, and no operation on it may be pending, when this is dropped.
+    pub unsafe fn new(session: &Session, start: *mut u8, bytes: usize) -> Result<Self> {
+        let (queue, start) = (session.queue().clone(), start.expose_provenance());
+        queue.allocator.register(&*queue.link, start, bytes).map(|()| Self { queue, start })
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.queue.allocator.forget(self.start);
+    }
+}

@@ -1,0 +1,129 @@
+//! A process's connection to its agent.
+
+use crate::connection::Connection;
+use crate::link::{Link, LocalLink};
+use crate::queue::Queue;
+use crate::settings::HostSettings;
+use crate::{Buffer, Element, Result, Team, TeamId};
+use dpucoll_common::auth::Key;
+use dpucoll_common::control::SYSTEM_SOCKET;
+use dpucoll_common::launcher::{Placement, variable};
+use dpucoll_common::team::{JoinRequest, Origin};
+use dpucoll_common::types::Rank;
+use dpucoll_common::{Error, error};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// How one rank joins a team.
+#[derive(Clone, Debug)]
+pub struct JoinOptions {
+    pub(crate) rank: u32,
+    pub(crate) size: u32,
+    pub(crate) name: String,
+    pub(crate) algorithms: String,
+}
+
+impl JoinOptions {
+    /// Joins as `rank` of `size`, which is at most 131,072.
+    pub fn new(rank: u32, size: u32) -> Self {
+        Self { rank, size, name: "team".into(), algorithms: variable("DPUCOLL_ALGORITHM").unwrap_or_default() }
+    }
+
+    /// Names the team in errors and in `dpucoll status`, with at most 128 bytes.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Forces algorithms, as in `"allreduce=recursive-doubling,broadcast=ring"`. All ranks must say
+    /// the same. The default is the variable `DPUCOLL_ALGORITHM`.
+    pub fn algorithms(self, algorithms: impl Into<String>) -> Self {
+        Self { algorithms: algorithms.into(), ..self }
+    }
+
+    pub(crate) fn request(self, origin: Origin) -> JoinRequest {
+        JoinRequest { origin, rank: Rank(self.rank), size: self.size, name: self.name, algorithms: self.algorithms }
+    }
+}
+
+/// A connection to an agent. Clones share it, from any thread. It ends when the last clone, team and
+/// request has been dropped. A forked child must connect again.
+#[derive(Clone)]
+pub struct Session {
+    queue: Arc<Queue>,
+    rendezvous: Option<Arc<str>>,
+}
+
+impl Session {
+    /// Connects to the agent that `DPUCOLL_AGENT` or `/etc/dpucoll/host.toml` names, or else to the
+    /// system's.
+    pub fn connect() -> Result<Self> {
+        let settings = HostSettings::load()?;
+        Self::open(settings.agent()?.as_deref().unwrap_or(SYSTEM_SOCKET), &settings)
+    }
+
+    /// Connects to the agent at a socket's path or, over RDMA, at `host:port`.
+    pub fn connect_to(agent: &str) -> Result<Self> {
+        Self::open(agent, &HostSettings::load()?)
+    }
+
+    fn open(agent: &str, settings: &HostSettings) -> Result<Self> {
+        let connection = Arc::new(Connection::open(agent, settings)?);
+        let link: Box<dyn Link> = Box::new(LocalLink::open(connection.clone())?);
+        Ok(Self { queue: Queue::new(connection, link), rendezvous: settings.rendezvous.as_deref().map(Arc::from) })
+    }
+
+    /// Whether the agent is on another computer, such as a DPU, and reaches this one by RDMA.
+    pub fn is_remote(&self) -> bool {
+        self.queue.connection.is_remote
+    }
+
+    /// Allocates `len` zeroed elements of registered memory.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        self.queue.allocator.allocate(&*self.queue.link, len.saturating_mul(size_of::<T>())).map(Buffer::new)
+    }
+
+    /// Makes the id of a new team, which this process must be among the ones to join.
+    pub fn new_team_id(&self) -> Result<TeamId> {
+        Ok(TeamId { token: Key::random()?, agent: self.queue.connection.welcome.fabric_address.clone() })
+    }
+
+    /// Joins a team without waiting for the others. Operations queue until it has formed.
+    pub fn join(&self, id: &TeamId, options: JoinOptions) -> Result<Team> {
+        Team::join(self.queue.clone(), options.request(Origin::Id(id.clone())))
+    }
+
+    /// Forms a new team of all the ranks that `dpucoll run`, `mpirun`, `srun` or `torchrun` started,
+    /// and waits for them. With no launcher, it is a team of one.
+    pub fn world(&self) -> Result<Team> {
+        static WORLDS: AtomicU64 = AtomicU64::new(0);
+        let (mut id, options) = match Placement::from_environment()? {
+            Some(placement) => (self.launchers_id(&placement)?, JoinOptions::new(placement.rank, placement.size)),
+            None => (self.new_team_id()?, JoinOptions::new(0, 1)),
+        };
+        id.token = id.token.derive("world", &WORLDS.fetch_add(1, Relaxed).to_le_bytes());
+        let options = options.name(variable("DPUCOLL_JOB_NAME").unwrap_or("world".into()));
+        let team = Team::join(self.queue.clone(), options.request(Origin::Launcher(id)))?;
+        team.ready().map(|()| team)
+    }
+
+    fn launchers_id(&self, placement: &Placement) -> Result<TeamId> {
+        if let Some(id) = variable("DPUCOLL_TEAM_ID") {
+            return id.parse().map_err(|error: Error| error.within("DPUCOLL_TEAM_ID"));
+        }
+        let has_one_agent = placement.is_one_machine && HostSettings::load()?.agents.len() <= 1;
+        let own = has_one_agent.then_some(self.queue.connection.welcome.fabric_address.as_str());
+        let advice = "set DPUCOLL_RENDEZVOUS, or rendezvous in host.toml, to the fabric address of one of their agents";
+        let agent = own.or(self.rendezvous.as_deref()).ok_or_else(|| error!(InvalidArgument, "the ranks need a place to meet: {advice}"))?;
+        Ok(TeamId { token: placement.job, agent: agent.into() })
+    }
+
+    pub(crate) fn queue(&self) -> &Arc<Queue> {
+        &self.queue
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Session").field("agent", &self.queue.connection.address).finish()
+    }
+}

@@ -1,0 +1,246 @@
+//! One rank's membership of a team.
+
+use crate::data::sealed::Describe;
+use crate::prepare::{Prepared, Timing};
+use crate::queue::Queue;
+use crate::raw::Operation;
+use crate::request::holding;
+use crate::{Collective, Data, Failure, JoinOptions, Owned, Request, Result};
+use dpucoll_common::auth::Key;
+use dpucoll_common::descriptor::{Completion, Descriptor, Lane, Verb};
+use dpucoll_common::error::Context;
+use dpucoll_common::limits::MAX_NAME_BYTES;
+use dpucoll_common::team::{JoinRequest, Origin};
+use dpucoll_common::types::{Kind, Rank};
+use dpucoll_common::{ErrorKind, ensure, error, lock};
+use foldhash::{HashMap, HashSet};
+use smallvec::smallvec;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+struct Member {
+    queue: Arc<Queue>,
+    handle: u32,
+    rank: u32,
+    size: u32,
+    name: Arc<str>,
+    algorithms: String,
+    /// Set once the team is known to have formed.
+    nodes: OnceLock<u32>,
+    /// In milliseconds, or zero.
+    timeout: AtomicU64,
+    ordinary_posts: AtomicU64,
+    /// By kind too, since a rank may be at both ends of a lane.
+    transfers: Mutex<HashMap<(Lane, Kind), u64>>,
+    persistent_lanes: AtomicU64,
+    /// How many children each set of ranks has made.
+    children: Mutex<HashMap<Key, u64>>,
+}
+
+/// A set of ranks that run collectives together. Clones share one membership, from any thread;
+/// threads that post to one team must agree on an order, so give each its own
+/// [`duplicate`](Self::duplicate).
+///
+/// The rank leaves once the last clone has been dropped and its operations have finished.
+#[derive(Clone)]
+pub struct Team(Arc<Member>);
+
+impl Team {
+    pub(crate) fn join(queue: Arc<Queue>, request: JoinRequest) -> Result<Self> {
+        static HANDLES: AtomicU32 = AtomicU32::new(1);
+        request.check()?;
+        let bytes = serde_json::to_vec(&request).or_fail(ErrorKind::InvalidArgument, "cannot describe the team")?;
+        let side = queue.allocator.allocate(&*queue.link, bytes.len())?;
+        side.window.write(&bytes);
+        let (handle, receipts) = (HANDLES.fetch_add(1, Relaxed), queue.reserve(1)?);
+        queue.push(&Descriptor { receipt: receipts[0], side: side.area, ..Descriptor::new(Verb::Join, handle) });
+        // If the agent refuses, it says so to every later request on this handle.
+        queue.abandon(receipts, Box::new(side));
+        Ok(Self(Arc::new(Member {
+            queue,
+            handle,
+            rank: request.rank.0,
+            size: request.size,
+            name: request.name.into(),
+            algorithms: request.algorithms,
+            nodes: OnceLock::new(),
+            timeout: AtomicU64::new(0),
+            ordinary_posts: AtomicU64::new(0),
+            transfers: Mutex::default(),
+            persistent_lanes: AtomicU64::new(0),
+            children: Mutex::default(),
+        })))
+    }
+
+    /// This member's rank, from 0.
+    pub fn rank(&self) -> u32 {
+        self.0.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> u32 {
+        self.0.size
+    }
+
+    /// The name that errors use.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Waits until every rank has joined.
+    pub fn ready(&self) -> Result<()> {
+        self.nodes().map(|_| ())
+    }
+
+    /// How many agents the ranks are behind. It waits until every rank has joined.
+    pub fn nodes(&self) -> Result<u32> {
+        if let Some(nodes) = self.0.nodes.get() {
+            return Ok(*nodes);
+        }
+        let completion = self.command(Verb::AwaitTeam)?;
+        let nodes = completion.outcome().map_err(|error| error.within(format_args!("cannot form team {:?}", self.name())))?;
+        Ok(*self.0.nodes.get_or_init(|| nodes.first_chunk().map_or(0, |nodes| u32::from_le_bytes(*nodes))))
+    }
+
+    /// The algorithm of the last operation that finished on this node, for `dpucoll perf`.
+    #[doc(hidden)]
+    pub fn last_algorithm(&self) -> Result<String> {
+        Ok(String::from_utf8_lossy(self.command(Verb::AwaitTeam)?.outcome()?.get(4..).unwrap_or_default()).into())
+    }
+
+    /// Posts an operation, which keeps `data` until it has finished.
+    pub fn post<D: Owned>(&self, collective: Collective, mut data: D) -> Result<Request<D>, Failure<D>> {
+        holding(self.submit(&data.describe(collective)), data)
+    }
+
+    /// Posts an operation and waits for it, so that `data` may be borrowed.
+    pub fn run<D: Data>(&self, collective: Collective, mut data: D) -> Result<()> {
+        Ok(self.submit(&Describe::describe(&mut data, collective))?.wait()?)
+    }
+
+    /// Sets the [timeout](Collective::timeout) of later operations that have none of their own.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.0.timeout.store(timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u64), Relaxed);
+    }
+
+    /// Fails the team on every rank, which ends all its operations.
+    pub fn abort(&self) -> Result<()> {
+        self.command(Verb::Abort)?.outcome().map(|_| ())
+    }
+
+    /// A new team of the same ranks. Every rank must call it; it does not wait for them.
+    pub fn duplicate(&self) -> Result<Team> {
+        self.child(Key::default(), (Rank(0), self.rank()), self.size())
+    }
+
+    /// Makes a team for each colour, ordered by key and then by rank. Every rank must call it, in
+    /// order with its collectives. A rank with no colour gets no team.
+    pub fn split(&self, colour: Option<u32>, key: i64) -> Result<Option<Team>> {
+        let mut all = vec![0; 2 * self.size() as usize];
+        let colour = colour.map_or(-1, i64::from);
+        self.run(Collective::allgather(), (&[colour, key], &mut all))?;
+        let mut ranks: Vec<u32> = (0..self.size()).filter(|rank| all[2 * *rank as usize] == colour).collect();
+        ranks.sort_by_key(|rank| all[2 * *rank as usize + 1]);
+        (colour >= 0).then(|| self.listed("split", &ranks)).transpose()
+    }
+
+    /// A team of the listed ranks, in that order. Only they call it; it does not wait for them.
+    pub fn subset(&self, ranks: &[u32]) -> Result<Team> {
+        let mut seen = HashSet::default();
+        if let Some(rank) = ranks.iter().find(|rank| **rank >= self.size() || !seen.insert(**rank)) {
+            return Err(error!(InvalidArgument, "rank {rank} is listed twice, or is not in a team of {}", self.size()));
+        }
+        self.listed("subset", ranks)
+    }
+
+    fn listed(&self, how: &str, ranks: &[u32]) -> Result<Team> {
+        let own = ranks.iter().position(|rank| *rank == self.rank());
+        ensure!(own.is_some(), InvalidArgument, "rank {} is not among the ranks that it listed", self.rank());
+        let family = Key::default().derive(how, bytemuck::cast_slice(ranks));
+        self.child(family, (Rank(ranks[0]), own.unwrap_or(0) as u32), ranks.len() as u32)
+    }
+
+    fn child(&self, family: Key, (leader, rank): (Rank, u32), size: u32) -> Result<Team> {
+        self.ready()?;
+        let mut children = lock(&self.0.children);
+        let serial = children.entry(family).or_default();
+        let suffix = format!("/{serial}");
+        let name = self.name()[..self.name().floor_char_boundary(MAX_NAME_BYTES - suffix.len())].to_owned() + &suffix;
+        let origin = Origin::Child { parent: self.0.handle, leader, salt: family.derive("serial", &serial.to_le_bytes()) };
+        let options = JoinOptions { rank, size, name, algorithms: self.0.algorithms.clone() };
+        let child = Self::join(self.0.queue.clone(), options.request(origin))?;
+        *serial += 1;
+        child.set_timeout(self.timeout());
+        Ok(child)
+    }
+
+    fn command(&self, verb: Verb) -> Result<Completion> {
+        let queue = self.queue();
+        let receipts = queue.reserve(1)?;
+        queue.push(&Descriptor { receipt: receipts[0], ..Descriptor::new(verb, self.0.handle) });
+        queue.wait(&receipts, Duration::ZERO, None);
+        let completion = queue.completion(receipts[0]);
+        queue.release(&receipts);
+        completion
+    }
+
+    pub(crate) fn submit(&self, operation: &Operation) -> Result<Request<()>> {
+        let prepared = Prepared::new(self, operation, Timing::AtPosting)?;
+        self.submit_prepared(&prepared, || self.next_sequence(&prepared))
+    }
+
+    /// Takes a number only once nothing can fail, so that an error leaves the ranks in step.
+    pub(crate) fn submit_prepared(&self, prepared: &Prepared, number: impl FnOnce() -> u64) -> Result<Request<()>> {
+        let receipts = self.queue().reserve(1)?;
+        let mut descriptor = Descriptor { receipt: receipts[0], ..prepared.snapshot() };
+        descriptor.id.sequence = number();
+        self.queue().push(&descriptor);
+        Ok(Request::of_many(self.queue().clone(), receipts, smallvec![prepared.label(self, descriptor.id.sequence)]))
+    }
+
+    pub(crate) fn next_sequence(&self, prepared: &Prepared) -> u64 {
+        let lane = prepared.descriptor.id.lane;
+        if lane == Lane::ORDINARY {
+            return self.0.ordinary_posts.fetch_add(1, Relaxed);
+        }
+        let mut transfers = lock(&self.0.transfers);
+        let next = transfers.entry((lane, prepared.kind)).or_default();
+        std::mem::replace(next, *next + 1)
+    }
+
+    pub(crate) fn new_lane(&self) -> Lane {
+        Lane::collective(self.0.persistent_lanes.fetch_add(1, Relaxed) + 1)
+    }
+
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        Some(Duration::from_millis(self.0.timeout.load(Relaxed))).filter(|timeout| !timeout.is_zero())
+    }
+
+    pub(crate) fn queue(&self) -> &Arc<Queue> {
+        &self.0.queue
+    }
+
+    pub(crate) fn handle(&self) -> u32 {
+        self.0.handle
+    }
+
+    pub(crate) fn shared_name(&self) -> Arc<str> {
+        self.0.name.clone()
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        if self.queue.connection.owner.is_this_process() {
+            self.queue.push(&Descriptor::new(Verb::Leave, self.handle));
+        }
+    }
+}
+
+impl std::fmt::Debug for Team {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Team").field("name", &self.name()).field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}
