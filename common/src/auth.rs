@@ -8,8 +8,19 @@ use sha2::{Digest, Sha256};
 use std::fmt;
 
 /// 128 bits that are random, or derived from something that was.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[derive(bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    bytemuck::Pod,
+    bytemuck::Zeroable,
+)]
 #[repr(transparent)]
 pub struct Key(#[serde(with = "hex")] pub [u8; 16]);
 
@@ -23,7 +34,11 @@ impl Key {
 
     /// A key from which this one cannot be recovered.
     pub fn derive(&self, purpose: &str, detail: &[u8]) -> Self {
-        let digest = Sha256::new().chain_update(self.0).chain_update(purpose).chain_update([0]).chain_update(detail);
+        let digest = Sha256::new()
+            .chain_update(self.0)
+            .chain_update(purpose)
+            .chain_update([0])
+            .chain_update(detail);
         Self(bytemuck::pod_read_unaligned(&digest.finalize()[..16]))
     }
 }

@@ -59,7 +59,8 @@ pub struct Board<W> {
 
 impl<W: Deref<Target = [AtomicU64]>> Board<W> {
     pub fn new(words: W, geometry: Geometry) -> Result<Self> {
-        let fits = geometry.entries > 0 && geometry.slots > 0 && geometry.bytes() <= words.len() * 8;
+        let fits =
+            geometry.entries > 0 && geometry.slots > 0 && geometry.bytes() <= words.len() * 8;
         ensure!(fits, Protocol, "the shared ring is smaller than the agent said");
         Ok(Self { words, geometry })
     }
@@ -122,12 +123,16 @@ impl<W: Deref<Target = [AtomicU64]>> Board<W> {
     pub fn completion(&self, receipt: Receipt) -> Option<Completion> {
         let slot = self.slot(receipt.slot);
         let mut completion = Completion::zeroed();
-        bytemuck::cast_mut::<_, [u64; COMPLETION_WORDS]>(&mut completion)[0] = slot[0].load(Acquire);
+        bytemuck::cast_mut::<_, [u64; COMPLETION_WORDS]>(&mut completion)[0] =
+            slot[0].load(Acquire);
         if completion.serial != receipt.serial {
             return None;
         }
         let used = completion.used_words();
-        load(&slot[1..], &mut bytemuck::cast_mut::<_, [u64; COMPLETION_WORDS]>(&mut completion)[1..used]);
+        load(
+            &slot[1..],
+            &mut bytemuck::cast_mut::<_, [u64; COMPLETION_WORDS]>(&mut completion)[1..used],
+        );
         Some(completion)
     }
 

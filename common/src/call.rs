@@ -67,7 +67,16 @@ pub struct Extent {
 impl Call {
     pub fn new(kind: Kind, dtype: DataType, count: u64) -> Self {
         let (op, root) = (Op::Sum, Rank(0));
-        Self { kind, dtype, op, root, count, in_place: false, input_blocks: None, output_blocks: None }
+        Self {
+            kind,
+            dtype,
+            op,
+            root,
+            count,
+            in_place: false,
+            input_blocks: None,
+            output_blocks: None,
+        }
     }
 
     fn divisions(&self, rank: Rank) -> (Division, Division) {
@@ -107,7 +116,12 @@ impl Call {
 
     /// Sets `count` from the lengths of `rank`'s buffers, in elements, and checks that they fit the
     /// call. In place, both lengths are the one buffer's.
-    pub fn fit(&mut self, rank: Rank, size: u32, [input_len, output_len]: [u64; 2]) -> Result<Extent> {
+    pub fn fit(
+        &mut self,
+        rank: Rank,
+        size: u32,
+        [input_len, output_len]: [u64; 2],
+    ) -> Result<Extent> {
         use Division::*;
         let (input, output) = self.divisions(rank);
         self.count = match (input, output) {
@@ -121,15 +135,30 @@ impl Call {
         };
         let extent = self.check(rank, size)?;
         let sides = match self.in_place {
-            true => [("buffer", if input == Listed { input } else { output }, output_len, extent.output), ("", Unused, 0, 0)],
-            false => [("input", input, input_len, extent.input), ("output", output, output_len, extent.output)],
+            true => [
+                ("buffer", if input == Listed { input } else { output }, output_len, extent.output),
+                ("", Unused, 0, 0),
+            ],
+            false => [
+                ("input", input, input_len, extent.input),
+                ("output", output, output_len, extent.output),
+            ],
         };
         for (side, division, len, bytes) in sides {
             let needed = bytes / self.dtype.size() as u64;
             let fits = len == needed || division == Unused || (division == Listed && len > needed);
-            let divides = input != Even && output != Even || len >= needed + u64::from(size) || len <= needed;
-            ensure!(fits || divides, InvalidArgument, "the {side}'s {len} elements do not fit a team of {size}; {needed} would");
-            ensure!(fits, InvalidArgument, "the {side} has {len} elements, and the call needs {needed}");
+            let divides =
+                input != Even && output != Even || len >= needed + u64::from(size) || len <= needed;
+            ensure!(
+                fits || divides,
+                InvalidArgument,
+                "the {side}'s {len} elements do not fit a team of {size}; {needed} would"
+            );
+            ensure!(
+                fits,
+                InvalidArgument,
+                "the {side} has {len} elements, and the call needs {needed}"
+            );
         }
         Ok(extent)
     }
@@ -154,7 +183,11 @@ impl Call {
     /// Checks what one rank can check alone, and returns how much of each buffer the call covers.
     pub fn check(&self, rank: Rank, size: u32) -> Result<Extent> {
         let Self { kind, dtype, op, root, .. } = *self;
-        ensure!(!kind.reduces() || dtype.supports(op), InvalidArgument, "{op} is not defined on {dtype}");
+        ensure!(
+            !kind.reduces() || dtype.supports(op),
+            InvalidArgument,
+            "{op} is not defined on {dtype}"
+        );
         ensure!(root.0 < size, InvalidArgument, "there is no {root} in a team of {size}");
         let (input, output) = self.divisions(rank);
         let input_bytes = self.side_bytes("input", input, &self.input_blocks, size)?;
@@ -166,7 +199,13 @@ impl Call {
         })
     }
 
-    fn side_bytes(&self, side: &str, division: Division, list: &Option<Arc<[Block]>>, size: u32) -> Result<u64> {
+    fn side_bytes(
+        &self,
+        side: &str,
+        division: Division,
+        list: &Option<Arc<[Block]>>,
+        size: u32,
+    ) -> Result<u64> {
         let list = list.as_deref();
         let listed = list.map_or(0, <[Block]>::len);
         let wanted = if division == Division::Listed { size as usize } else { 0 };
@@ -193,7 +232,11 @@ impl Call {
             _ => self.count,
         };
         let count = self.count;
-        ensure!(own == count, InvalidArgument, "{rank} passed {count} elements, but its own count is {own}");
+        ensure!(
+            own == count,
+            InvalidArgument,
+            "{rank} passed {count} elements, but its own count is {own}"
+        );
         if let (Kind::ReduceScatterv, Some(list)) = (self.kind, &self.input_blocks) {
             let packed = Block::packed(list.iter().map(|block| block.count));
             ensure!(**list == *packed, InvalidArgument, "reduce-scatterv takes no displacements");
@@ -210,7 +253,9 @@ fn check_disjoint(blocks: &[Block]) -> Result<()> {
     let mut used: Vec<_> = blocks.iter().zip(0u32..).filter(|(block, _)| block.count > 0).collect();
     used.sort_unstable_by_key(|(block, _)| block.offset);
     match used.windows(2).find(|pair| pair[0].0.end() > pair[1].0.offset) {
-        Some([(_, a), (_, b)]) => Err(error!(InvalidArgument, "the output blocks of ranks {a} and {b} overlap")),
+        Some([(_, a), (_, b)]) => {
+            Err(error!(InvalidArgument, "the output blocks of ranks {a} and {b} overlap"))
+        }
         _ => Ok(()),
     }
 }

@@ -39,7 +39,9 @@ impl std::str::FromStr for HostAddress {
             None if text.contains('/') || !text.contains(':') => SocketAddr::from_pathname(text),
             None => return check_address(text).map(|()| Self::Remote(text.into())),
         };
-        local.map(Self::Local).or_fail(ErrorKind::InvalidArgument, format_args!("{text:?} cannot name a socket"))
+        local
+            .map(Self::Local)
+            .or_fail(ErrorKind::InvalidArgument, format_args!("{text:?} cannot name a socket"))
     }
 }
 
@@ -84,19 +86,33 @@ pub struct Endpoint {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    Hello { versions: Versions, nonce: Key },
+    Hello {
+        versions: Versions,
+        nonce: Key,
+    },
     /// Over TCP, the second message.
     Prove(Proof),
     /// Opens a local session. The agent tries to read `probe` at `probe_address`.
-    OpenLocal { probe_address: u64, probe: Key },
+    OpenLocal {
+        probe_address: u64,
+        probe: Key,
+    },
     /// Opens a verbs session whose completions go to the board at `board`.
-    OpenRemote { endpoint: Endpoint, board: u64, key: u32 },
+    OpenRemote {
+        endpoint: Endpoint,
+        board: u64,
+        key: u32,
+    },
     /// Carries the host's `/proc/self/mem`.
     LendMemory,
     /// Carries a sealed memory file.
-    Share { key: u32 },
+    Share {
+        key: u32,
+    },
     /// Has no reply.
-    Unshare { key: u32 },
+    Unshare {
+        key: u32,
+    },
     /// Asks a job's own agent to stay until this process ends.
     Keep,
     Status,
@@ -108,8 +124,12 @@ pub enum Reply {
     Welcome(Welcome),
     Proved(Proof),
     /// Carries the board and the bell.
-    OpenedLocal { can_attach: bool },
-    OpenedRemote { endpoint: Endpoint },
+    OpenedLocal {
+        can_attach: bool,
+    },
+    OpenedRemote {
+        endpoint: Endpoint,
+    },
     Done,
     Report(serde_json::Value),
     Refused(Error),
@@ -133,7 +153,11 @@ pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
 }
 
 /// Sends some of `bytes`, and with them `files`.
-pub fn send_some(socket: BorrowedFd<'_>, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
+pub fn send_some(
+    socket: BorrowedFd<'_>,
+    bytes: &[u8],
+    files: &[BorrowedFd<'_>],
+) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !files.is_empty() {
@@ -156,13 +180,19 @@ impl Inbox {
     }
 
     /// Reads until the message is whole. After `WouldBlock` it can be called again.
-    pub fn read<T: DeserializeOwned>(&mut self, socket: BorrowedFd<'_>) -> io::Result<(T, Vec<OwnedFd>)> {
+    pub fn read<T: DeserializeOwned>(
+        &mut self,
+        socket: BorrowedFd<'_>,
+    ) -> io::Result<(T, Vec<OwnedFd>)> {
         while self.filled < self.bytes.len() {
             self.read_some(socket)?;
             if let Ok(header) = <[u8; 4]>::try_from(&self.bytes[..self.filled]) {
                 let len = u32::from_le_bytes(header) as usize;
                 if len > self.limit {
-                    return Err(io::Error::other(format!("a message of {len} bytes is over the limit of {}", self.limit)));
+                    return Err(io::Error::other(format!(
+                        "a message of {len} bytes is over the limit of {}",
+                        self.limit
+                    )));
                 }
                 self.bytes.resize(4 + len, 0);
             }
@@ -174,7 +204,9 @@ impl Inbox {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut into = [IoSliceMut::new(&mut self.bytes[self.filled..])];
-        let read = rustix::io::retry_on_intr(|| net::recvmsg(socket, &mut into, &mut control, RecvFlags::CMSG_CLOEXEC))?;
+        let read = rustix::io::retry_on_intr(|| {
+            net::recvmsg(socket, &mut into, &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(files) = message {
                 self.files.extend(files);

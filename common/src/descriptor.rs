@@ -53,13 +53,26 @@ impl Area {
     }
 
     pub fn space(&self) -> Result<Space> {
-        Space::from_repr(self.space).ok_or_else(|| error!(Protocol, "unknown kind of memory {}", self.space))
+        Space::from_repr(self.space)
+            .ok_or_else(|| error!(Protocol, "unknown kind of memory {}", self.space))
     }
 }
 
 /// A sequence of operations that match each other in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Pod,
+    Zeroable,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 #[repr(C)]
 pub struct Lane {
     pub tag: u64,
@@ -82,8 +95,20 @@ impl Lane {
 }
 
 /// Names an operation within its team.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
-#[derive(serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Pod,
+    Zeroable,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 #[repr(C)]
 pub struct OperationId {
     pub lane: Lane,
@@ -152,9 +177,15 @@ impl Descriptor {
 
     /// Reads the call back, from this descriptor and a copy of its side area.
     pub fn call(&self, side: &[u8], rank: Rank, size: u32) -> Result<Call> {
-        let unknown = |what, code| error!(Protocol, "this agent knows no {what} {code}; upgrade it");
+        let unknown =
+            |what, code| error!(Protocol, "this agent knows no {what} {code}; upgrade it");
         let known_flags = self.flags & !(Self::IN_PLACE | Self::CHAINED) == 0;
-        ensure!(known_flags, Protocol, "this agent does not know flags {:#x}; upgrade it", self.flags);
+        ensure!(
+            known_flags,
+            Protocol,
+            "this agent does not know flags {:#x}; upgrade it",
+            self.flags
+        );
         let kind = Kind::from_repr(self.kind).ok_or_else(|| unknown("collective", self.kind))?;
         let dtype = DataType::from_repr(self.dtype).ok_or_else(|| unknown("type", self.dtype))?;
         let mut call = Call::new(kind, dtype, self.count);
@@ -165,7 +196,12 @@ impl Descriptor {
         let (input, output) = call.lists(rank);
         let list_bytes = size as usize * size_of::<Block>();
         let expected = list_bytes * (usize::from(input) + usize::from(output));
-        ensure!(side.len() == expected, Protocol, "expected {expected} bytes of counts, not {}", side.len());
+        ensure!(
+            side.len() == expected,
+            Protocol,
+            "expected {expected} bytes of counts, not {}",
+            side.len()
+        );
         let list = |bytes: &[u8]| bytemuck::pod_collect_to_vec::<u8, Block>(bytes).into();
         call.input_blocks = input.then(|| list(&side[..list_bytes]));
         call.output_blocks = output.then(|| list(&side[expected - list_bytes..]));

@@ -18,7 +18,13 @@ const SLURM_NODES: &str = "SLURM_STEP_NUM_NODES";
 
 /// Innermost first: torchrun and mpirun may themselves run under Slurm.
 const LAUNCHERS: [Names; 5] = [
-    Names { rank: "DPUCOLL_RANK", size: "DPUCOLL_SIZE", local_rank: "DPUCOLL_RANK", spread: "DPUCOLL_SIZE", job: &[] },
+    Names {
+        rank: "DPUCOLL_RANK",
+        size: "DPUCOLL_SIZE",
+        local_rank: "DPUCOLL_RANK",
+        spread: "DPUCOLL_SIZE",
+        job: &[],
+    },
     Names {
         rank: "RANK",
         size: "WORLD_SIZE",
@@ -33,8 +39,20 @@ const LAUNCHERS: [Names; 5] = [
         spread: "OMPI_COMM_WORLD_LOCAL_SIZE",
         job: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
     },
-    Names { rank: "PMI_RANK", size: "PMI_SIZE", local_rank: "MPI_LOCALRANKID", spread: "MPI_LOCALNRANKS", job: &["SLURM_JOB_ID", "SLURM_STEP_ID"] },
-    Names { rank: "SLURM_PROCID", size: "SLURM_STEP_NUM_TASKS", local_rank: "SLURM_LOCALID", spread: SLURM_NODES, job: &["SLURM_JOB_ID", "SLURM_STEP_ID"] },
+    Names {
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        local_rank: "MPI_LOCALRANKID",
+        spread: "MPI_LOCALNRANKS",
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
+    Names {
+        rank: "SLURM_PROCID",
+        size: "SLURM_STEP_NUM_TASKS",
+        local_rank: "SLURM_LOCALID",
+        spread: SLURM_NODES,
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
 ];
 
 /// A variable that is set to something.
@@ -43,7 +61,10 @@ pub fn variable(name: &str) -> Option<String> {
 }
 
 fn number(name: &str) -> Result<Option<u32>> {
-    let parse = |text: String| text.parse().map_err(|_| error!(InvalidArgument, "{name} must be a whole number, not {text:?}"));
+    let parse = |text: String| {
+        text.parse()
+            .map_err(|_| error!(InvalidArgument, "{name} must be a whole number, not {text:?}"))
+    };
     variable(name).map(parse).transpose()
 }
 
@@ -60,10 +81,13 @@ pub struct Placement {
 impl Placement {
     /// `None` if no launcher started this process.
     pub fn from_environment() -> Result<Option<Self>> {
-        let is_set = |names: &&Names| variable(names.rank).is_some() && variable(names.size).is_some();
+        let is_set =
+            |names: &&Names| variable(names.rank).is_some() && variable(names.size).is_some();
         let Some(names) = LAUNCHERS.iter().find(is_set) else { return Ok(None) };
         let (rank, size) = (number(names.rank)?.unwrap_or(0), number(names.size)?.unwrap_or(1));
-        let is_one_machine = number(names.spread)?.map_or(size == 1, |spread| spread == if names.spread == SLURM_NODES { 1 } else { size });
+        let is_one_machine = number(names.spread)?.map_or(size == 1, |spread| {
+            spread == if names.spread == SLURM_NODES { 1 } else { size }
+        });
         let mut job = Key::default();
         for name in names.job.iter().chain(&["DPUCOLL_JOB"]) {
             job = job.derive(name, variable(name).unwrap_or_default().as_bytes());
@@ -71,7 +95,13 @@ impl Placement {
         if is_one_machine && names.rank == "PMI_RANK" {
             job = job.on_this_machine();
         }
-        Ok(Some(Self { rank, size, local_rank: number(names.local_rank)?.unwrap_or(0), is_one_machine, job }))
+        Ok(Some(Self {
+            rank,
+            size,
+            local_rank: number(names.local_rank)?.unwrap_or(0),
+            is_one_machine,
+            job,
+        }))
     }
 }
 
@@ -80,7 +110,9 @@ impl Key {
     /// a machine, and holds the other end of each one's `PMI_FD`.
     #[allow(unsafe_code)]
     pub fn on_this_machine(&self) -> Self {
-        let socket = variable("PMI_FD").and_then(|number| number.parse::<i32>().ok()).filter(|number| *number >= 0);
+        let socket = variable("PMI_FD")
+            .and_then(|number| number.parse::<i32>().ok())
+            .filter(|number| *number >= 0);
         // SAFETY: the descriptor is only asked for its peer, which fails harmlessly if it is closed.
         let socket = socket.map(|number| unsafe { std::os::fd::BorrowedFd::borrow_raw(number) });
         let starter = socket.and_then(|socket| rustix::net::sockopt::socket_peercred(socket).ok());

@@ -36,7 +36,8 @@ impl FromStr for TeamId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let malformed = || error!(InvalidArgument, "a team id is 32 hex digits, \"@\" and host:port");
+        let malformed =
+            || error!(InvalidArgument, "a team id is 32 hex digits, \"@\" and host:port");
         let (digits, agent) = text.trim().split_once('@').ok_or_else(malformed)?;
         let mut token = Key::default();
         hex::decode_to_slice(digits, &mut token.0).map_err(|_| malformed())?;
@@ -47,10 +48,20 @@ impl FromStr for TeamId {
 
 /// Checks that `address` looks like `host:port`, so that it is also safe to print.
 pub fn check_address(address: &str) -> Result<()> {
-    let plain = |host: &str| !host.is_empty() && host.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_:[]%".contains(&b));
+    let plain = |host: &str| {
+        !host.is_empty()
+            && host.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_:[]%".contains(&b))
+    };
     let valid = address.len() <= MAX_ADDRESS_BYTES
-        && address.rsplit_once(':').is_some_and(|(host, port)| plain(host) && port.parse::<u16>().is_ok());
-    ensure!(valid, InvalidArgument, "expected host:port, found {:?}", &address[..address.floor_char_boundary(80)]);
+        && address
+            .rsplit_once(':')
+            .is_some_and(|(host, port)| plain(host) && port.parse::<u16>().is_ok());
+    ensure!(
+        valid,
+        InvalidArgument,
+        "expected host:port, found {:?}",
+        &address[..address.floor_char_boundary(80)]
+    );
     Ok(())
 }
 
@@ -62,7 +73,11 @@ pub enum Origin {
     Launcher(TeamId),
     /// A part of the team with handle `parent`. Members meet at the agent of its rank `leader`,
     /// and `salt` tells this part from the parent's others.
-    Child { parent: u32, leader: Rank, salt: Key },
+    Child {
+        parent: u32,
+        leader: Rank,
+        salt: Key,
+    },
 }
 
 /// The side area of a join.
@@ -79,9 +94,17 @@ pub struct JoinRequest {
 impl JoinRequest {
     pub fn check(&self) -> Result<()> {
         let Self { rank, size, .. } = *self;
-        ensure!(size <= MAX_RANKS, LimitReached, "a team has at most {MAX_RANKS} ranks, not {size}");
+        ensure!(
+            size <= MAX_RANKS,
+            LimitReached,
+            "a team has at most {MAX_RANKS} ranks, not {size}"
+        );
         ensure!(rank.0 < size, InvalidArgument, "there is no {rank} in a team of {size}");
-        ensure!(self.name.len() <= MAX_NAME_BYTES, LimitReached, "a team's name has at most {MAX_NAME_BYTES} bytes");
+        ensure!(
+            self.name.len() <= MAX_NAME_BYTES,
+            LimitReached,
+            "a team's name has at most {MAX_NAME_BYTES} bytes"
+        );
         match &self.origin {
             Origin::Id(id) | Origin::Launcher(id) => check_address(&id.agent),
             Origin::Child { .. } => Ok(()),

@@ -46,7 +46,8 @@ pub fn main(arguments: Arguments) -> ExitCode {
 }
 
 fn run(Arguments { config, check_config, keeper }: Arguments) -> anyhow::Result<()> {
-    let default = Some(PathBuf::from(DEFAULT_CONFIG)).filter(|path| keeper.is_none() && path.exists());
+    let default =
+        Some(PathBuf::from(DEFAULT_CONFIG)).filter(|path| keeper.is_none() && path.exists());
     let settings = Settings::load(config.or(default).as_deref())?;
     if check_config {
         println!("{settings:#?}");

@@ -54,11 +54,17 @@ impl Allocator {
         self.owner.check()?;
         let system = rustix::system::sysinfo();
         let memory = (system.totalram + system.totalswap).saturating_mul(system.mem_unit.into());
-        ensure!(bytes as u64 <= memory, LimitReached, "cannot allocate {bytes} bytes on a machine that has {memory}");
+        ensure!(
+            bytes as u64 <= memory,
+            LimitReached,
+            "cannot allocate {bytes} bytes on a machine that has {memory}"
+        );
         let padded = bytes.max(1).next_multiple_of(ALIGNMENT);
         let class = CLASSES.iter().find(|(most, _)| padded <= *most).map(|(_, segment)| *segment);
-        let fits = |(start, segment): (&usize, &mut Segment)| self.take(*start, segment, padded, bytes);
-        if let Some(allocation) = class.and_then(|_| lock(&self.segments).iter_mut().find_map(fits)) {
+        let fits =
+            |(start, segment): (&usize, &mut Segment)| self.take(*start, segment, padded, bytes);
+        if let Some(allocation) = class.and_then(|_| lock(&self.segments).iter_mut().find_map(fits))
+        {
             for offset in (0..bytes).step_by(4096) {
                 allocation.window.part(offset, 4096).write(&[0; 4096]);
             }
@@ -68,15 +74,32 @@ impl Allocator {
         let (mapping, area, guard): (Arc<Mapping>, _, _) = link.allocate(size)?;
         let (start, memory) = (mapping.as_ptr().addr(), Window::whole(mapping));
         let mut free = class.map(|size| RangeAllocator::new(0..size));
-        let range = free.as_mut().and_then(|free| free.allocate_range(padded).ok()).unwrap_or(0..padded);
+        let range =
+            free.as_mut().and_then(|free| free.allocate_range(padded).ok()).unwrap_or(0..padded);
         let window = memory.part(range.start, bytes);
-        lock(&self.segments).insert(start, Segment { area, _guard: Some(guard), memory: Some(memory), free });
-        Ok(Allocation { allocator: self.clone(), segment: start, window, area: part(&area, range.start, bytes), range })
+        lock(&self.segments)
+            .insert(start, Segment { area, _guard: Some(guard), memory: Some(memory), free });
+        Ok(Allocation {
+            allocator: self.clone(),
+            segment: start,
+            window,
+            area: part(&area, range.start, bytes),
+            range,
+        })
     }
 
-    fn take(self: &Arc<Self>, start: usize, segment: &mut Segment, padded: usize, bytes: usize) -> Option<Allocation> {
+    fn take(
+        self: &Arc<Self>,
+        start: usize,
+        segment: &mut Segment,
+        padded: usize,
+        bytes: usize,
+    ) -> Option<Allocation> {
         let range = segment.free.as_mut()?.allocate_range(padded).ok()?;
-        let (window, area) = (segment.memory.as_ref()?.part(range.start, bytes), part(&segment.area, range.start, bytes));
+        let (window, area) = (
+            segment.memory.as_ref()?.part(range.start, bytes),
+            part(&segment.area, range.start, bytes),
+        );
         Some(Allocation { allocator: self.clone(), segment: start, range, window, area })
     }
 
@@ -86,8 +109,13 @@ impl Allocator {
         let (area, guard) = link.expose(address, bytes, true)?;
         let mut segments = lock(&self.segments);
         let before_end = segments.range(..address.saturating_add(bytes.max(1))).next_back();
-        let overlaps = before_end.is_some_and(|(start, segment)| start + segment.area.len.max(1) as usize > address);
-        ensure!(!overlaps, InvalidArgument, "some of the {bytes} bytes at {address:#x} are registered already");
+        let overlaps = before_end
+            .is_some_and(|(start, segment)| start + segment.area.len.max(1) as usize > address);
+        ensure!(
+            !overlaps,
+            InvalidArgument,
+            "some of the {bytes} bytes at {address:#x} are registered already"
+        );
         segments.insert(address, Segment { area, _guard: guard, memory: None, free: None });
         Ok(())
     }
@@ -103,11 +131,17 @@ impl Allocator {
     /// The area for a range that lies wholly in one segment.
     pub fn find(&self, address: usize, bytes: usize) -> Result<Option<Area>> {
         let segments = lock(&self.segments);
-        let Some((start, segment)) = segments.range(..=address).next_back() else { return Ok(None) };
+        let Some((start, segment)) = segments.range(..=address).next_back() else {
+            return Ok(None);
+        };
         let (offset, size) = (address - start, segment.area.len as usize);
         let is_inside = offset.saturating_add(bytes) <= size;
         let overruns = !is_inside && offset < size && segment.memory.is_some();
-        ensure!(!overruns, InvalidArgument, "{bytes} bytes at offset {offset} lie outside a library buffer of {size}");
+        ensure!(
+            !overruns,
+            InvalidArgument,
+            "{bytes} bytes at offset {offset} lie outside a library buffer of {size}"
+        );
         Ok(is_inside.then(|| part(&segment.area, offset, bytes)))
     }
 }

@@ -22,7 +22,11 @@ pub struct Buffer<T> {
 
 impl<T: Element> Buffer<T> {
     pub(crate) fn new(allocation: Allocation) -> Self {
-        Self { range: 0..allocation.window.len() / size_of::<T>(), allocation: Arc::new(allocation), element: PhantomData }
+        Self {
+            range: 0..allocation.window.len() / size_of::<T>(),
+            allocation: Arc::new(allocation),
+            element: PhantomData,
+        }
     }
 
     /// Takes the elements from `at` on, or none if there are fewer, as a buffer of their own. The

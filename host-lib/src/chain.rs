@@ -66,19 +66,33 @@ impl<B: Owned + Sink> Chain<B> {
     pub fn post(self) -> Result<Request<Vec<B>>, Failure<Vec<B>>> {
         let Self { mut buffers, links } = self;
         let mut locate = |Part { buffer, range }: &Part| -> Result<_> {
-            let all = buffers.get_mut(*buffer).ok_or_else(|| error!(InvalidArgument, "the chain has no buffer {buffer}"))?.elements_mut();
+            let all = buffers
+                .get_mut(*buffer)
+                .ok_or_else(|| error!(InvalidArgument, "the chain has no buffer {buffer}"))?
+                .elements_mut();
             let (len, range) = (all.len(), range.clone().unwrap_or(0..all.len()));
-            let part = all.get_mut(range.clone()).ok_or_else(|| error!(InvalidArgument, "{range:?} lies outside a buffer of {len}"))?;
+            let part = all.get_mut(range.clone()).ok_or_else(|| {
+                error!(InvalidArgument, "{range:?} lies outside a buffer of {len}")
+            })?;
             Ok((part.as_mut_ptr().cast::<u8>(), part.len()))
         };
-        let mut describe = |collective: &Collective, input: &Option<Part>, output: &Part| -> Result<Operation> {
-            let (operation, (output, len)) = (Operation::new(collective.clone(), B::Element::TYPE), locate(output)?);
+        let mut describe = |collective: &Collective,
+                            input: &Option<Part>,
+                            output: &Part|
+         -> Result<Operation> {
+            let (operation, (output, len)) =
+                (Operation::new(collective.clone(), B::Element::TYPE), locate(output)?);
             Ok(match input.as_ref().map(&mut locate).transpose()? {
                 Some((input, input_len)) => operation.input(input, input_len).output(output, len),
                 None => operation.in_place(output, len),
             })
         };
-        let operations: Result<Vec<_>> = links.iter().map(|(team, collective, input, output)| Ok((team, describe(collective, input, output)?))).collect();
+        let operations: Result<Vec<_>> = links
+            .iter()
+            .map(|(team, collective, input, output)| {
+                Ok((team, describe(collective, input, output)?))
+            })
+            .collect();
         holding(operations.and_then(|operations| submit_chain(&operations)), buffers)
     }
 }

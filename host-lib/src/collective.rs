@@ -21,7 +21,34 @@ pub struct Collective {
 
 impl Collective {
     fn of(kind: Kind) -> Self {
-        Self { kind, op: Op::Sum, root: 0, tag: 0, input_blocks: None, output_blocks: None, timeout: None }
+        Self {
+            kind,
+            op: Op::Sum,
+            root: 0,
+            tag: 0,
+            input_blocks: None,
+            output_blocks: None,
+            timeout: None,
+        }
+    }
+
+    /// For dpucoll's bindings, which have the kind as a value. `root` is also a send's other end.
+    #[doc(hidden)]
+    pub fn from_parts(
+        kind: Kind,
+        op: Op,
+        (root, tag): (u32, u64),
+        [input, output]: [Option<&[Block]>; 2],
+    ) -> Self {
+        Self {
+            kind,
+            op,
+            root,
+            tag,
+            input_blocks: input.map(Into::into),
+            output_blocks: output.map(Into::into),
+            timeout: None,
+        }
     }
 
     /// Every rank gets the reduction of all inputs.
@@ -47,7 +74,11 @@ impl Collective {
 
     /// Like [`alltoall`](Self::alltoall), with the blocks given. In place, the two lists are equal.
     pub fn alltoallv(input: &[Block], output: &[Block]) -> Self {
-        Self { input_blocks: Some(input.into()), output_blocks: Some(output.into()), ..Self::of(Kind::Alltoallv) }
+        Self {
+            input_blocks: Some(input.into()),
+            output_blocks: Some(output.into()),
+            ..Self::of(Kind::Alltoallv)
+        }
     }
 
     /// Finishes once every rank has posted it.
@@ -82,7 +113,11 @@ impl Collective {
 
     /// Like [`reduce_scatter`](Self::reduce_scatter), with consecutive blocks of the given counts.
     pub fn reduce_scatterv(op: Op, counts: &[u64]) -> Self {
-        Self { op, input_blocks: Some(Block::packed(counts.iter().copied()).into()), ..Self::of(Kind::ReduceScatterv) }
+        Self {
+            op,
+            input_blocks: Some(Block::packed(counts.iter().copied()).into()),
+            ..Self::of(Kind::ReduceScatterv)
+        }
     }
 
     /// Rank i gets block i of the root's input. In place, the root's own stays where it is.

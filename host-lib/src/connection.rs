@@ -33,13 +33,18 @@ fn dial(address: &HostAddress) -> io::Result<OwnedFd> {
             let socket = UnixStream::connect_addr(address)?;
             // Anyone can take an abstract name, and the agent gets to read this process's memory.
             let owner = sockopt::socket_peercred(&socket)?.uid;
-            if address.as_pathname().is_none() && !owner.is_root() && owner != rustix::process::geteuid() {
+            if address.as_pathname().is_none()
+                && !owner.is_root()
+                && owner != rustix::process::geteuid()
+            {
                 return Err(io::Error::other("it belongs to another user"));
             }
             OwnedFd::from(socket)
         }
         HostAddress::Remote(address) => {
-            let mut attempts = address.to_socket_addrs()?.map(|address| TcpStream::connect_timeout(&address, Duration::from_secs(5)));
+            let mut attempts = address
+                .to_socket_addrs()?
+                .map(|address| TcpStream::connect_timeout(&address, Duration::from_secs(5)));
             let first = attempts.next().ok_or(io::ErrorKind::NotFound)?;
             let socket = first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))?;
             socket.set_nodelay(true)?;
@@ -64,14 +69,25 @@ fn send(socket: BorrowedFd<'_>, request: &Request, mut files: &[BorrowedFd<'_>])
     Ok(())
 }
 
-fn exchange(socket: BorrowedFd<'_>, address: &str, request: &Request, files: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>)> {
+fn exchange(
+    socket: BorrowedFd<'_>,
+    address: &str,
+    request: &Request,
+    files: &[BorrowedFd<'_>],
+) -> Result<(Reply, Vec<OwnedFd>)> {
     match send(socket, request, files).and_then(|()| Inbox::new(MAX_REPLY_BYTES).read(socket)) {
-        Ok((Reply::Refused(error), _)) => Err(error.within(format_args!("the agent at {address} refused"))),
+        Ok((Reply::Refused(error), _)) => {
+            Err(error.within(format_args!("the agent at {address} refused")))
+        }
         Ok(reply) => Ok(reply),
         Err(cause) => {
             // A reply that came late would be taken for the next one's, so the session ends here.
             let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
-            let cause = if cause.kind() == io::ErrorKind::WouldBlock { "it is silent".into() } else { cause.to_string() };
+            let cause = if cause.kind() == io::ErrorKind::WouldBlock {
+                "it is silent".into()
+            } else {
+                cause.to_string()
+            };
             Err(error!(AgentUnavailable, "no answer from the agent at {address}: {cause}"))
         }
     }
@@ -81,25 +97,54 @@ impl Connection {
     pub fn open(address: &str, settings: &HostSettings) -> Result<Self> {
         let parsed = address.parse()?;
         let hint = "start dpucoll-agent there, or use `dpucoll run`, which starts one";
-        let socket = dial(&parsed).map_err(|cause| error!(AgentUnavailable, "cannot reach an agent at {address}: {cause}; {hint}"))?;
+        let socket = dial(&parsed).map_err(|cause| {
+            error!(AgentUnavailable, "cannot reach an agent at {address}: {cause}; {hint}")
+        })?;
         let nonce = Key::random()?;
-        let (Reply::Welcome(welcome), _) = exchange(socket.as_fd(), address, &Request::Hello { versions: Versions::HOST, nonce }, &[])? else {
+        let (Reply::Welcome(welcome), _) = exchange(
+            socket.as_fd(),
+            address,
+            &Request::Hello { versions: Versions::HOST, nonce },
+            &[],
+        )?
+        else {
             return Err(error!(Protocol, "what listens at {address} is not a dpucoll agent"));
         };
         let is_remote = matches!(parsed, HostAddress::Remote(_));
-        let connection = Self { socket, turn: Mutex::new(()), owner: Owner::this_process(), address: address.into(), is_remote, welcome };
+        let connection = Self {
+            socket,
+            turn: Mutex::new(()),
+            owner: Owner::this_process(),
+            address: address.into(),
+            is_remote,
+            welcome,
+        };
         if is_remote {
             let missing = "set secret in host.toml, or DPUCOLL_HOST__SECRET";
-            let secret = settings.secret.as_ref().ok_or(missing).or_fail(ErrorKind::Denied, format_args!("the agent at {address} needs a secret"))?;
-            let challenge = Challenge { secret: secret.0.as_bytes(), nonces: [nonce, connection.welcome.nonce] };
+            let secret = settings.secret.as_ref().ok_or(missing).or_fail(
+                ErrorKind::Denied,
+                format_args!("the agent at {address} needs a secret"),
+            )?;
+            let challenge = Challenge {
+                secret: secret.0.as_bytes(),
+                nonces: [nonce, connection.welcome.nonce],
+            };
             let reply = connection.ask(&Request::Prove(challenge.prove(Role::Host)), &[])?.0;
             let is_genuine = matches!(reply, Reply::Proved(proof) if challenge.accepts(Role::HostsAgent, &proof));
-            ensure!(is_genuine, Denied, "the agent at {address} did not prove that it holds the secret");
+            ensure!(
+                is_genuine,
+                Denied,
+                "the agent at {address} did not prove that it holds the secret"
+            );
         }
         Ok(connection)
     }
 
-    pub fn ask(&self, request: &Request, files: &[BorrowedFd<'_>]) -> Result<(Reply, Vec<OwnedFd>)> {
+    pub fn ask(
+        &self,
+        request: &Request,
+        files: &[BorrowedFd<'_>],
+    ) -> Result<(Reply, Vec<OwnedFd>)> {
         self.owner.check()?;
         let _turn = lock(&self.turn);
         exchange(self.socket.as_fd(), &self.address, request, files)
@@ -114,6 +159,9 @@ impl Connection {
     }
 
     pub(crate) fn unexpected(&self) -> Error {
-        error!(Protocol, "the agent at {} gave an answer that this library does not expect", self.address)
+        error!(
+            Protocol,
+            "the agent at {} gave an answer that this library does not expect", self.address
+        )
     }
 }

@@ -109,7 +109,8 @@ impl Describe for () {
 impl<M: Sink> Describe for M {
     fn describe(&mut self, collective: Collective) -> Operation {
         let buffer = self.elements_mut();
-        Operation::new(collective, M::Element::TYPE).in_place(buffer.as_mut_ptr().cast(), buffer.len())
+        Operation::new(collective, M::Element::TYPE)
+            .in_place(buffer.as_mut_ptr().cast(), buffer.len())
     }
 }
 

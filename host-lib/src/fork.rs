@@ -27,7 +27,11 @@ impl Owner {
     }
 
     pub fn check(self) -> crate::Result<()> {
-        dpucoll_common::ensure!(self.is_this_process(), InvalidArgument, "this session belongs to the parent process; connect again after fork");
+        dpucoll_common::ensure!(
+            self.is_this_process(),
+            InvalidArgument,
+            "this session belongs to the parent process; connect again after fork"
+        );
         Ok(())
     }
 }

@@ -31,7 +31,12 @@ pub trait Link: Send + Sync {
     /// Makes new memory that stays within the agent's reach, and the area at its start.
     fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)>;
     /// Puts ordinary memory within the agent's reach.
-    fn expose(&self, address: usize, bytes: usize, is_written: bool) -> Result<(Area, Option<Guard>)>;
+    fn expose(
+        &self,
+        address: usize,
+        bytes: usize,
+        is_written: bool,
+    ) -> Result<(Area, Option<Guard>)>;
 }
 
 pub struct LocalLink {
@@ -54,12 +59,22 @@ impl Drop for Shared {
 impl LocalLink {
     pub fn open(connection: Arc<Connection>) -> Result<Self> {
         let probe = Key::random()?;
-        let request = Request::OpenLocal { probe_address: std::ptr::from_ref(&probe).expose_provenance() as u64, probe };
-        let (Reply::OpenedLocal { can_attach }, files) = connection.ask(&request, &[])? else { return Err(connection.unexpected()) };
+        let request = Request::OpenLocal {
+            probe_address: std::ptr::from_ref(&probe).expose_provenance() as u64,
+            probe,
+        };
+        let (Reply::OpenedLocal { can_attach }, files) = connection.ask(&request, &[])? else {
+            return Err(connection.unexpected());
+        };
         let [board, bell] = <[OwnedFd; 2]>::try_from(files).map_err(|_| connection.unexpected())?;
-        let board = Board::new(Words(Arc::new(Mapping::open_shared(board)?)), Geometry::new(connection.welcome.ring_entries))?;
+        let board = Board::new(
+            Words(Arc::new(Mapping::open_shared(board)?)),
+            Geometry::new(connection.welcome.ring_entries),
+        )?;
         // Without it, library buffers still work, and the agent explains why others do not.
-        let memory = (!can_attach).then(|| File::options().read(true).write(true).open("/proc/self/mem").ok()).flatten();
+        let memory = (!can_attach)
+            .then(|| File::options().read(true).write(true).open("/proc/self/mem").ok())
+            .flatten();
         connection.ask(&Request::LendMemory, memory.as_ref().map(AsFd::as_fd).as_slice())?;
         Ok(Self { connection, board, position: Mutex::new(0), bell, last_key: Mutex::new(0) })
     }
@@ -102,7 +117,11 @@ impl Link for LocalLink {
         };
         self.connection.ask(&Request::Share { key }, &[file.as_fd()])?;
         mapping.populate_with_huge_pages();
-        Ok((Arc::new(mapping), Area::new(Space::Shared, key, 0, bytes as u64), Box::new(Shared(self.connection.clone(), key))))
+        Ok((
+            Arc::new(mapping),
+            Area::new(Space::Shared, key, 0, bytes as u64),
+            Box::new(Shared(self.connection.clone(), key)),
+        ))
     }
 
     fn expose(&self, address: usize, bytes: usize, _: bool) -> Result<(Area, Option<Guard>)> {

@@ -26,8 +26,12 @@ impl Notifier {
         let mut running = lock(&self.thread);
         if running.is_none() {
             let (notifier, queue) = (queue.notifier.clone(), Arc::downgrade(queue));
-            let started = thread::Builder::new().name("dpucoll-notify".into()).spawn(move || notifier.run(&queue));
-            *running = Some(started.or_fail(ErrorKind::System, "cannot start the notifier")?.thread().clone());
+            let started = thread::Builder::new()
+                .name("dpucoll-notify".into())
+                .spawn(move || notifier.run(&queue));
+            *running = Some(
+                started.or_fail(ErrorKind::System, "cannot start the notifier")?.thread().clone(),
+            );
         }
         running.iter().for_each(Thread::unpark);
         Ok(())
@@ -50,7 +54,10 @@ impl Notifier {
                 continue;
             }
             let is_due = |(receipt, _): &(Receipt, Waker)| queue.is_settled(&[*receipt]);
-            queue.sleep_until(|| lock(&self.wakers).values().any(is_due), Some(Instant::now() + LET_GO_EVERY));
+            queue.sleep_until(
+                || lock(&self.wakers).values().any(is_due),
+                Some(Instant::now() + LET_GO_EVERY),
+            );
             let due: Vec<_> = lock(&self.wakers).extract_if(|_, entry| is_due(entry)).collect();
             due.into_iter().for_each(|(_, (_, waker))| waker.wake());
         }

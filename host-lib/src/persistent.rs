@@ -13,7 +13,11 @@ pub struct Persistent<D> {
 impl Team {
     /// Checks an operation and registers its buffers, once. All ranks must set up a team's persistent
     /// collectives in the same order, and may then start them in any order.
-    pub fn persistent<D: Owned>(&self, collective: Collective, mut data: D) -> Result<Persistent<D>, Failure<D>> {
+    pub fn persistent<D: Owned>(
+        &self,
+        collective: Collective,
+        mut data: D,
+    ) -> Result<Persistent<D>, Failure<D>> {
         match raw::Persistent::new(self, &data.describe(collective)) {
             Ok(operation) => Ok(Persistent { operation, data }),
             Err(error) => Err(Failure::new(error, data)),

@@ -23,12 +23,19 @@ impl Inline {
     fn copy_to(self, bytes: &mut [u8; INLINE_BYTES]) {
         // SAFETY: whoever posts the operation vouches for its input, and `len` fits by construction.
         // With no inline bytes, this copies none.
-        unsafe { bytes.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(self.address), self.len) }
+        unsafe {
+            bytes.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(self.address), self.len)
+        }
     }
 
     pub fn fill_from(self, result: &[u8]) {
         // SAFETY: whoever posted the operation vouches for its output until it has been collected.
-        unsafe { result.as_ptr().copy_to(std::ptr::with_exposed_provenance_mut(self.address), self.len.min(result.len())) }
+        unsafe {
+            result.as_ptr().copy_to(
+                std::ptr::with_exposed_provenance_mut(self.address),
+                self.len.min(result.len()),
+            )
+        }
     }
 }
 
@@ -71,7 +78,8 @@ impl Areas<'_> {
 
     fn side(&mut self, call: &Call) -> Result<Area> {
         let lists = [&call.input_blocks, &call.output_blocks];
-        let blocks: Vec<_> = lists.into_iter().flatten().flat_map(|blocks| blocks.iter().copied()).collect();
+        let blocks: Vec<_> =
+            lists.into_iter().flatten().flat_map(|blocks| blocks.iter().copied()).collect();
         if blocks.is_empty() {
             return Ok(Area::default());
         }
@@ -86,27 +94,37 @@ impl Areas<'_> {
 /// The call that `rank` makes, and the buffers that it uses.
 fn interpret(operation: &Operation, rank: Rank, size: u32) -> Result<(Call, Extent, [Slice; 2])> {
     let Operation { collective, dtype, input, output, in_place, .. } = operation;
-    let mut call = Call { op: collective.op, root: Rank(collective.root), ..Call::new(collective.kind, *dtype, 0) };
+    let mut call = Call {
+        op: collective.op,
+        root: Rank(collective.root),
+        ..Call::new(collective.kind, *dtype, 0)
+    };
     let (lists_input, lists_output) = call.lists(rank);
     call.input_blocks = collective.input_blocks.clone().filter(|_| lists_input);
     call.output_blocks = collective.output_blocks.clone().filter(|_| lists_output);
 
     let (input, output) = (if *in_place { *output } else { *input }, *output);
-    let own_offset = |block: dpucoll_common::call::Block| (block.offset as usize).wrapping_mul(dtype.size());
+    let own_offset =
+        |block: dpucoll_common::call::Block| (block.offset as usize).wrapping_mul(dtype.size());
     call.in_place = call.uses(rank) == (true, true) && *in_place;
     let mut extent = call.fit(rank, size, [input.len, output.len])?;
     let overlaps = extent.input > 0
         && extent.output > 0
-        && (input.address.wrapping_sub(output.address) < extent.output as usize || output.address.wrapping_sub(input.address) < extent.input as usize);
+        && (input.address.wrapping_sub(output.address) < extent.output as usize
+            || output.address.wrapping_sub(input.address) < extent.input as usize);
     if overlaps {
         // As in NCCL, passing the right part of one buffer as the other means in place.
         let offset = input.address.wrapping_sub(output.address);
         let is_own_output_block = offset == own_offset(call.output_block(rank));
         let is_own_input_block = offset.wrapping_neg() == own_offset(call.input_block(rank));
         let (is_allowed, becomes_in_place) = match call.kind {
-            Kind::Allgather | Kind::Allgatherv | Kind::Gather | Kind::Gatherv => (is_own_output_block, true),
+            Kind::Allgather | Kind::Allgatherv | Kind::Gather | Kind::Gatherv => {
+                (is_own_output_block, true)
+            }
             // Only this rank's result lands there, and only after that block has been read.
-            Kind::ReduceScatter | Kind::ReduceScatterv | Kind::Scatter | Kind::Scatterv => (is_own_input_block, false),
+            Kind::ReduceScatter | Kind::ReduceScatterv | Kind::Scatter | Kind::Scatterv => {
+                (is_own_input_block, false)
+            }
             Kind::Alltoallv if blocks_are_apart(&call, [input, output]) => (true, false),
             _ => (offset == 0, true),
         };
@@ -124,7 +142,9 @@ fn blocks_are_apart(call: &Call, [input, output]: [Slice; 2]) -> bool {
     let mut ranges = Vec::new();
     for (blocks, slice, side) in sides {
         let blocks = blocks.iter().flat_map(|blocks| blocks.iter()).filter(|block| block.count > 0);
-        ranges.extend(blocks.map(|block| ((slice.address as u64).wrapping_add(block.offset * width), block.count * width, side)));
+        ranges.extend(blocks.map(|block| {
+            ((slice.address as u64).wrapping_add(block.offset * width), block.count * width, side)
+        }));
     }
     ranges.sort_unstable();
     let mut ends = [0; 2];
@@ -136,7 +156,9 @@ fn blocks_are_apart(call: &Call, [input, output]: [Slice; 2]) -> bool {
 
 impl Prepared {
     pub fn new(team: &Team, operation: &Operation, timing: Timing) -> Result<Self> {
-        Self::build(team, operation, timing).map_err(|error| error.within(format_args!("{} on team {:?}", operation.collective.kind, team.name())))
+        Self::build(team, operation, timing).map_err(|error| {
+            error.within(format_args!("{} on team {:?}", operation.collective.kind, team.name()))
+        })
     }
 
     fn build(team: &Team, operation: &Operation, timing: Timing) -> Result<Self> {
@@ -144,7 +166,11 @@ impl Prepared {
         queue.connection.owner.check()?;
         let (call, extent, [input, output]) = interpret(operation, rank, team.size())?;
         let is_null = |slice: Slice, bytes| slice.address == 0 && bytes > 0;
-        ensure!(!is_null(input, extent.input) && !is_null(output, extent.output), InvalidArgument, "a buffer is a null pointer");
+        ensure!(
+            !is_null(input, extent.input) && !is_null(output, extent.output),
+            InvalidArgument,
+            "a buffer is a null pointer"
+        );
 
         let mut descriptor = Descriptor::operate(team.handle(), &call);
         descriptor.id.lane = match call.kind {
@@ -153,16 +179,20 @@ impl Prepared {
             _ => Lane::ORDINARY,
         };
         let timeout = collective.timeout.or(team.timeout());
-        descriptor.timeout_ms = timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32);
+        descriptor.timeout_ms =
+            timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32);
 
         let mut areas = Areas { queue, guards: Vec::new() };
         let has_lists = call.input_blocks.is_some() || call.output_blocks.is_some();
         let may_inline = timing == Timing::AtPosting && operation.trigger.is_none() && !has_lists;
         let fits = |bytes| may_inline && (1..=INLINE_BYTES as u64).contains(&bytes);
-        let is_written = !(call.in_place && matches!(call.kind, Kind::Broadcast | Kind::Scatter | Kind::Scatterv));
+        let is_written = !(call.in_place
+            && matches!(call.kind, Kind::Broadcast | Kind::Scatter | Kind::Scatterv));
         let (mut inline_input, mut inline_output) = (Inline::default(), Inline::default());
         // A registered output is written directly, so that it fills with no help from the host.
-        descriptor.output = if fits(extent.output) && queue.allocator.find(output.address, extent.output as usize)?.is_none() {
+        descriptor.output = if fits(extent.output)
+            && queue.allocator.find(output.address, extent.output as usize)?.is_none()
+        {
             let inline = Inline { address: output.address, len: extent.output as usize };
             inline_input = if call.in_place { inline } else { inline_input };
             inline_output = if is_written { inline } else { inline_output };
@@ -178,11 +208,22 @@ impl Prepared {
         };
         descriptor.side = areas.side(&call)?;
         if let Some((word, value)) = operation.trigger {
-            ensure!(word != 0 && word.is_multiple_of(8), InvalidArgument, "the trigger is not an aligned 64-bit word");
+            ensure!(
+                word != 0 && word.is_multiple_of(8),
+                InvalidArgument,
+                "the trigger is not an aligned 64-bit word"
+            );
             (descriptor.trigger, descriptor.trigger_value) = (areas.of(word, 8, false)?, value);
         }
         let guards = (!areas.guards.is_empty()).then(|| areas.guards.into());
-        Ok(Self { descriptor, kind: call.kind, bytes: extent.input.max(extent.output), inline_input, inline_output, guards })
+        Ok(Self {
+            descriptor,
+            kind: call.kind,
+            bytes: extent.input.max(extent.output),
+            inline_input,
+            inline_output,
+            guards,
+        })
     }
 
     /// The descriptor, with the input as it is now.

@@ -28,7 +28,10 @@ struct Slots {
 }
 
 /// A request that was dropped while pending, with what the agent may still touch.
-struct Orphan(Receipts, #[expect(dead_code, reason = "held only to be dropped later")] Box<dyn Send>);
+struct Orphan(
+    Receipts,
+    #[expect(dead_code, reason = "held only to be dropped later")] Box<dyn Send>,
+);
 
 pub struct Queue {
     pub connection: Arc<Connection>,
@@ -76,7 +79,10 @@ impl Queue {
                 return Ok((0..count).map(next).collect());
             }
         }
-        Err(error!(LimitReached, "a session has at most {MAX_IN_FLIGHT} operations in flight; wait for some first"))
+        Err(error!(
+            LimitReached,
+            "a session has at most {MAX_IN_FLIGHT} operations in flight; wait for some first"
+        ))
     }
 
     pub fn release(&self, receipts: &[Receipt]) {
@@ -91,21 +97,24 @@ impl Queue {
             match self.link.push(descriptor) {
                 Ok(true) => return,
                 Ok(false) if attempts < 100 => std::thread::yield_now(),
-                Ok(false) => self.watch(None, Some(Duration::from_micros(attempts.min(10_000).into()))),
+                Ok(false) => {
+                    self.watch(None, Some(Duration::from_micros(attempts.min(10_000).into())))
+                }
                 Err(_) => self.mourn(),
             }
             attempts = attempts.saturating_add(1);
         }
     }
 
-    /// Whether the agent is done with these operations' buffers. 
+    /// Whether the agent is done with these operations' buffers.
     pub fn is_settled(&self, receipts: &[Receipt]) -> bool {
         self.unsettled(receipts).is_none()
     }
 
     /// The last of these that has not settled.
     pub fn unsettled(&self, receipts: &[Receipt]) -> Option<Receipt> {
-        let mut pending = receipts.iter().rev().filter(|receipt| !self.link.board().is_complete(**receipt));
+        let mut pending =
+            receipts.iter().rev().filter(|receipt| !self.link.board().is_complete(**receipt));
         pending.next().copied().filter(|_| !self.is_dead.load(Acquire))
     }
 
@@ -130,7 +139,11 @@ impl Queue {
     }
 
     pub fn death(&self) -> Error {
-        error!(AgentUnavailable, "the agent at {} has ended, or has ended this session; see its log", self.connection.address)
+        error!(
+            AgentUnavailable,
+            "the agent at {} has ended, or has ended this session; see its log",
+            self.connection.address
+        )
     }
 
     /// Returns whether the operations settled before the deadline.
@@ -165,7 +178,11 @@ impl Queue {
                 return false;
             } else if *has_watcher {
                 let left = left.unwrap_or(Duration::MAX);
-                has_watcher = self.news.wait_timeout(has_watcher, left).unwrap_or_else(PoisonError::into_inner).0;
+                has_watcher = self
+                    .news
+                    .wait_timeout(has_watcher, left)
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .0;
                 continue;
             }
             *has_watcher = true;
@@ -183,9 +200,15 @@ impl Queue {
     /// Sleeps until the agent goes, the time is up or, if asked, the bell rings.
     fn watch(&self, bell: Option<PollFlags>, timeout: Option<Duration>) {
         let bell_file = self.link.bell();
-        let mut files = [PollFd::new(&bell_file, bell.unwrap_or(PollFlags::empty())), PollFd::new(&self.connection.socket, PollFlags::RDHUP)];
-        let _ = poll(&mut files, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref());
-        if files.iter().any(|file| file.revents().intersects(PollFlags::HUP | PollFlags::RDHUP | PollFlags::ERR)) {
+        let mut files = [
+            PollFd::new(&bell_file, bell.unwrap_or(PollFlags::empty())),
+            PollFd::new(&self.connection.socket, PollFlags::RDHUP),
+        ];
+        let _ =
+            poll(&mut files, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref());
+        if files.iter().any(|file| {
+            file.revents().intersects(PollFlags::HUP | PollFlags::RDHUP | PollFlags::ERR)
+        }) {
             self.mourn();
         } else if files[0].revents().contains(PollFlags::IN) {
             self.link.answer_bell();
@@ -227,6 +250,8 @@ impl Drop for Queue {
             let _ = rustix::net::shutdown(&self.connection.socket, rustix::net::Shutdown::Both);
         }
         // The agent may still be writing to these, and waiting for it could take for ever.
-        std::mem::forget(std::mem::take(self.orphans.get_mut().unwrap_or_else(PoisonError::into_inner)));
+        std::mem::forget(std::mem::take(
+            self.orphans.get_mut().unwrap_or_else(PoisonError::into_inner),
+        ));
     }
 }

@@ -31,18 +31,33 @@ pub struct Operation {
 impl Operation {
     /// An operation with no buffers yet.
     pub fn new(collective: Collective, dtype: DataType) -> Self {
-        Self { collective, dtype, input: Slice::default(), output: Slice::default(), in_place: false, trigger: None }
+        Self {
+            collective,
+            dtype,
+            input: Slice::default(),
+            output: Slice::default(),
+            in_place: false,
+            trigger: None,
+        }
     }
 
     /// Sets the input.
     pub fn input(self, start: *const u8, len: usize) -> Self {
-        Self { input: Slice { address: start.expose_provenance(), len: len as u64 }, in_place: false, ..self }
+        Self {
+            input: Slice { address: start.expose_provenance(), len: len as u64 },
+            in_place: false,
+            ..self
+        }
     }
 
     /// Sets the output. It may overlap the input only as NCCL's in-place calls do: the two are the
     /// same, or one is this rank's own block of the other.
     pub fn output(self, start: *mut u8, len: usize) -> Self {
-        Self { output: Slice { address: start.expose_provenance(), len: len as u64 }, in_place: false, ..self }
+        Self {
+            output: Slice { address: start.expose_provenance(), len: len as u64 },
+            in_place: false,
+            ..self
+        }
     }
 
     /// Sets one buffer for both.
@@ -85,10 +100,19 @@ pub unsafe fn post_chain(operations: &[(&Team, Operation)]) -> Result<Request<()
 }
 
 pub(crate) fn submit_chain(operations: &[(&Team, Operation)]) -> Result<Request<()>> {
-    let Some((last, _)) = operations.last() else { return Err(dpucoll_common::error!(InvalidArgument, "the chain is empty")) };
+    let Some((last, _)) = operations.last() else {
+        return Err(dpucoll_common::error!(InvalidArgument, "the chain is empty"));
+    };
     let queue = last.queue();
-    ensure!(operations.iter().all(|(team, _)| Arc::ptr_eq(team.queue(), queue)), InvalidArgument, "a chain's teams must share a session");
-    let links = operations.iter().map(|(team, operation)| Prepared::new(team, operation, Timing::Later)).collect::<Result<Vec<_>>>()?;
+    ensure!(
+        operations.iter().all(|(team, _)| Arc::ptr_eq(team.queue(), queue)),
+        InvalidArgument,
+        "a chain's teams must share a session"
+    );
+    let links = operations
+        .iter()
+        .map(|(team, operation)| Prepared::new(team, operation, Timing::Later))
+        .collect::<Result<Vec<_>>>()?;
     let receipts = queue.reserve(links.len())?;
     let mut labels = Vec::new();
     for (index, ((team, _), link)) in operations.iter().zip(&links).enumerate() {
@@ -130,10 +154,12 @@ impl Persistent {
 
     pub(crate) fn submit(&mut self) -> Result<Request<()>> {
         let (lane, starts) = (self.prepared.descriptor.id.lane, self.starts);
-        let sequence = || if lane.is_collective() { starts } else { self.team.next_sequence(&self.prepared) };
+        let sequence =
+            || if lane.is_collective() { starts } else { self.team.next_sequence(&self.prepared) };
         let request = self.team.submit_prepared(&self.prepared, sequence)?;
         self.starts += 1;
-        self.prepared.descriptor.trigger_value = self.prepared.descriptor.trigger_value.saturating_add(1);
+        self.prepared.descriptor.trigger_value =
+            self.prepared.descriptor.trigger_value.saturating_add(1);
         Ok(request)
     }
 }

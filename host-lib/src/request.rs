@@ -29,7 +29,14 @@ pub(crate) struct Label {
 impl Prepared {
     pub(crate) fn label(&self, team: &Team, sequence: u64) -> Label {
         let Self { kind, bytes, inline_output, .. } = *self;
-        Label { team: team.shared_name(), kind, sequence, bytes, inline_output, _guards: self.guards.clone() }
+        Label {
+            team: team.shared_name(),
+            kind,
+            sequence,
+            bytes,
+            inline_output,
+            _guards: self.guards.clone(),
+        }
     }
 }
 
@@ -88,8 +95,15 @@ impl Pending {
     fn collect(&mut self) -> Result<()> {
         let outcome = self.receipts.iter().zip(&self.labels).try_for_each(|(receipt, label)| {
             let completion = self.queue.completion(*receipt);
-            let delivered = completion.and_then(|completion| completion.outcome().map(|result| label.inline_output.fill_from(result)));
-            delivered.map_err(|error| error.within(format_args!("{} {} on team {:?}", label.kind, label.sequence, label.team)))
+            let delivered = completion.and_then(|completion| {
+                completion.outcome().map(|result| label.inline_output.fill_from(result))
+            });
+            delivered.map_err(|error| {
+                error.within(format_args!(
+                    "{} {} on team {:?}",
+                    label.kind, label.sequence, label.team
+                ))
+            })
         });
         self.hand_over(());
         outcome
@@ -101,10 +115,15 @@ impl Pending {
         if receipts.is_empty() || !self.queue.connection.owner.is_this_process() {
             return;
         }
-        receipts.iter().filter(|_| self.is_awaited).for_each(|receipt| self.queue.notifier.forget(*receipt));
+        receipts
+            .iter()
+            .filter(|_| self.is_awaited)
+            .for_each(|receipt| self.queue.notifier.forget(*receipt));
         match self.queue.is_settled(&receipts) {
             true => self.queue.release(&receipts),
-            false => self.queue.abandon(receipts, Box::new((data, std::mem::take(&mut self.labels)))),
+            false => {
+                self.queue.abandon(receipts, Box::new((data, std::mem::take(&mut self.labels))))
+            }
         }
     }
 }
@@ -121,13 +140,22 @@ pub struct Request<D: Send + 'static> {
 }
 
 impl Request<()> {
-    pub(crate) fn of_many(queue: Arc<Queue>, receipts: Receipts, labels: SmallVec<[Label; 1]>) -> Self {
+    pub(crate) fn of_many(
+        queue: Arc<Queue>,
+        receipts: Receipts,
+        labels: SmallVec<[Label; 1]>,
+    ) -> Self {
         Self { pending: Pending { queue, receipts, labels, is_awaited: false }, data: Some(()) }
     }
 
     pub(crate) fn with<D: Send + 'static>(mut self, data: D) -> Request<D> {
         let Pending { queue, receipts, labels, .. } = &mut self.pending;
-        let pending = Pending { queue: queue.clone(), receipts: std::mem::take(receipts), labels: std::mem::take(labels), is_awaited: false };
+        let pending = Pending {
+            queue: queue.clone(),
+            receipts: std::mem::take(receipts),
+            labels: std::mem::take(labels),
+            is_awaited: false,
+        };
         Request { pending, data: Some(data) }
     }
 
@@ -140,7 +168,10 @@ impl Request<()> {
 }
 
 /// Joins the outcome of posting to the buffers that were posted.
-pub(crate) fn holding<D: Send + 'static>(posted: Result<Request<()>>, data: D) -> Result<Request<D>, Failure<D>> {
+pub(crate) fn holding<D: Send + 'static>(
+    posted: Result<Request<()>>,
+    data: D,
+) -> Result<Request<D>, Failure<D>> {
     match posted {
         Ok(request) => Ok(request.with(data)),
         Err(error) => Err(Failure::new(error, data)),

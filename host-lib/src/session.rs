@@ -26,7 +26,12 @@ pub struct JoinOptions {
 impl JoinOptions {
     /// Joins as `rank` of `size`, which is at most 131,072.
     pub fn new(rank: u32, size: u32) -> Self {
-        Self { rank, size, name: "team".into(), algorithms: variable("DPUCOLL_ALGORITHM").unwrap_or_default() }
+        Self {
+            rank,
+            size,
+            name: "team".into(),
+            algorithms: variable("DPUCOLL_ALGORITHM").unwrap_or_default(),
+        }
     }
 
     /// Names the team in errors and in `dpucoll status`, with at most 128 bytes.
@@ -41,7 +46,13 @@ impl JoinOptions {
     }
 
     pub(crate) fn request(self, origin: Origin) -> JoinRequest {
-        JoinRequest { origin, rank: Rank(self.rank), size: self.size, name: self.name, algorithms: self.algorithms }
+        JoinRequest {
+            origin,
+            rank: Rank(self.rank),
+            size: self.size,
+            name: self.name,
+            algorithms: self.algorithms,
+        }
     }
 }
 
@@ -69,7 +80,10 @@ impl Session {
     fn open(agent: &str, settings: &HostSettings) -> Result<Self> {
         let connection = Arc::new(Connection::open(agent, settings)?);
         let link: Box<dyn Link> = Box::new(LocalLink::open(connection.clone())?);
-        Ok(Self { queue: Queue::new(connection, link), rendezvous: settings.rendezvous.as_deref().map(Arc::from) })
+        Ok(Self {
+            queue: Queue::new(connection, link),
+            rendezvous: settings.rendezvous.as_deref().map(Arc::from),
+        })
     }
 
     /// Whether the agent is on another computer, such as a DPU, and reaches this one by RDMA.
@@ -79,12 +93,18 @@ impl Session {
 
     /// Allocates `len` zeroed elements of registered memory.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        self.queue.allocator.allocate(&*self.queue.link, len.saturating_mul(size_of::<T>())).map(Buffer::new)
+        self.queue
+            .allocator
+            .allocate(&*self.queue.link, len.saturating_mul(size_of::<T>()))
+            .map(Buffer::new)
     }
 
     /// Makes the id of a new team, which this process must be among the ones to join.
     pub fn new_team_id(&self) -> Result<TeamId> {
-        Ok(TeamId { token: Key::random()?, agent: self.queue.connection.welcome.fabric_address.clone() })
+        Ok(TeamId {
+            token: Key::random()?,
+            agent: self.queue.connection.welcome.fabric_address.clone(),
+        })
     }
 
     /// Joins a team without waiting for the others. Operations queue until it has formed.
@@ -97,7 +117,9 @@ impl Session {
     pub fn world(&self) -> Result<Team> {
         static WORLDS: AtomicU64 = AtomicU64::new(0);
         let (mut id, options) = match Placement::from_environment()? {
-            Some(placement) => (self.launchers_id(&placement)?, JoinOptions::new(placement.rank, placement.size)),
+            Some(placement) => {
+                (self.launchers_id(&placement)?, JoinOptions::new(placement.rank, placement.size))
+            }
             None => (self.new_team_id()?, JoinOptions::new(0, 1)),
         };
         id.token = id.token.derive("world", &WORLDS.fetch_add(1, Relaxed).to_le_bytes());
@@ -113,7 +135,9 @@ impl Session {
         let has_one_agent = placement.is_one_machine && HostSettings::load()?.agents.len() <= 1;
         let own = has_one_agent.then_some(self.queue.connection.welcome.fabric_address.as_str());
         let advice = "set DPUCOLL_RENDEZVOUS, or rendezvous in host.toml, to the fabric address of one of their agents";
-        let agent = own.or(self.rendezvous.as_deref()).ok_or_else(|| error!(InvalidArgument, "the ranks need a place to meet: {advice}"))?;
+        let agent = own
+            .or(self.rendezvous.as_deref())
+            .ok_or_else(|| error!(InvalidArgument, "the ranks need a place to meet: {advice}"))?;
         Ok(TeamId { token: placement.job, agent: agent.into() })
     }
 

@@ -23,9 +23,12 @@ pub struct HostSettings {
 
 impl HostSettings {
     pub fn load() -> Result<Self> {
-        let file = variable("DPUCOLL_HOST_CONFIG").or(Path::new(DEFAULT_FILE).exists().then(|| DEFAULT_FILE.into()));
+        let file = variable("DPUCOLL_HOST_CONFIG")
+            .or(Path::new(DEFAULT_FILE).exists().then(|| DEFAULT_FILE.into()));
         let context = format!("bad settings in {}", file.as_deref().unwrap_or("the environment"));
-        let text = file.map_or(Ok(String::new()), std::fs::read_to_string).or_fail(ErrorKind::InvalidArgument, &context)?;
+        let text = file
+            .map_or(Ok(String::new()), std::fs::read_to_string)
+            .or_fail(ErrorKind::InvalidArgument, &context)?;
         let load = || {
             Config::builder()
                 .add_source(File::from_str(&text, FileFormat::Toml))
@@ -40,8 +43,10 @@ impl HostSettings {
 
     /// This rank's agent, if any is set or the system's is running.
     pub fn agent(&self) -> Result<Option<String>> {
-        let local_rank = Placement::from_environment()?.map_or(0, |placement| placement.local_rank as usize);
-        let chosen = local_rank.checked_rem(self.agents.len()).map(|index| self.agents[index].clone());
+        let local_rank =
+            Placement::from_environment()?.map_or(0, |placement| placement.local_rank as usize);
+        let chosen =
+            local_rank.checked_rem(self.agents.len()).map(|index| self.agents[index].clone());
         Ok(chosen.or(Path::new(SYSTEM_SOCKET).exists().then(|| SYSTEM_SOCKET.into())))
     }
 }

@@ -51,11 +51,16 @@ impl Team {
     pub(crate) fn join(queue: Arc<Queue>, request: JoinRequest) -> Result<Self> {
         static HANDLES: AtomicU32 = AtomicU32::new(1);
         request.check()?;
-        let bytes = serde_json::to_vec(&request).or_fail(ErrorKind::InvalidArgument, "cannot describe the team")?;
+        let bytes = serde_json::to_vec(&request)
+            .or_fail(ErrorKind::InvalidArgument, "cannot describe the team")?;
         let side = queue.allocator.allocate(&*queue.link, bytes.len())?;
         side.window.write(&bytes);
         let (handle, receipts) = (HANDLES.fetch_add(1, Relaxed), queue.reserve(1)?);
-        queue.push(&Descriptor { receipt: receipts[0], side: side.area, ..Descriptor::new(Verb::Join, handle) });
+        queue.push(&Descriptor {
+            receipt: receipts[0],
+            side: side.area,
+            ..Descriptor::new(Verb::Join, handle)
+        });
         // If the agent refuses, it says so to every later request on this handle.
         queue.abandon(receipts, Box::new(side));
         Ok(Self(Arc::new(Member {
@@ -100,18 +105,30 @@ impl Team {
             return Ok(*nodes);
         }
         let completion = self.command(Verb::AwaitTeam)?;
-        let nodes = completion.outcome().map_err(|error| error.within(format_args!("cannot form team {:?}", self.name())))?;
-        Ok(*self.0.nodes.get_or_init(|| nodes.first_chunk().map_or(0, |nodes| u32::from_le_bytes(*nodes))))
+        let nodes = completion
+            .outcome()
+            .map_err(|error| error.within(format_args!("cannot form team {:?}", self.name())))?;
+        Ok(*self
+            .0
+            .nodes
+            .get_or_init(|| nodes.first_chunk().map_or(0, |nodes| u32::from_le_bytes(*nodes))))
     }
 
     /// The algorithm of the last operation that finished on this node, for `dpucoll perf`.
     #[doc(hidden)]
     pub fn last_algorithm(&self) -> Result<String> {
-        Ok(String::from_utf8_lossy(self.command(Verb::AwaitTeam)?.outcome()?.get(4..).unwrap_or_default()).into())
+        Ok(String::from_utf8_lossy(
+            self.command(Verb::AwaitTeam)?.outcome()?.get(4..).unwrap_or_default(),
+        )
+        .into())
     }
 
     /// Posts an operation, which keeps `data` until it has finished.
-    pub fn post<D: Owned>(&self, collective: Collective, mut data: D) -> Result<Request<D>, Failure<D>> {
+    pub fn post<D: Owned>(
+        &self,
+        collective: Collective,
+        mut data: D,
+    ) -> Result<Request<D>, Failure<D>> {
         holding(self.submit(&data.describe(collective)), data)
     }
 
@@ -122,7 +139,10 @@ impl Team {
 
     /// Sets the [timeout](Collective::timeout) of later operations that have none of their own.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
-        self.0.timeout.store(timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u64), Relaxed);
+        self.0.timeout.store(
+            timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u64),
+            Relaxed,
+        );
     }
 
     /// Fails the team on every rank, which ends all its operations.
@@ -141,7 +161,8 @@ impl Team {
         let mut all = vec![0; 2 * self.size() as usize];
         let colour = colour.map_or(-1, i64::from);
         self.run(Collective::allgather(), (&[colour, key], &mut all))?;
-        let mut ranks: Vec<u32> = (0..self.size()).filter(|rank| all[2 * *rank as usize] == colour).collect();
+        let mut ranks: Vec<u32> =
+            (0..self.size()).filter(|rank| all[2 * *rank as usize] == colour).collect();
         ranks.sort_by_key(|rank| all[2 * *rank as usize + 1]);
         (colour >= 0).then(|| self.listed("split", &ranks)).transpose()
     }
@@ -149,15 +170,25 @@ impl Team {
     /// A team of the listed ranks, in that order. Only they call it; it does not wait for them.
     pub fn subset(&self, ranks: &[u32]) -> Result<Team> {
         let mut seen = HashSet::default();
-        if let Some(rank) = ranks.iter().find(|rank| **rank >= self.size() || !seen.insert(**rank)) {
-            return Err(error!(InvalidArgument, "rank {rank} is listed twice, or is not in a team of {}", self.size()));
+        if let Some(rank) = ranks.iter().find(|rank| **rank >= self.size() || !seen.insert(**rank))
+        {
+            return Err(error!(
+                InvalidArgument,
+                "rank {rank} is listed twice, or is not in a team of {}",
+                self.size()
+            ));
         }
         self.listed("subset", ranks)
     }
 
     fn listed(&self, how: &str, ranks: &[u32]) -> Result<Team> {
         let own = ranks.iter().position(|rank| *rank == self.rank());
-        ensure!(own.is_some(), InvalidArgument, "rank {} is not among the ranks that it listed", self.rank());
+        ensure!(
+            own.is_some(),
+            InvalidArgument,
+            "rank {} is not among the ranks that it listed",
+            self.rank()
+        );
         let family = Key::default().derive(how, bytemuck::cast_slice(ranks));
         self.child(family, (Rank(ranks[0]), own.unwrap_or(0) as u32), ranks.len() as u32)
     }
@@ -167,8 +198,14 @@ impl Team {
         let mut children = lock(&self.0.children);
         let serial = children.entry(family).or_default();
         let suffix = format!("/{serial}");
-        let name = self.name()[..self.name().floor_char_boundary(MAX_NAME_BYTES - suffix.len())].to_owned() + &suffix;
-        let origin = Origin::Child { parent: self.0.handle, leader, salt: family.derive("serial", &serial.to_le_bytes()) };
+        let name = self.name()[..self.name().floor_char_boundary(MAX_NAME_BYTES - suffix.len())]
+            .to_owned()
+            + &suffix;
+        let origin = Origin::Child {
+            parent: self.0.handle,
+            leader,
+            salt: family.derive("serial", &serial.to_le_bytes()),
+        };
         let options = JoinOptions { rank, size, name, algorithms: self.0.algorithms.clone() };
         let child = Self::join(self.0.queue.clone(), options.request(origin))?;
         *serial += 1;
@@ -192,12 +229,20 @@ impl Team {
     }
 
     /// Takes a number only once nothing can fail, so that an error leaves the ranks in step.
-    pub(crate) fn submit_prepared(&self, prepared: &Prepared, number: impl FnOnce() -> u64) -> Result<Request<()>> {
+    pub(crate) fn submit_prepared(
+        &self,
+        prepared: &Prepared,
+        number: impl FnOnce() -> u64,
+    ) -> Result<Request<()>> {
         let receipts = self.queue().reserve(1)?;
         let mut descriptor = Descriptor { receipt: receipts[0], ..prepared.snapshot() };
         descriptor.id.sequence = number();
         self.queue().push(&descriptor);
-        Ok(Request::of_many(self.queue().clone(), receipts, smallvec![prepared.label(self, descriptor.id.sequence)]))
+        Ok(Request::of_many(
+            self.queue().clone(),
+            receipts,
+            smallvec![prepared.label(self, descriptor.id.sequence)],
+        ))
     }
 
     pub(crate) fn next_sequence(&self, prepared: &Prepared) -> u64 {
@@ -215,7 +260,8 @@ impl Team {
     }
 
     pub(crate) fn timeout(&self) -> Option<Duration> {
-        Some(Duration::from_millis(self.0.timeout.load(Relaxed))).filter(|timeout| !timeout.is_zero())
+        Some(Duration::from_millis(self.0.timeout.load(Relaxed)))
+            .filter(|timeout| !timeout.is_zero())
     }
 
     pub(crate) fn queue(&self) -> &Arc<Queue> {
@@ -241,6 +287,10 @@ impl Drop for Member {
 
 impl std::fmt::Debug for Team {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Team").field("name", &self.name()).field("rank", &self.rank()).field("size", &self.size()).finish()
+        f.debug_struct("Team")
+            .field("name", &self.name())
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish()
     }
 }

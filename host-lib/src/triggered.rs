@@ -19,10 +19,15 @@ pub struct Triggered<D> {
 
 impl Team {
     /// Posts an operation that takes its place in the team's order now, and starts when it is fired.
-    pub fn post_triggered<D: Owned>(&self, collective: Collective, mut data: D) -> Result<Triggered<D>, Failure<D>> {
+    pub fn post_triggered<D: Owned>(
+        &self,
+        collective: Collective,
+        mut data: D,
+    ) -> Result<Triggered<D>, Failure<D>> {
         let post = || {
             let word = Arc::new(self.queue().allocator.allocate(&*self.queue().link, 8)?);
-            let mut request = self.submit(&data.describe(collective).trigger(word.window.as_ptr().cast(), 1))?;
+            let mut request =
+                self.submit(&data.describe(collective).trigger(word.window.as_ptr().cast(), 1))?;
             request.guard(Box::new(word.clone()));
             Ok((request, word))
         };

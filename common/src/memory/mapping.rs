@@ -42,17 +42,22 @@ impl Mapping {
             fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
             Ok::<_, rustix::io::Errno>(file)
         };
-        let file = create().or_fail(ErrorKind::System, format_args!("cannot create {len} bytes of shared memory"))?;
+        let file = create().or_fail(
+            ErrorKind::System,
+            format_args!("cannot create {len} bytes of shared memory"),
+        )?;
         Ok((Self::open_shared(&file)?, file))
     }
 
     /// Maps another process's memory file. One that could shrink, or that lies on hugetlbfs where a
     /// fault can fail, would let its owner crash this process with SIGBUS.
     pub fn open_shared(file: impl AsFd) -> Result<Self> {
-        let sealed = fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let sealed =
+            fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         let ordinary = fs::fstatfs(&file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
         ensure!(sealed && ordinary, InvalidArgument, "shared memory must be a sealed memory file");
-        let len = fs::fstat(&file).or_fail(ErrorKind::System, "cannot size shared memory")?.st_size as usize;
+        let len = fs::fstat(&file).or_fail(ErrorKind::System, "cannot size shared memory")?.st_size
+            as usize;
         let mapping = Self::reserve(len, ProtFlags::empty())?;
         let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: this replaces part of a range that `mapping` has just reserved and nothing uses.

@@ -57,7 +57,11 @@ impl Window {
     /// The part at `offset`, cut to fit.
     pub fn part(&self, offset: usize, len: usize) -> Window {
         let offset = offset.min(self.len);
-        Self { mapping: self.mapping.clone(), offset: self.offset + offset, len: len.min(self.len - offset) }
+        Self {
+            mapping: self.mapping.clone(),
+            offset: self.offset + offset,
+            len: len.min(self.len - offset),
+        }
     }
 
     /// Copies in as much of `bytes` as fits.
@@ -69,7 +73,9 @@ impl Window {
     /// Copies out as much as fits in `bytes`.
     pub fn read(&self, bytes: &mut [u8]) {
         // SAFETY: as in `write`; any value is a valid byte.
-        unsafe { self.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len().min(self.len)) }
+        unsafe {
+            self.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len().min(self.len))
+        }
     }
 
     pub fn append_to(&self, bytes: &mut Vec<u8>) {

@@ -12,7 +12,10 @@ pub struct Part<'a>(iovec, PhantomData<&'a [u8]>);
 
 impl<'a> Part<'a> {
     pub fn of_slice(bytes: &'a [u8]) -> Self {
-        Self(iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() }, PhantomData)
+        Self(
+            iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() },
+            PhantomData,
+        )
     }
 
     pub fn of_window(window: &'a Window, skip: usize) -> Self {
@@ -42,8 +45,16 @@ impl Window {
     }
 
     /// Reads from a socket into this window from `skip` on, and then into `overflow`.
-    pub fn receive(&self, skip: usize, socket: BorrowedFd<'_>, overflow: &mut [u8]) -> io::Result<usize> {
-        let parts = [self.rest(skip), iovec { iov_base: overflow.as_mut_ptr().cast(), iov_len: overflow.len() }];
+    pub fn receive(
+        &self,
+        skip: usize,
+        socket: BorrowedFd<'_>,
+        overflow: &mut [u8],
+    ) -> io::Result<usize> {
+        let parts = [
+            self.rest(skip),
+            iovec { iov_base: overflow.as_mut_ptr().cast(), iov_len: overflow.len() },
+        ];
         // SAFETY: both ranges are live and writable.
         checked(unsafe { libc::readv(socket.as_raw_fd(), parts.as_ptr(), 2) })
     }
@@ -64,7 +75,9 @@ impl ProcessMemory {
         in_full(address, into, |local, remote| unsafe {
             match self {
                 Self::Attached(pid) => libc::process_vm_readv(*pid, &local, 1, &remote, 1, 0),
-                Self::File(file) => libc::preadv(file.as_raw_fd(), &local, 1, remote.iov_base as i64),
+                Self::File(file) => {
+                    libc::preadv(file.as_raw_fd(), &local, 1, remote.iov_base as i64)
+                }
             }
         })
     }
@@ -74,7 +87,9 @@ impl ProcessMemory {
         in_full(address, from, |local, remote| unsafe {
             match self {
                 Self::Attached(pid) => libc::process_vm_writev(*pid, &local, 1, &remote, 1, 0),
-                Self::File(file) => libc::pwritev(file.as_raw_fd(), &local, 1, remote.iov_base as i64),
+                Self::File(file) => {
+                    libc::pwritev(file.as_raw_fd(), &local, 1, remote.iov_base as i64)
+                }
             }
         })
     }

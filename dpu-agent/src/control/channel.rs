@@ -25,7 +25,8 @@ impl Channel {
 
     pub async fn receive_with_files<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
         let mut inbox = Inbox::new(MAX_REQUEST_BYTES);
-        let message = self.0.async_io(Interest::READABLE, |socket| inbox.read(socket.as_fd())).await;
+        let message =
+            self.0.async_io(Interest::READABLE, |socket| inbox.read(socket.as_fd())).await;
         message.or_fail(ErrorKind::NodeLost, "cannot read a control message")
     }
 
@@ -38,7 +39,12 @@ impl Channel {
         let bytes = control::encode(message).or_fail(ErrorKind::Protocol, failed)?;
         let mut rest = &bytes[..];
         while !rest.is_empty() {
-            let sent = self.0.async_io(Interest::WRITABLE, |socket| control::send_some(socket.as_fd(), rest, files)).await;
+            let sent = self
+                .0
+                .async_io(Interest::WRITABLE, |socket| {
+                    control::send_some(socket.as_fd(), rest, files)
+                })
+                .await;
             (rest, files) = (&rest[sent.or_fail(ErrorKind::NodeLost, failed)?..], &[]);
         }
         Ok(())

@@ -31,7 +31,11 @@ impl Tenants {
     fn admit(&self, user: u32, most: usize) -> Result<Arc<()>> {
         let mut users = lock(&self.0);
         let seats = users.entry(user).or_default();
-        ensure!(Arc::strong_count(seats) <= most, LimitReached, "user {user} has {most} sessions (limits.sessions_per_user)");
+        ensure!(
+            Arc::strong_count(seats) <= most,
+            LimitReached,
+            "user {user} has {most} sessions (limits.sessions_per_user)"
+        );
         Ok(seats.clone())
     }
 }
@@ -51,7 +55,9 @@ pub async fn serve(agent: Arc<Agent>, channel: Channel, caller: Caller) {
         Ok(Err(error)) if error.kind() != ErrorKind::NodeLost => {
             tracing::warn!(error = ?error.to_string(), "host refused");
             agent.metrics.count_error(error.kind());
-            let _ = tokio::time::timeout(HANDSHAKE_WITHIN, channel.send(&Reply::Refused(error), &[])).await;
+            let _ =
+                tokio::time::timeout(HANDSHAKE_WITHIN, channel.send(&Reply::Refused(error), &[]))
+                    .await;
         }
         _ => {}
     }
@@ -64,7 +70,8 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
     let (settings, nonce) = (&agent.settings.host, Key::random()?);
     if let Caller::Local(user) = caller {
         // An abstract socket has no permissions of its own.
-        let is_allowed = !settings.listen.starts_with('@') || [0, rustix::process::geteuid().as_raw()].contains(&user.uid());
+        let is_allowed = !settings.listen.starts_with('@')
+            || [0, rustix::process::geteuid().as_raw()].contains(&user.uid());
         ensure!(is_allowed, Denied, "this agent belongs to another user's job");
     }
     let welcome = Welcome {
@@ -92,7 +99,10 @@ async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option
             return open_local(agent, channel, user, (probe_address, probe)).await.map(Some);
         }
         (Request::Keep, Caller::Local(user)) => {
-            agent.keepers.add(user.pid().unwrap_or(0)).or_fail(ErrorKind::System, "cannot watch the process")?;
+            agent
+                .keepers
+                .add(user.pid().unwrap_or(0))
+                .or_fail(ErrorKind::System, "cannot watch the process")?;
             Reply::Done
         }
         (Request::Status, _) => {
@@ -105,19 +115,34 @@ async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option
     channel.send(&reply, &[]).await.map(|()| None)
 }
 
-async fn open_local(agent: &Agent, channel: &Channel, user: UCred, probe: (u64, Key)) -> Result<Opened> {
+async fn open_local(
+    agent: &Agent,
+    channel: &Channel,
+    user: UCred,
+    probe: (u64, Key),
+) -> Result<Opened> {
     let (settings, pid) = (&agent.settings.host, user.pid().unwrap_or(0));
     let seat = agent.tenants.admit(user.uid(), agent.settings.limits.sessions_per_user)?;
     let (mut link, files) = LocalLink::new(Geometry::new(settings.ring_entries))?;
     // Attaching goes by process id, which survives an exec. A privileged agent must not follow
     // another user's process into a set-user-id program; an open memory file cannot.
-    let may_attach = settings.cross_memory_attach && user.uid() == rustix::process::geteuid().as_raw();
-    let attached = Some(ProcessMemory::Attached(pid)).filter(|memory| may_attach && reads_back(memory, probe));
-    channel.send(&Reply::OpenedLocal { can_attach: attached.is_some() }, &files.each_ref().map(AsFd::as_fd)).await?;
+    let may_attach =
+        settings.cross_memory_attach && user.uid() == rustix::process::geteuid().as_raw();
+    let attached =
+        Some(ProcessMemory::Attached(pid)).filter(|memory| may_attach && reads_back(memory, probe));
+    channel
+        .send(
+            &Reply::OpenedLocal { can_attach: attached.is_some() },
+            &files.each_ref().map(AsFd::as_fd),
+        )
+        .await?;
     drop(files);
 
-    let (Request::LendMemory, lent) = channel.receive_with_files().await? else { return Err(error!(Protocol, "expected the host's memory")) };
-    link.process = attached.or(lent.into_iter().find(is_memory_file).map(ProcessMemory::File)).map(Arc::new);
+    let (Request::LendMemory, lent) = channel.receive_with_files().await? else {
+        return Err(error!(Protocol, "expected the host's memory"));
+    };
+    link.process =
+        attached.or(lent.into_iter().find(is_memory_file).map(ProcessMemory::File)).map(Arc::new);
     let link: Box<dyn HostLink> = match settings.emulate_dpu_seed {
         Some(seed) => Box::new(LateLink::new(link, seed)),
         None => Box::new(link),
@@ -126,7 +151,11 @@ async fn open_local(agent: &Agent, channel: &Channel, user: UCred, probe: (u64, 
     Ok(Opened { id, ended, process: Process::watch(pid).ok(), _seat: Some(seat) })
 }
 
-async fn hand_over(agent: &Agent, link: Box<dyn HostLink>, host: Host) -> Result<(SessionId, oneshot::Receiver<()>)> {
+async fn hand_over(
+    agent: &Agent,
+    link: Box<dyn HostLink>,
+    host: Host,
+) -> Result<(SessionId, oneshot::Receiver<()>)> {
     let (ended, has_ended) = oneshot::channel();
     Ok((agent.engine.ask(|opened| Command::Open { link, host, opened, ended }).await??, has_ended))
 }
@@ -143,11 +172,18 @@ fn reads_back(memory: &ProcessMemory, (address, probe): (u64, Key)) -> bool {
 
 /// Any other file could block the engine, or be written with the agent's rights.
 fn is_memory_file(file: &OwnedFd) -> bool {
-    let is_in_proc = rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == rustix::fs::PROC_SUPER_MAGIC);
-    is_in_proc && std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).is_ok_and(|path| path.ends_with("mem"))
+    let is_in_proc =
+        rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == rustix::fs::PROC_SUPER_MAGIC);
+    is_in_proc
+        && std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))
+            .is_ok_and(|path| path.ends_with("mem"))
 }
 
-async fn attend(agent: &Agent, channel: &Channel, Opened { id, mut ended, process, _seat }: Opened) {
+async fn attend(
+    agent: &Agent,
+    channel: &Channel,
+    Opened { id, mut ended, process, _seat }: Opened,
+) {
     let mut shared = HashMap::new();
     let death = async {
         match &process {
@@ -169,7 +205,12 @@ async fn attend(agent: &Agent, channel: &Channel, Opened { id, mut ended, proces
     agent.metrics.registered_bytes.sub(shared.values().sum::<usize>() as i64);
 }
 
-async fn answer_requests(agent: &Agent, channel: &Channel, session: SessionId, shared: &mut HashMap<u32, usize>) -> Result<()> {
+async fn answer_requests(
+    agent: &Agent,
+    channel: &Channel,
+    session: SessionId,
+    shared: &mut HashMap<u32, usize>,
+) -> Result<()> {
     channel.send(&Reply::Done, &[]).await?;
     loop {
         let (key, window) = match channel.receive_with_files().await? {
@@ -195,9 +236,22 @@ async fn answer_requests(agent: &Agent, channel: &Channel, session: SessionId, s
 }
 
 fn map(agent: &Agent, file: Option<&OwnedFd>, shared: &HashMap<u32, usize>) -> Result<Window> {
-    ensure!(shared.len() < MAX_SHARED_FILES, LimitReached, "a session may hold {MAX_SHARED_FILES} large buffers at once");
-    let mapping = Mapping::open_shared(file.ok_or_else(|| error!(LimitReached, "the agent has run out of file descriptors"))?)?;
-    let (total, most) = (shared.values().sum::<usize>() + mapping.len(), agent.settings.limits.registered_per_session);
-    ensure!(total <= most, LimitReached, "{total} registered bytes are over the limit of {most} (limits.registered_per_session)");
+    ensure!(
+        shared.len() < MAX_SHARED_FILES,
+        LimitReached,
+        "a session may hold {MAX_SHARED_FILES} large buffers at once"
+    );
+    let mapping = Mapping::open_shared(
+        file.ok_or_else(|| error!(LimitReached, "the agent has run out of file descriptors"))?,
+    )?;
+    let (total, most) = (
+        shared.values().sum::<usize>() + mapping.len(),
+        agent.settings.limits.registered_per_session,
+    );
+    ensure!(
+        total <= most,
+        LimitReached,
+        "{total} registered bytes are over the limit of {most} (limits.registered_per_session)"
+    );
     Ok(mapping.into())
 }

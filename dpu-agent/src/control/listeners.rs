@@ -46,7 +46,9 @@ pub enum HostListener {
 impl HostListener {
     pub async fn bind(settings: &settings::Host) -> Result<Self> {
         let address = match settings.listen.parse()? {
-            HostAddress::Remote(address) => return Ok(Self::Remote(TcpListener::bind(address).await?)),
+            HostAddress::Remote(address) => {
+                return Ok(Self::Remote(TcpListener::bind(address).await?));
+            }
             HostAddress::Local(address) => address,
         };
         let path = address.as_pathname().map(PathBuf::from);
@@ -60,7 +62,9 @@ impl HostListener {
         }
         let listener = std::os::unix::net::UnixListener::bind_addr(&address)?;
         listener.set_nonblocking(true)?;
-        path.iter().try_for_each(|path| fs::set_permissions(path, Permissions::from_mode(settings.socket_mode)))?;
+        path.iter().try_for_each(|path| {
+            fs::set_permissions(path, Permissions::from_mode(settings.socket_mode))
+        })?;
         Ok(Self::Local(UnixListener::from_std(listener)?, path))
     }
 
@@ -95,8 +99,11 @@ impl Drop for HostListener {
 }
 
 /// Gives each connection a task of its own, so that a slow one stalls nobody.
-pub async fn accept_each<F>(agent: Arc<Agent>, listener: impl Listener, serve: fn(Arc<Agent>, Channel, Caller) -> F)
-where
+pub async fn accept_each<F>(
+    agent: Arc<Agent>,
+    listener: impl Listener,
+    serve: fn(Arc<Agent>, Channel, Caller) -> F,
+) where
     F: Future<Output = ()> + Send + 'static,
 {
     loop {
@@ -113,10 +120,18 @@ where
 /// The address at which other agents reach this one. Port 0 stands for the port that was bound.
 pub fn advertised(settings: &settings::Fabric, mut bound: SocketAddr) -> Result<Peer> {
     if let Some(address) = &settings.advertise {
-        return Ok(address.strip_suffix(":0").map_or(address.clone(), |host| format!("{host}:{}", bound.port())).into());
+        return Ok(address
+            .strip_suffix(":0")
+            .map_or(address.clone(), |host| format!("{host}:{}", bound.port()))
+            .into());
     }
     if bound.ip().is_unspecified() {
-        let is_usable = |i: &if_addrs::Interface| i.is_oper_up() && !i.is_loopback() && !i.is_link_local() && i.ip().is_ipv4() == bound.is_ipv4();
+        let is_usable = |i: &if_addrs::Interface| {
+            i.is_oper_up()
+                && !i.is_loopback()
+                && !i.is_link_local()
+                && i.ip().is_ipv4() == bound.is_ipv4()
+        };
         let interface = if_addrs::get_if_addrs()?.into_iter().find(is_usable);
         bound.set_ip(interface.context("no network interface is up; set fabric.advertise")?.ip());
     }

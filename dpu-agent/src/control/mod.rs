@@ -36,9 +36,12 @@ struct Agent {
 
 /// Serves until a signal comes, or until the last `keeper` has ended if there is one.
 pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (settings, metrics) = (Arc::new(settings), Arc::new(Metrics::new()?));
-    let hosts = HostListener::bind(&settings.host).await.with_context(|| format!("cannot listen for hosts at {}", settings.host.listen))?;
+    let hosts = HostListener::bind(&settings.host)
+        .await
+        .with_context(|| format!("cannot listen for hosts at {}", settings.host.listen))?;
     let peers = bind(&settings.fabric.listen, "fabric.listen").await?;
     let address = listeners::advertised(&settings.fabric, peers.local_addr()?)?;
 
@@ -56,11 +59,23 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     if http_address != "off" {
         let listener = bind(&settings.http.listen, "http.listen").await?;
         http_address = listener.local_addr()?.to_string();
-        let routes = http::routes(http::Subject { engine: engine.clone(), metrics: metrics.clone(), is_draining });
+        let routes = http::routes(http::Subject {
+            engine: engine.clone(),
+            metrics: metrics.clone(),
+            is_draining,
+        });
         tokio::spawn(axum::serve(listener, routes).into_future());
     }
     let keepers = Keepers::new(keeper)?;
-    let agent = Arc::new(Agent { settings, engine, metrics, directory, address, keepers, tenants: Default::default() });
+    let agent = Arc::new(Agent {
+        settings,
+        engine,
+        metrics,
+        directory,
+        address,
+        keepers,
+        tenants: Default::default(),
+    });
     tokio::spawn(accept_each(agent.clone(), peers, peers::answer));
     let dialler = agent.clone();
     tokio::spawn(async move {

@@ -61,22 +61,38 @@ async fn keep_calling(agent: &Agent, dial: &Dial) -> Result<()> {
     while !agent.directory.is_established(&dial.peer) {
         let mut attempt = Attempt::Crossed;
         if let Some(claim) = agent.directory.claim_to_call(&dial.peer) {
-            let silent = error!(NodeLost, "it does not answer; check its fabric.listen and fabric.advertise");
-            attempt = timeout(settings.fabric.timeout, call(agent, dial)).await.unwrap_or(Ok(Attempt::Unreachable(silent)))?;
+            let silent = error!(
+                NodeLost,
+                "it does not answer; check its fabric.listen and fabric.advertise"
+            );
+            attempt = timeout(settings.fabric.timeout, call(agent, dial))
+                .await
+                .unwrap_or(Ok(Attempt::Unreachable(silent)))?;
             if let Attempt::Connected(link) = attempt {
                 hand_over(agent, claim, link);
                 continue;
             }
         }
         let (cause, patience) = match attempt {
-            Attempt::Unreachable(cause) => (cause, if dial.patient { settings.limits.join_timeout } else { Duration::ZERO }),
-            Attempt::NotYet => (error!(Denied, "no rank there has joined a team with this id"), settings.limits.join_timeout),
-            _ => (error!(NodeLost, "it still holds another connection from this address"), 2 * settings.fabric.timeout),
+            Attempt::Unreachable(cause) => {
+                (cause, if dial.patient { settings.limits.join_timeout } else { Duration::ZERO })
+            }
+            Attempt::NotYet => (
+                error!(Denied, "no rank there has joined a team with this id"),
+                settings.limits.join_timeout,
+            ),
+            _ => (
+                error!(NodeLost, "it still holds another connection from this address"),
+                2 * settings.fabric.timeout,
+            ),
         };
         if started.elapsed() >= patience {
             return Err(cause);
         }
-        tokio::time::sleep((started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(250))).await;
+        tokio::time::sleep(
+            (started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(250)),
+        )
+        .await;
     }
     Ok(())
 }
@@ -92,19 +108,26 @@ async fn call(agent: &Agent, dial: &Dial) -> Result<Attempt> {
         Err(error) => return Ok(Attempt::Unreachable(error!(NodeLost, "{error}"))),
     };
     let (settings, nonce) = (&agent.settings.fabric, Key::random()?);
-    let secret = settings.secret.as_ref().map_or(&dial.credential.0[..], |secret| secret.0.as_bytes());
+    let secret =
+        settings.secret.as_ref().map_or(&dial.credential.0[..], |secret| secret.0.as_bytes());
     let fingerprint = settings.secret.is_none().then(|| Directory::fingerprint(&dial.credential));
     let (from, to, transport) = (agent.address.clone(), dial.peer.clone(), settings.transport);
-    channel.send(&Hello { versions: VERSIONS, nonce, from, to, transport, fingerprint }, &[]).await?;
+    channel
+        .send(&Hello { versions: VERSIONS, nonce, from, to, transport, fingerprint }, &[])
+        .await?;
 
     let mut challenge = None;
     loop {
         match (channel.receive().await?, &challenge) {
             (Answer::Challenge(theirs), None) => {
-                let proof = challenge.insert(Challenge { secret, nonces: [nonce, theirs] }).prove(Role::Caller);
+                let proof = challenge
+                    .insert(Challenge { secret, nonces: [nonce, theirs] })
+                    .prove(Role::Caller);
                 channel.send(&proof, &[]).await?;
             }
-            (Answer::Accepted(proof), Some(challenge)) if challenge.accepts(Role::Callee, &proof) => {
+            (Answer::Accepted(proof), Some(challenge))
+                if challenge.accepts(Role::Callee, &proof) =>
+            {
                 return link(agent, channel).await.map(Attempt::Connected);
             }
             (Answer::NotYet, _) => return Ok(Attempt::NotYet),
@@ -149,12 +172,26 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<Claim, Answer>
     };
     let challenge = Challenge { secret: &secret, nonces: [hello.nonce, Key::random()?] };
     channel.send(&Answer::Challenge(challenge.nonces[1]), &[]).await?;
-    ensure!(challenge.accepts(Role::Caller, &channel.receive().await?), Denied, "the two agents' fabric.secret differ");
-    ensure!(hello.transport == settings.transport, InvalidArgument, "the two agents' fabric.transport differ");
+    ensure!(
+        challenge.accepts(Role::Caller, &channel.receive().await?),
+        Denied,
+        "the two agents' fabric.secret differ"
+    );
+    ensure!(
+        hello.transport == settings.transport,
+        InvalidArgument,
+        "the two agents' fabric.transport differ"
+    );
     let own = &agent.address;
-    ensure!(hello.to == *own, InvalidArgument, "it must be named as it advertises itself, {own} (fabric.advertise)");
+    ensure!(
+        hello.to == *own,
+        InvalidArgument,
+        "it must be named as it advertises itself, {own} (fabric.advertise)"
+    );
     ensure!(hello.from != *own, InvalidArgument, "both agents advertise {own} (fabric.advertise)");
-    let Some(claim) = agent.directory.claim_to_answer(&hello.from, own) else { return Ok(Err(Answer::Crossed)) };
+    let Some(claim) = agent.directory.claim_to_answer(&hello.from, own) else {
+        return Ok(Err(Answer::Crossed));
+    };
     channel.send(&Answer::Accepted(challenge.prove(Role::Callee)), &[]).await.map(|()| Ok(claim))
 }
 

@@ -35,7 +35,9 @@ impl Cursor {
         self.next += 1;
         if self.next == self.routines.len() {
             (self.chunk, self.next) = (self.chunk + 1, 0);
-            self.routines.retain(|routine| program.routines[*routine as usize].count > self.chunk * program.choice.chunk);
+            self.routines.retain(|routine| {
+                program.routines[*routine as usize].count > self.chunk * program.choice.chunk
+            });
         }
     }
 }
@@ -75,7 +77,11 @@ impl Execution {
         Self {
             key,
             id,
-            cursor: Cursor { chunk: 0, routines: (0..program.routines.len() as u32).collect(), next: 0 },
+            cursor: Cursor {
+                chunk: 0,
+                routines: (0..program.routines.len() as u32).collect(),
+                next: 0,
+            },
             binding: Arc::new(binding),
             tasks: VecDeque::new(),
             retired: 0,
@@ -111,7 +117,9 @@ impl Execution {
     }
 
     fn drive(&mut self, number: u64, group: &Group, io: &mut Io) -> Result<()> {
-        let Some(index) = number.checked_sub(self.retired).map(|index| index as usize) else { return Ok(()) };
+        let Some(index) = number.checked_sub(self.retired).map(|index| index as usize) else {
+            return Ok(());
+        };
         let Some(task) = self.tasks.get_mut(index) else { return Ok(()) };
         let mut context = Context {
             binding: &self.binding,
@@ -138,7 +146,9 @@ impl Execution {
     fn admit(&mut self, group: &Group, precedence: Precedence, io: &mut Io) -> Result<()> {
         let mut credited: SmallVec<[NodeId; 8]> = SmallVec::new();
         while let Some((routine, chunk)) = self.cursor.peek() {
-            let is_full = self.window_bytes >= WINDOW_BYTES || self.tasks.len() >= MAX_TASKS || self.local_tasks >= io.workers.depth();
+            let is_full = self.window_bytes >= WINDOW_BYTES
+                || self.tasks.len() >= MAX_TASKS
+                || self.local_tasks >= io.workers.depth();
             let need = match precedence {
                 _ if self.is_eager() => Need::Eager,
                 _ if is_full => break,
@@ -147,7 +157,11 @@ impl Execution {
                 Precedence::Following => Need::Speculative,
                 Precedence::Waiting => break,
             };
-            let Some(task) = Task::new(&self.binding, routine, chunk, |bytes| io.staging.lease(bytes, need))? else { break };
+            let Some(task) =
+                Task::new(&self.binding, routine, chunk, |bytes| io.staging.lease(bytes, need))?
+            else {
+                break;
+            };
             if !self.is_eager() {
                 credited.extend(task.senders(&self.binding));
             }
@@ -159,7 +173,8 @@ impl Execution {
         }
         credited.sort_unstable();
         credited.dedup();
-        for (node, last) in credited.into_iter().filter_map(|node| Some((node, self.tasks.back()?))) {
+        for (node, last) in credited.into_iter().filter_map(|node| Some((node, self.tasks.back()?)))
+        {
             let mut header = group.header(FrameKind::Credit, self.id);
             header.position = last.position;
             let peer = group.reach(&mut io.fabric, node);
@@ -179,9 +194,17 @@ impl Execution {
     /// Where a chunk that has arrived belongs, if it is expected. Its ticket must be redeemed.
     pub fn landing(&mut self, from: NodeId, header: &Header) -> Option<Landing> {
         let index = self.tasks.binary_search_by_key(&header.position, |task| task.position).ok()?;
-        let (window, instruction) = self.tasks[index].landing(&self.binding, from, header.len as usize)?;
+        let (window, instruction) =
+            self.tasks[index].landing(&self.binding, from, header.len as usize)?;
         self.outstanding += 1;
-        Some((window, Ticket::Instruction { operation: self.key, task: self.retired + index as u64, instruction }))
+        Some((
+            window,
+            Ticket::Instruction {
+                operation: self.key,
+                task: self.retired + index as u64,
+                instruction,
+            },
+        ))
     }
 
     /// Takes a ticket back. `instruction` is the first of those that it stood for.
@@ -196,6 +219,9 @@ impl Execution {
 
     /// Gives back the staging of an operation that has failed and has no ticket outstanding.
     pub fn abandon(&mut self, io: &mut Io) {
-        self.tasks.drain(..).filter_map(|task| task.lease).for_each(|lease| io.staging.release(lease));
+        self.tasks
+            .drain(..)
+            .filter_map(|task| task.lease)
+            .for_each(|lease| io.staging.release(lease));
     }
 }

@@ -20,7 +20,9 @@ pub fn node_lost(peer: &Peer, ranks: Vec<Rank>, cause: &Error) -> Error {
 
 impl Engine {
     pub(super) fn fail_team(&mut self, key: Key, fault: Error) {
-        let Some(team) = self.teams.get_mut(&key).filter(|team| team.fault.is_none()) else { return };
+        let Some(team) = self.teams.get_mut(&key).filter(|team| team.fault.is_none()) else {
+            return;
+        };
         tracing::warn!(team = ?team.name, error = ?fault.to_string(), "team failed");
         self.metrics.count_error(fault.kind());
         team.fault = Some(fault.clone());
@@ -29,9 +31,14 @@ impl Engine {
         match &mut team.phase {
             Phase::Forming(forming) => {
                 self.io.fabric.notify(&forming.meeting, key, &Notice::Abandon(fault.clone()));
-                (waiters, posts) = (std::mem::take(&mut forming.waiters), std::mem::take(&mut forming.posts));
+                (waiters, posts) =
+                    (std::mem::take(&mut forming.waiters), std::mem::take(&mut forming.posts));
             }
-            Phase::Formed(group) => group.notify(&mut self.io.fabric, group.neighbours(), &Notice::Failed(fault.clone())),
+            Phase::Formed(group) => group.notify(
+                &mut self.io.fabric,
+                group.neighbours(),
+                &Notice::Failed(fault.clone()),
+            ),
             Phase::Refused => {}
         }
         for operation in team.operations.values() {
@@ -39,8 +46,14 @@ impl Engine {
         }
         for session in team.members.values().filter_map(|member| member.session()) {
             let triggered = &mut self.io.sessions[session.0].triggered;
-            let is_idle = |post: &super::Post| post.trigger.as_ref().is_none_or(|trigger| !trigger.is_polling);
-            posts.extend(triggered.extract_if(.., |_, post| post.team == key && is_idle(post)).map(|(_, post)| post));
+            let is_idle = |post: &super::Post| {
+                post.trigger.as_ref().is_none_or(|trigger| !trigger.is_polling)
+            };
+            posts.extend(
+                triggered
+                    .extract_if(.., |_, post| post.team == key && is_idle(post))
+                    .map(|(_, post)| post),
+            );
         }
         self.released.extend(posts.into_iter().map(|post| (post, Ok(()))));
         waiters.into_iter().for_each(|debt| self.complete(debt, Err(&fault)));
@@ -50,14 +63,23 @@ impl Engine {
     /// A team cannot form if one of the ranks that it is drawn from may never come.
     fn fail_forming_children(&mut self, parent: Key, fault: &Error) {
         let is_child = |phase: &Phase| matches!(phase, Phase::Forming(forming) if forming.parent == Some(parent));
-        let children: Vec<Key> = self.teams.iter().filter(|(_, team)| is_child(&team.phase)).map(|(key, _)| *key).collect();
+        let children: Vec<Key> = self
+            .teams
+            .iter()
+            .filter(|(_, team)| is_child(&team.phase))
+            .map(|(key, _)| *key)
+            .collect();
         children.into_iter().for_each(|child| self.fail_team(child, fault.clone()));
     }
 
     /// Fails the team now if an operation in flight can no longer finish.
     pub(super) fn fail_if_hopeless(&mut self, key: Key) {
         let Some(team) = self.teams.get(&key).filter(|team| team.fault.is_none()) else { return };
-        if let Some(cause) = team.operations.values().find_map(|operation| self.operations[operation.0].obstacle(team)) {
+        if let Some(cause) = team
+            .operations
+            .values()
+            .find_map(|operation| self.operations[operation.0].obstacle(team))
+        {
             self.fail_team(key, cause.clone());
         }
     }
@@ -77,7 +99,11 @@ impl Engine {
             return;
         }
         if let Some(group) = team.group() {
-            group.notify(&mut self.io.fabric, group.neighbours(), &Notice::Doomed { sequence, cause: cause.clone() });
+            group.notify(
+                &mut self.io.fabric,
+                group.neighbours(),
+                &Notice::Doomed { sequence, cause: cause.clone() },
+            );
         }
         team.doom = Some((sequence, cause));
         self.fail_if_hopeless(key);
@@ -108,10 +134,17 @@ impl Engine {
             match &team.phase {
                 Phase::Forming(forming) if forming.meeting == *peer => {
                     let kind = cause.kind();
-                    self.form(key, Err(kind.because(format!("cannot reach the agent at {peer}, where the team meets: {cause}"))));
+                    self.form(
+                        key,
+                        Err(kind.because(format!(
+                            "cannot reach the agent at {peer}, where the team meets: {cause}"
+                        ))),
+                    );
                 }
                 Phase::Formed(group) => {
-                    if let Some(node) = group.node_at(peer).filter(|node| !team.silent.contains_key(node)) {
+                    if let Some(node) =
+                        group.node_at(peer).filter(|node| !team.silent.contains_key(node))
+                    {
                         let fault = node_lost(peer, group.ranks_on(node).collect(), cause);
                         team.silent.insert(node, fault.clone());
                         self.fail_team(key, fault);
@@ -147,15 +180,25 @@ impl Engine {
     }
 
     fn close_session(&mut self, id: SessionId, how: &str) {
-        let Some(session) = self.io.sessions.get_mut(id.0).filter(|session| session.state == SessionState::Open) else { return };
+        let Some(session) =
+            self.io.sessions.get_mut(id.0).filter(|session| session.state == SessionState::Open)
+        else {
+            return;
+        };
         session.state = SessionState::Closed;
         session.teams.clear();
         self.poller.forget(session.link.bell());
         let host = session.host.clone();
-        let members = self.teams.iter().flat_map(|(key, team)| team.members.iter().map(move |member| (*key, member)));
+        let members = self
+            .teams
+            .iter()
+            .flat_map(|(key, team)| team.members.iter().map(move |member| (*key, member)));
         let own = members.filter(|(_, (_, member))| member.session() == Some(id));
-        for Membership { team, rank } in own.map(|(team, (rank, _))| Membership { team, rank: *rank }).collect::<Vec<_>>() {
-            let cause = error!(RankLost, "{rank} ({host} at {}) {how}", self.io.fabric.address).blaming(rank.0);
+        for Membership { team, rank } in
+            own.map(|(team, (rank, _))| Membership { team, rank: *rank }).collect::<Vec<_>>()
+        {
+            let cause = error!(RankLost, "{rank} ({host} at {}) {how}", self.io.fabric.address)
+                .blaming(rank.0);
             let is_forming = self.teams.get(&team).is_some_and(|team| team.group().is_none());
             match self.member(team, rank).map(|member| (member.pending, member.posted)) {
                 Some((0, posted)) if !is_forming => self.doom(team, posted, cause.clone()),
@@ -167,7 +210,9 @@ impl Engine {
     }
 
     pub(super) fn reap_session(&mut self, id: SessionId) {
-        let is_drained = |session: &&mut super::Session| session.state == SessionState::Closed && session.pending == 0;
+        let is_drained = |session: &&mut super::Session| {
+            session.state == SessionState::Closed && session.pending == 0
+        };
         if let Some(session) = self.io.sessions.get_mut(id.0).filter(is_drained) {
             session.ended = None;
             if !session.is_held {

@@ -23,27 +23,58 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn of_team(team: Key, credential: Arc<Key>, roster: Roster, own_address: &Peer) -> Result<Self> {
-        let agents: Option<Vec<_>> = roster.agent_of.iter().map(|index| roster.agents.get(*index as usize).cloned()).collect();
+    pub fn of_team(
+        team: Key,
+        credential: Arc<Key>,
+        roster: Roster,
+        own_address: &Peer,
+    ) -> Result<Self> {
+        let agents: Option<Vec<_>> = roster
+            .agent_of
+            .iter()
+            .map(|index| roster.agents.get(*index as usize).cloned())
+            .collect();
         let agents = agents.ok_or_else(|| error!(Protocol, "the team's roster is damaged"))?;
         roster.agents.iter().try_for_each(|agent| dpucoll_common::team::check_address(agent))?;
         let chunk_bytes = roster.tuning.chunk_bytes;
-        ensure!(Tuning::CHUNK_BYTES.contains(&chunk_bytes), Protocol, "an agent asks for chunks of {chunk_bytes} bytes");
+        ensure!(
+            Tuning::CHUNK_BYTES.contains(&chunk_bytes),
+            Protocol,
+            "an agent asks for chunks of {chunk_bytes} bytes"
+        );
         Self::new((team, credential), roster.tuning, agents, own_address, None)
     }
 
     /// The group for operations on a send's lane.
     pub fn of_pair(&self, lane: Lane) -> Result<Self> {
         let ends = [lane.sender, lane.receiver];
-        ensure!(ends.iter().all(|end| end.0 < self.topology.size()), Protocol, "a send names a rank outside its team");
+        ensure!(
+            ends.iter().all(|end| end.0 < self.topology.size()),
+            Protocol,
+            "a send names a rank outside its team"
+        );
         let agents = ends.map(|rank| self.peer(self.topology.node_of(rank)).clone());
-        Self::new((self.team, self.credential.clone()), self.tuning.clone(), agents.into(), self.peer(self.node), Some(ends))
+        Self::new(
+            (self.team, self.credential.clone()),
+            self.tuning.clone(),
+            agents.into(),
+            self.peer(self.node),
+            Some(ends),
+        )
     }
 
-    fn new((team, credential): (Key, Arc<Key>), tuning: Tuning, agents: Vec<Peer>, own: &Peer, ends: Option<[Rank; 2]>) -> Result<Self> {
+    fn new(
+        (team, credential): (Key, Arc<Key>),
+        tuning: Tuning,
+        agents: Vec<Peer>,
+        own: &Peer,
+        ends: Option<[Rank; 2]>,
+    ) -> Result<Self> {
         let (topology, peers) = Topology::group(agents);
         let nodes: HashMap<_, _> = peers.iter().cloned().zip(topology.nodes()).collect();
-        let node = *nodes.get(own).ok_or_else(|| error!(Protocol, "the agent at {own} has no part in this"))?;
+        let node = *nodes
+            .get(own)
+            .ok_or_else(|| error!(Protocol, "the agent at {own} has no part in this"))?;
         Ok(Self { topology, node, tuning, team, credential, peers, nodes, ends })
     }
 
@@ -86,7 +117,12 @@ impl Group {
         self.peer(node)
     }
 
-    pub fn notify(&self, fabric: &mut Fabric, nodes: impl Iterator<Item = NodeId>, notice: &Notice) {
+    pub fn notify(
+        &self,
+        fabric: &mut Fabric,
+        nodes: impl Iterator<Item = NodeId>,
+        notice: &Notice,
+    ) {
         for node in nodes {
             let peer = self.reach(fabric, node);
             fabric.notify(peer, self.team, notice);

@@ -21,10 +21,19 @@ const REQUESTS_PER_TURN: u32 = 32;
 const TRIGGER_POLL: Duration = Duration::from_micros(20);
 
 impl Engine {
-    pub(super) fn open_session(&mut self, link: Box<dyn HostLink>, host: Host, ended: oneshot::Sender<()>) -> Result<SessionId> {
+    pub(super) fn open_session(
+        &mut self,
+        link: Box<dyn HostLink>,
+        host: Host,
+        ended: oneshot::Sender<()>,
+    ) -> Result<SessionId> {
         let most = self.settings.limits.sessions;
         ensure!(matches!(self.life, Life::Serving), AgentUnavailable, "the agent is shutting down");
-        ensure!(self.io.sessions.len() < most, LimitReached, "the agent has {most} sessions (limits.sessions)");
+        ensure!(
+            self.io.sessions.len() < most,
+            LimitReached,
+            "the agent has {most} sessions (limits.sessions)"
+        );
         self.poller.watch(link.bell(), Source::Session(self.io.sessions.vacant_key()))?;
         tracing::debug!(%host, "session opened");
         Ok(SessionId(self.io.sessions.insert(Session::new(link, host, ended)?)))
@@ -49,8 +58,15 @@ impl Engine {
 
     fn read_requests(&mut self, id: SessionId, most: u32) -> bool {
         for read in 0..most {
-            let is_ready = |session: &&mut Session| session.state == SessionState::Open && session.fetching.is_none();
-            let next = self.io.sessions.get_mut(id.0).filter(is_ready).and_then(|session| session.link.next_request().transpose());
+            let is_ready = |session: &&mut Session| {
+                session.state == SessionState::Open && session.fetching.is_none()
+            };
+            let next = self
+                .io
+                .sessions
+                .get_mut(id.0)
+                .filter(is_ready)
+                .and_then(|session| session.link.next_request().transpose());
             let Some(next) = next else { return read > 0 };
             if let Err(cause) = next.and_then(|descriptor| self.accept(id, descriptor)) {
                 self.expel(id, &cause);
@@ -78,9 +94,17 @@ impl Engine {
 
     fn fetch_side_area(&mut self, id: SessionId, descriptor: &Descriptor) -> Result<()> {
         let (session, len) = (&mut self.io.sessions[id.0], descriptor.side.len);
-        ensure!(len <= MAX_SIDE_BYTES, LimitReached, "a side area of {len} bytes is over the limit of {MAX_SIDE_BYTES}");
+        ensure!(
+            len <= MAX_SIDE_BYTES,
+            LimitReached,
+            "a side area of {len} bytes is over the limit of {MAX_SIDE_BYTES}"
+        );
         let region = session.region("list of arguments", &descriptor.side, len)?;
-        let lease = self.io.staging.lease(len as usize, Need::Eager)?.ok_or_else(|| error!(System, "out of staging memory"))?;
+        let lease = self
+            .io
+            .staging
+            .lease(len as usize, Need::Eager)?
+            .ok_or_else(|| error!(System, "out of staging memory"))?;
         let window = lease.window.part(0, len as usize);
         session.fetching = Some((*descriptor, lease));
         if let Some(outcome) = read(session, &region, window, Ticket::SideArea(id)) {
@@ -102,7 +126,9 @@ impl Engine {
         let session = &self.io.sessions[id.0];
         let membership = session.membership(descriptor.team);
         match (Verb::from_repr(descriptor.verb), membership) {
-            _ if session.state == SessionState::Closed => self.complete(debt, Err(&error!(RankLost, "the session has ended"))),
+            _ if session.state == SessionState::Closed => {
+                self.complete(debt, Err(&error!(RankLost, "the session has ended")))
+            }
             (Some(Verb::Join), _) => {
                 self.join(id, descriptor.team, side);
                 self.complete(debt, Ok(&[]));
@@ -113,38 +139,72 @@ impl Engine {
                 self.fail_team(team, error!(Aborted, "{rank} aborted the team").blaming(rank.0));
                 self.complete(debt, Ok(&[]));
             }
-            (Some(Verb::Operate), Ok(membership)) => match side.and_then(|side| self.check(debt, membership, descriptor, side)) {
-                Ok(post) => self.enter(post, descriptor),
-                Err(error) => {
-                    // The other ranks would wait for this operation for ever.
-                    let error = error.within(membership.rank).blaming(membership.rank.0);
-                    self.fail_team(membership.team, error.clone());
-                    self.complete(debt, Err(&error));
+            (Some(Verb::Operate), Ok(membership)) => {
+                match side.and_then(|side| self.check(debt, membership, descriptor, side)) {
+                    Ok(post) => self.enter(post, descriptor),
+                    Err(error) => {
+                        // The other ranks would wait for this operation for ever.
+                        let error = error.within(membership.rank).blaming(membership.rank.0);
+                        self.fail_team(membership.team, error.clone());
+                        self.complete(debt, Err(&error));
+                    }
                 }
-            },
-            _ => self.complete(debt, Err(&error!(Protocol, "this agent knows no request {}; upgrade it", descriptor.verb))),
+            }
+            _ => self.complete(
+                debt,
+                Err(&error!(
+                    Protocol,
+                    "this agent knows no request {}; upgrade it", descriptor.verb
+                )),
+            ),
         }
     }
 
-    fn check(&self, debt: Debt, Membership { team, rank }: Membership, descriptor: &Descriptor, side: &[u8]) -> Result<Post> {
+    fn check(
+        &self,
+        debt: Debt,
+        Membership { team, rank }: Membership,
+        descriptor: &Descriptor,
+        side: &[u8],
+    ) -> Result<Post> {
         let (session, size) = (&self.io.sessions[debt.session.0], self.teams[&team].size);
         let most = self.settings.limits.operations_per_session;
-        ensure!(session.pending <= most, LimitReached, "more than {most} operations are in flight (limits.operations_per_session)");
+        ensure!(
+            session.pending <= most,
+            LimitReached,
+            "more than {most} operations are in flight (limits.operations_per_session)"
+        );
         let call = descriptor.call(side, rank, size)?;
         let extent = call.check(rank, size)?;
-        ensure!(is_on_its_lane(&call, rank, descriptor.id.lane), Protocol, "{} was posted on the wrong lane", call.kind);
+        ensure!(
+            is_on_its_lane(&call, rank, descriptor.id.lane),
+            Protocol,
+            "{} was posted on the wrong lane",
+            call.kind
+        );
         let input = session.buffer(descriptor, false, extent.input)?;
         let output = session.buffer(descriptor, true, extent.output)?;
         let inline_output = match &output {
-            Region::Mapped(window) if descriptor.output.space()? == Space::Inline => Some(window.clone()),
+            Region::Mapped(window) if descriptor.output.space()? == Space::Inline => {
+                Some(window.clone())
+            }
             _ => None,
         };
         let trigger = match descriptor.trigger.space()? {
             Space::Absent => None,
             _ => {
-                ensure!(descriptor.trigger.address.is_multiple_of(8), InvalidArgument, "the trigger is not aligned to 8 bytes");
+                ensure!(
+                    descriptor.trigger.address.is_multiple_of(8),
+                    InvalidArgument,
+                    "the trigger is not aligned to 8 bytes"
+                );
                 let word = session.region("trigger", &descriptor.trigger, 8)?;
-                Some(Trigger { word, value: descriptor.trigger_value, is_polling: false, next_poll: self.now })
+                Some(Trigger {
+                    word,
+                    value: descriptor.trigger_value,
+                    is_polling: false,
+                    next_poll: self.now,
+                })
             }
         };
         Ok(Post {
@@ -155,7 +215,8 @@ impl Engine {
             seat: Seat { rank, session: debt.session, input, output },
             inline_output,
             trigger,
-            timeout: (descriptor.timeout_ms > 0).then(|| Duration::from_millis(descriptor.timeout_ms.into())),
+            timeout: (descriptor.timeout_ms > 0)
+                .then(|| Duration::from_millis(descriptor.timeout_ms.into())),
             arrived: self.now,
             bytes: extent.input.max(extent.output),
         })
@@ -170,7 +231,9 @@ impl Engine {
         let is_other = descriptor.after != descriptor.receipt.slot;
         let predecessor = match session.slots.get_mut(descriptor.after as usize) {
             _ if descriptor.flags & Descriptor::CHAINED == 0 => Ok(()),
-            Some(Slot::Pending(follower @ None)) if is_other => return *follower = Some(Box::new(post)),
+            Some(Slot::Pending(follower @ None)) if is_other => {
+                return *follower = Some(Box::new(post));
+            }
             Some(Slot::Finished(None)) => Ok(()),
             Some(Slot::Finished(Some(error))) => Err(Error::clone(error)),
             _ => Err(error!(Protocol, "{} chained an operation to no other", post.seat.rank)),
@@ -185,7 +248,11 @@ impl Engine {
         }
         let is_alive = self.teams.get(&post.team).is_some_and(|team| team.fault.is_none());
         match post.trigger.is_some() && is_alive {
-            true => drop(self.io.sessions[post.debt.session.0].triggered.insert(post.debt.receipt.slot, post)),
+            true => drop(
+                self.io.sessions[post.debt.session.0]
+                    .triggered
+                    .insert(post.debt.receipt.slot, post),
+            ),
             false => self.arrive(Post { arrived: self.now, ..post }),
         }
     }
@@ -195,17 +262,28 @@ impl Engine {
         let mut triggered = std::mem::take(&mut session.triggered);
         let before = self.finished.len();
         for (&slot, post) in &mut triggered {
-            let Some(trigger) = post.trigger.as_mut().filter(|trigger| !trigger.is_polling) else { continue };
-            let (ticket, copy) = (Ticket::Trigger { session: id, slot }, session.trigger_copy(slot));
+            let Some(trigger) = post.trigger.as_mut().filter(|trigger| !trigger.is_polling) else {
+                continue;
+            };
+            let (ticket, copy) =
+                (Ticket::Trigger { session: id, slot }, session.trigger_copy(slot));
             let outcome = match &trigger.word {
                 // Acquire: what the host wrote before the trigger is the operation's input.
-                Region::Mapped(word) => word.word().map(|word| copy.write(&word.load(Ordering::Acquire).to_le_bytes())).map(Ok),
+                Region::Mapped(word) => word
+                    .word()
+                    .map(|word| copy.write(&word.load(Ordering::Acquire).to_le_bytes()))
+                    .map(Ok),
                 _ if self.now < trigger.next_poll => continue,
                 word => read(session, word, copy.clone(), ticket),
             };
-            trigger.next_poll = self.now + TRIGGER_POLL.max((self.now - post.arrived) / 8).min(Duration::from_millis(1));
-            trigger.is_polling = outcome.as_ref().is_none_or(|outcome| outcome.is_err() || has_reached(&copy, trigger.value));
-            self.finished.extend(outcome.filter(|_| trigger.is_polling).map(|outcome| Finished { ticket, outcome }));
+            trigger.next_poll = self.now
+                + TRIGGER_POLL.max((self.now - post.arrived) / 8).min(Duration::from_millis(1));
+            trigger.is_polling = outcome
+                .as_ref()
+                .is_none_or(|outcome| outcome.is_err() || has_reached(&copy, trigger.value));
+            self.finished.extend(
+                outcome.filter(|_| trigger.is_polling).map(|outcome| Finished { ticket, outcome }),
+            );
         }
         session.triggered = triggered;
         self.finished.len() > before
@@ -217,7 +295,10 @@ impl Engine {
         post.trigger.take_if(|trigger| has_reached(&session.trigger_copy(slot), trigger.value));
         post.trigger.iter_mut().for_each(|trigger| trigger.is_polling = false);
         let rank = post.seat.rank;
-        self.release(post, outcome.map_err(|error| error.within(format_args!("{rank}'s trigger")).blaming(rank.0)));
+        self.release(
+            post,
+            outcome.map_err(|error| error.within(format_args!("{rank}'s trigger")).blaming(rank.0)),
+        );
     }
 
     /// Completes an operation that ran, or that never will.
@@ -229,13 +310,19 @@ impl Engine {
         self.note_completion(post, outcome.is_ok());
     }
 
-    pub(super) fn complete(&mut self, Debt { session: id, receipt }: Debt, outcome: Result<&[u8], &Error>) {
+    pub(super) fn complete(
+        &mut self,
+        Debt { session: id, receipt }: Debt,
+        outcome: Result<&[u8], &Error>,
+    ) {
         let session = &mut self.io.sessions[id.0];
         session.link.complete(receipt.slot, &Completion::new(receipt.serial, outcome));
         session.pending -= 1;
         let error = outcome.err().cloned();
         let slot = &mut session.slots[receipt.slot as usize];
-        if let Slot::Pending(Some(follower)) = std::mem::replace(slot, Slot::Finished(error.clone().map(Box::new))) {
+        if let Slot::Pending(Some(follower)) =
+            std::mem::replace(slot, Slot::Finished(error.clone().map(Box::new)))
+        {
             self.released.push_back((*follower, error.map_or(Ok(()), Err)));
         }
         self.reap_session(id);
@@ -243,9 +330,22 @@ impl Engine {
 }
 
 /// Reads host memory now, or starts to and returns `None`.
-fn read(session: &mut Session, region: &Region, window: Window, ticket: Ticket) -> Option<Result<()>> {
-    let Region::Deferred(area) = *region else { return Some(region.copy(Direction::FromHost, 0, &window)) };
-    session.link.start(Transfer { direction: Direction::FromHost, area, offset: 0, window, ticket });
+fn read(
+    session: &mut Session,
+    region: &Region,
+    window: Window,
+    ticket: Ticket,
+) -> Option<Result<()>> {
+    let Region::Deferred(area) = *region else {
+        return Some(region.copy(Direction::FromHost, 0, &window));
+    };
+    session.link.start(Transfer {
+        direction: Direction::FromHost,
+        area,
+        offset: 0,
+        window,
+        ticket,
+    });
     None
 }
 

@@ -66,7 +66,9 @@ impl Chunk<'_> {
         let count = self.elements.end - self.elements.start;
         let len = count as usize * self.binding.width(form);
         let window = match place {
-            Place::Slot(slot) => self.slots.and_then(|slots| slots.get(slot * self.binding.slot_bytes(count), len)),
+            Place::Slot(slot) => {
+                self.slots.and_then(|slots| slots.get(slot * self.binding.slot_bytes(count), len))
+            }
             Place::Mapped(span) => match self.binding.region(span) {
                 Region::Mapped(buffer) => buffer.get(self.offset(span) as usize, len),
                 _ => None,
@@ -79,16 +81,31 @@ impl Chunk<'_> {
         places.iter().map(|place| self.window(place, form)).collect()
     }
 
-    fn apply(&self, kernel: Kernel, (inputs, from): (&[Place], Form), (outputs, to): (&[Place], Form)) -> Result<()> {
+    fn apply(
+        &self,
+        kernel: Kernel,
+        (inputs, from): (&[Place], Form),
+        (outputs, to): (&[Place], Form),
+    ) -> Result<()> {
         // Writing past the cache loses where the line has just been read.
-        let streams = |place: &&Place| self.binding.streams && matches!(place, Place::Mapped(_)) && !inputs.contains(place);
-        kernel.apply(&self.windows(inputs, from)?, &self.windows(outputs, to)?, outputs.iter().take_while(streams).count());
+        let streams = |place: &&Place| {
+            self.binding.streams && matches!(place, Place::Mapped(_)) && !inputs.contains(place)
+        };
+        kernel.apply(
+            &self.windows(inputs, from)?,
+            &self.windows(outputs, to)?,
+            outputs.iter().take_while(streams).count(),
+        );
         Ok(())
     }
 
     fn copy(&self, direction: Direction, span: &Span, place: &Place) -> Result<()> {
         let rank = self.binding.seats[span.seat].rank;
-        let copied = self.binding.region(span).copy(direction, self.offset(span), &self.window(place, Form::Element)?);
+        let copied = self.binding.region(span).copy(
+            direction,
+            self.offset(span),
+            &self.window(place, Form::Element)?,
+        );
         copied.map_err(|error| error.within(rank).blaming(rank.0))
     }
 
@@ -96,13 +113,18 @@ impl Chunk<'_> {
         match action {
             Action::Fetch { from, to } => self.copy(Direction::FromHost, from, to),
             Action::Store { from, to } => self.copy(Direction::ToHost, to, from),
-            Action::Copy { from, to } => self.apply(Kernel::copy(), (&[*from], Form::Element), (to, Form::Element)),
+            Action::Copy { from, to } => {
+                self.apply(Kernel::copy(), (&[*from], Form::Element), (to, Form::Element))
+            }
             Action::Reduce { stage, inputs, outputs } => {
                 let kernel = self.binding.program.choice.reducer.kernel(*stage);
-                let kernel = kernel.ok_or_else(|| error!(Protocol, "this agent has no kernel for the operator"))?;
+                let kernel = kernel
+                    .ok_or_else(|| error!(Protocol, "this agent has no kernel for the operator"))?;
                 self.apply(kernel, (inputs, stage.from), (outputs, stage.to))
             }
-            Action::Send { .. } | Action::Receive { .. } => Err(error!(Protocol, "a job cannot use the fabric")),
+            Action::Send { .. } | Action::Receive { .. } => {
+                Err(error!(Protocol, "a job cannot use the fabric"))
+            }
         }
     }
 }
@@ -125,12 +147,18 @@ impl Job {
     pub fn run(&self, scratch: &Window) -> Result<()> {
         let Range { start, end } = self.elements;
         let piece = match (&self.slots, self.routine().slots) {
-            (None, slots @ 1..) => SCRATCH_BYTES / slots / self.binding.program.choice.widest / 64 * 64,
+            (None, slots @ 1..) => {
+                SCRATCH_BYTES / slots / self.binding.program.choice.widest / 64 * 64
+            }
             _ => usize::MAX,
         };
         for start in (start..end).step_by(piece.max(1)) {
             let elements = start..end.min(start.saturating_add(piece as u64));
-            let chunk = Chunk { binding: &self.binding, elements, slots: self.slots.as_ref().or(Some(scratch)) };
+            let chunk = Chunk {
+                binding: &self.binding,
+                elements,
+                slots: self.slots.as_ref().or(Some(scratch)),
+            };
             for index in &self.instructions {
                 chunk.run(&self.routine().instructions[*index as usize].action)?;
             }

@@ -56,9 +56,14 @@ impl Engine {
         if let Some(operation) = team.operations.get(&id) {
             return Ok(*operation);
         }
-        ensure!(team.operations.len() < MAX_OPERATIONS, LimitReached, "the team has {MAX_OPERATIONS} operations in flight");
+        ensure!(
+            team.operations.len() < MAX_OPERATIONS,
+            LimitReached,
+            "the team has {MAX_OPERATIONS} operations in flight"
+        );
         let group = team.group().ok_or_else(unformed)?;
-        let group = if id.lane.is_collective() { group.clone() } else { Rc::new(group.of_pair(id.lane)?) };
+        let group =
+            if id.lane.is_collective() { group.clone() } else { Rc::new(group.of_pair(id.lane)?) };
         let operation = OperationKey(self.operations.insert(Operation::new(key, id, group)));
         team.operations.insert(id, operation);
         Ok(operation)
@@ -72,9 +77,14 @@ impl Engine {
             Kind::Receive => Rank(1),
             _ => rank,
         });
-        ensure!(matches!(operation.posts.get(seat), Some(None)), Protocol, "{rank} posted one operation twice");
+        ensure!(
+            matches!(operation.posts.get(seat), Some(None)),
+            Protocol,
+            "{rank} posted one operation twice"
+        );
         if let Some(other) = operation.posts.iter().flatten().next() {
-            Signature::new(other.seat.rank, &other.call).compare(&Signature::new(rank, &post.call))?;
+            Signature::new(other.seat.rank, &other.call)
+                .compare(&Signature::new(rank, &post.call))?;
         }
         Ok(seat)
     }
@@ -87,13 +97,31 @@ impl Engine {
         let calls: SmallVec<[Call; 4]> = posts.clone().map(|post| post.call.clone()).collect();
         let seats: SmallVec<[_; 4]> = posts.clone().map(|post| post.seat.clone()).collect();
         let streams = posts.map(|post| post.bytes).sum::<u64>() >= STREAMING_BYTES;
-        let verdict = Verdict::start(id, Signature::new(seats[0].rank, &calls[0]), group, &calls, &mut self.io.fabric)?;
+        let verdict = Verdict::start(
+            id,
+            Signature::new(seats[0].rank, &calls[0]),
+            group,
+            &calls,
+            &mut self.io.fabric,
+        )?;
         let binding = Binding { program: team.program(group, &calls, &seats), seats, streams };
         let mut execution = Execution::new(key, id, binding, group);
-        let started = if execution.is_eager() { execution.advance(group, Precedence::First, &mut self.io) } else { Ok(()) };
+        let started = if execution.is_eager() {
+            execution.advance(group, Precedence::First, &mut self.io)
+        } else {
+            Ok(())
+        };
 
-        let running = Progress::Running(Box::new(Running { calls, verdict, execution, matched: None, stray: None }));
-        let Progress::Gathering(early) = std::mem::replace(&mut operation.progress, running) else { return started };
+        let running = Progress::Running(Box::new(Running {
+            calls,
+            verdict,
+            execution,
+            matched: None,
+            stray: None,
+        }));
+        let Progress::Gathering(early) = std::mem::replace(&mut operation.progress, running) else {
+            return started;
+        };
         started.and_then(|()| early.into_iter().try_for_each(|message| self.deliver(key, message)))
     }
 
@@ -104,7 +132,11 @@ impl Engine {
         match (&mut team.phase, &team.fault) {
             (Phase::Forming(forming), _) => return forming.messages.push(message),
             (_, Some(fault)) if message.kind == FrameKind::Signature => {
-                return self.io.fabric.notify(&message.peer, key, &crate::fabric::Notice::Failed(fault.clone()));
+                return self.io.fabric.notify(
+                    &message.peer,
+                    key,
+                    &crate::fabric::Notice::Failed(fault.clone()),
+                );
             }
             (_, Some(_)) => return,
             // Credit may outlive the operation that it was for.
@@ -133,7 +165,9 @@ impl Engine {
         let (body, fabric) = (&message.body[..], &mut self.io.fabric);
         match message.kind {
             FrameKind::Signature => running.verdict.hear_round(group, from, body, fabric)?,
-            FrameKind::Counts => running.verdict.hear_counts(group, &running.calls, (from, body), fabric)?,
+            FrameKind::Counts => {
+                running.verdict.hear_counts(group, &running.calls, (from, body), fabric)?
+            }
             FrameKind::Credit => running.execution.credit(from, message.header.position),
             _ => match running.execution.landing(from, &message.header) {
                 Some((window, ticket)) => {
@@ -146,7 +180,13 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn redeem_instruction(&mut self, key: OperationKey, task: u64, instruction: u32, outcome: Result<()>) {
+    pub(super) fn redeem_instruction(
+        &mut self,
+        key: OperationKey,
+        task: u64,
+        instruction: u32,
+        outcome: Result<()>,
+    ) {
         if let Some(running) = self.operations[key.0].running() {
             let redeemed = running.execution.redeem(task, instruction, outcome);
             self.carry_on(key, redeemed);
@@ -169,7 +209,10 @@ impl Engine {
             Ok(false) => {}
             Ok(true) => self.finish(key, None),
             Err(fault) => {
-                let (team, is_drained) = (operation.team, operation.running().is_none_or(|running| running.execution.outstanding == 0));
+                let (team, is_drained) = (
+                    operation.team,
+                    operation.running().is_none_or(|running| running.execution.outstanding == 0),
+                );
                 // Buffers go back to their hosts only when nothing touches them any more.
                 operation.is_queued = true;
                 self.fail_team(team, fault.clone());
@@ -191,7 +234,11 @@ impl Engine {
         let Running { verdict, execution, matched, stray, .. } = &mut **running;
         if verdict.has_passed() {
             if let Some(node) = stray {
-                return Err(error!(Protocol, "the agent at {} sent a chunk that fits no step", operation.group.peer(*node)));
+                return Err(error!(
+                    Protocol,
+                    "the agent at {} sent a chunk that fits no step",
+                    operation.group.peer(*node)
+                ));
             }
             if matched.is_none() && !execution.is_eager() {
                 team.admitted.insert(priority, key);
@@ -200,7 +247,12 @@ impl Engine {
         } else if !execution.is_eager() {
             return Ok(false);
         }
-        let precedence = match team.admitted.values().take(CONCURRENT_OPERATIONS).position(|admitted| *admitted == key) {
+        let precedence = match team
+            .admitted
+            .values()
+            .take(CONCURRENT_OPERATIONS)
+            .position(|admitted| *admitted == key)
+        {
             Some(0) => Precedence::First,
             Some(_) => Precedence::Following,
             None => Precedence::Waiting,

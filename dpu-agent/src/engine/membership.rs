@@ -18,19 +18,26 @@ impl Engine {
     pub(super) fn join(&mut self, id: SessionId, handle: u32, request: Result<&[u8]>) {
         let (session, most) = (&self.io.sessions[id.0], self.settings.limits.teams_per_session);
         if session.teams.contains_key(&handle) || session.teams.len() >= 2 * most {
-            return self.expel(id, &error!(Protocol, "it reused a team handle, or keeps joining past its limit"));
+            return self.expel(
+                id,
+                &error!(Protocol, "it reused a team handle, or keeps joining past its limit"),
+            );
         }
         let membership = request.and_then(|request| self.enrol(id, request));
         self.io.sessions[id.0].teams.insert(handle, membership);
     }
 
     fn enrol(&mut self, id: SessionId, request: &[u8]) -> Result<Membership> {
-        let request: JoinRequest = serde_json::from_slice(request).or_fail(ErrorKind::Protocol, "bad request to join")?;
+        let request: JoinRequest =
+            serde_json::from_slice(request).or_fail(ErrorKind::Protocol, "bad request to join")?;
         request.check()?;
         let JoinRequest { rank, size, .. } = request;
         let tuning = Tuning {
             chunk_bytes: self.settings.engine.chunk_size,
-            overrides: request.algorithms.parse().map_err(|error: Error| error.within("DPUCOLL_ALGORITHM"))?,
+            overrides: request
+                .algorithms
+                .parse()
+                .map_err(|error: Error| error.within("DPUCOLL_ALGORITHM"))?,
         };
         let (keys, meeting, parent) = self.locate(id, &request.origin)?;
         let key = keys.0.derive("name", &[]);
@@ -39,14 +46,25 @@ impl Engine {
         let most = self.settings.limits.teams_per_session;
         let refusal = match self.teams.get(&key) {
             Some(team) if !matches!(team.phase, Phase::Forming(_)) => {
-                return Err(team.fault.clone().unwrap_or(error!(InvalidArgument, "this team id has been used; make a new one")));
+                return Err(team.fault.clone().unwrap_or(error!(
+                    InvalidArgument,
+                    "this team id has been used; make a new one"
+                )));
             }
-            Some(team) if team.members.contains_key(&rank) => Some(error!(Mismatch, "two processes joined as {rank}")),
-            Some(team) if team.size != size => Some(error!(Mismatch, "{rank} joined a team of {size}, others a team of {}", team.size)),
-            _ if !matches!(self.life, Life::Serving) => Some(error!(AgentUnavailable, "{rank}'s agent is shutting down")),
-            _ if self.io.sessions[id.0].teams.len() >= most => {
-                Some(error!(LimitReached, "{rank} is in {most} teams already (limits.teams_per_session)"))
+            Some(team) if team.members.contains_key(&rank) => {
+                Some(error!(Mismatch, "two processes joined as {rank}"))
             }
+            Some(team) if team.size != size => Some(error!(
+                Mismatch,
+                "{rank} joined a team of {size}, others a team of {}", team.size
+            )),
+            _ if !matches!(self.life, Life::Serving) => {
+                Some(error!(AgentUnavailable, "{rank}'s agent is shutting down"))
+            }
+            _ if self.io.sessions[id.0].teams.len() >= most => Some(error!(
+                LimitReached,
+                "{rank} is in {most} teams already (limits.teams_per_session)"
+            )),
             _ => None,
         };
         self.io.fabric.notify(&meeting, key, &Notice::Enrol(Enrolment { rank, size, tuning }));
@@ -54,24 +72,49 @@ impl Engine {
             self.io.fabric.notify(&meeting, key, &Notice::Abandon(refusal.clone()));
             return Err(refusal);
         }
-        let forming = Forming { meeting, parent, messages: Vec::new(), posts: Vec::new(), waiters: Vec::new() };
-        let team = self.teams.entry(key).or_insert_with(|| Team::new(&request.name, size, keys, forming));
-        team.members.insert(rank, Member { presence: Presence::Present(id), pending: 0, posted: 0 });
+        let forming = Forming {
+            meeting,
+            parent,
+            messages: Vec::new(),
+            posts: Vec::new(),
+            waiters: Vec::new(),
+        };
+        let team =
+            self.teams.entry(key).or_insert_with(|| Team::new(&request.name, size, keys, forming));
+        team.members
+            .insert(rank, Member { presence: Presence::Present(id), pending: 0, posted: 0 });
         Ok(Membership { team: key, rank })
     }
 
     /// A new team's token and credential, where it meets, and its parent.
-    fn locate(&self, id: SessionId, origin: &Origin) -> Result<((Key, Arc<Key>), Peer, Option<Key>)> {
+    fn locate(
+        &self,
+        id: SessionId,
+        origin: &Origin,
+    ) -> Result<((Key, Arc<Key>), Peer, Option<Key>)> {
         match origin {
-            Origin::Id(id) | Origin::Launcher(id) => Ok(((id.token, self.directory.admit(id.token)), id.agent.as_str().into(), None)),
+            Origin::Id(id) | Origin::Launcher(id) => {
+                Ok(((id.token, self.directory.admit(id.token)), id.agent.as_str().into(), None))
+            }
             Origin::Child { parent, leader, salt } => {
                 let key = self.io.sessions[id.0].membership(*parent)?.team;
                 let parent = &self.teams[&key];
                 parent.fault.clone().map_or(Ok(()), Err)?;
-                let group = parent.group().ok_or_else(|| error!(InvalidArgument, "the parent team has not formed yet"))?;
-                ensure!(leader.0 < parent.size, InvalidArgument, "there is no {leader} in a team of {}", parent.size);
+                let group = parent
+                    .group()
+                    .ok_or_else(|| error!(InvalidArgument, "the parent team has not formed yet"))?;
+                ensure!(
+                    leader.0 < parent.size,
+                    InvalidArgument,
+                    "there is no {leader} in a team of {}",
+                    parent.size
+                );
                 let meeting = group.peer(group.topology.node_of(*leader)).clone();
-                Ok(((parent.token.derive("child", &salt.0), parent.credential.clone()), meeting, Some(key)))
+                Ok((
+                    (parent.token.derive("child", &salt.0), parent.credential.clone()),
+                    meeting,
+                    Some(key),
+                ))
             }
         }
     }
@@ -93,10 +136,16 @@ impl Engine {
         let (key, peer) = (message.header.team, &message.peer);
         let phase = self.teams.get_mut(&key).map(|team| &mut team.phase);
         match (notice, phase) {
-            (Notice::Enrol(enrolment), _) => self.rendezvous.enrol(key, peer, enrolment, &mut self.io.fabric),
+            (Notice::Enrol(enrolment), _) => {
+                self.rendezvous.enrol(key, peer, enrolment, &mut self.io.fabric)
+            }
             (Notice::Abandon(cause), _) => self.rendezvous.abandon(key, cause, &mut self.io.fabric),
-            (Notice::Formed(roster), Some(Phase::Forming(forming))) if forming.meeting == *peer => self.form(key, Ok(roster)),
-            (Notice::Refused(cause), Some(Phase::Forming(forming))) if forming.meeting == *peer => self.form(key, Err(cause)),
+            (Notice::Formed(roster), Some(Phase::Forming(forming))) if forming.meeting == *peer => {
+                self.form(key, Ok(roster))
+            }
+            (Notice::Refused(cause), Some(Phase::Forming(forming))) if forming.meeting == *peer => {
+                self.form(key, Err(cause))
+            }
             (_, Some(Phase::Forming(forming))) => forming.messages.push(message),
             (notice, Some(Phase::Formed(group))) => {
                 if let Some(node) = group.node_at(peer) {
@@ -111,17 +160,23 @@ impl Engine {
     /// Ends a team's forming, one way or the other.
     pub(super) fn form(&mut self, key: Key, roster: Result<Roster>) {
         let Some(team) = self.teams.get_mut(&key) else { return };
-        let Phase::Forming(forming) = std::mem::replace(&mut team.phase, Phase::Refused) else { return };
+        let Phase::Forming(forming) = std::mem::replace(&mut team.phase, Phase::Refused) else {
+            return;
+        };
         let fabric = &mut self.io.fabric;
-        let group = roster.and_then(|roster| Group::of_team(key, team.credential.clone(), roster, &fabric.address));
+        let group = roster.and_then(|roster| {
+            Group::of_team(key, team.credential.clone(), roster, &fabric.address)
+        });
         let (earlier_fault, doom) = (team.fault.take(), team.doom.take());
         let fault = match group {
             Ok(group) => {
                 // Watching its neighbours from the start lets the team notice any agent's death.
                 group.neighbours().for_each(|node| _ = group.reach(fabric, node));
-                let is_ours = group.topology.size() == team.size && group.ranks_on(group.node).eq(team.members.keys().copied());
+                let is_ours = group.topology.size() == team.size
+                    && group.ranks_on(group.node).eq(team.members.keys().copied());
                 team.phase = Phase::Formed(Rc::new(group));
-                earlier_fault.or((!is_ours).then(|| error!(Mismatch, "more ranks joined than the team has room for")))
+                earlier_fault.or((!is_ours)
+                    .then(|| error!(Mismatch, "more ranks joined than the team has room for")))
             }
             Err(cause) => Some(earlier_fault.unwrap_or(cause)),
         };
@@ -152,7 +207,11 @@ impl Engine {
     fn finish_leaving(&mut self, key: Key, rank: Rank) {
         match self.member(key, rank) {
             Some(Member { presence: Presence::Leaving(_), pending: 0, .. }) => {
-                self.depart(key, rank, error!(RankLost, "{rank} has left the team").blaming(rank.0));
+                self.depart(
+                    key,
+                    rank,
+                    error!(RankLost, "{rank} has left the team").blaming(rank.0),
+                );
             }
             Some(Member { presence: Presence::Gone(_), .. }) => self.reap_team(key),
             _ => {}
@@ -167,19 +226,29 @@ impl Engine {
     pub(super) fn reap_team(&mut self, key: Key) {
         let Some(team) = self.teams.get(&key) else { return };
         let is_done = |member: &Member| member.session().is_none() && member.pending == 0;
-        if !team.operations.is_empty() || matches!(team.phase, Phase::Forming(_)) || !team.members.values().all(is_done) {
+        if !team.operations.is_empty()
+            || matches!(team.phase, Phase::Forming(_))
+            || !team.members.values().all(is_done)
+        {
             return;
         }
-        if let (Some(group), Some(Member { presence: Presence::Gone(cause), .. })) = (team.group(), team.members.values().next()) {
+        if let (Some(group), Some(Member { presence: Presence::Gone(cause), .. })) =
+            (team.group(), team.members.values().next())
+        {
             let notice = Notice::Retired(team.fault.as_ref().unwrap_or(cause).clone());
-            group.other_nodes().for_each(|node| self.io.fabric.notify(group.peer(node), key, &notice));
+            group
+                .other_nodes()
+                .for_each(|node| self.io.fabric.notify(group.peer(node), key, &notice));
         }
         self.teams.remove(&key);
     }
 
     /// Answers a peer that asks about a team which this agent has forgotten.
     pub(super) fn disown(&mut self, peer: &Peer, team: Key) {
-        let cause = error!(RankLost, "the ranks behind the agent at {} have left the team", self.io.fabric.address);
+        let cause = error!(
+            RankLost,
+            "the ranks behind the agent at {} have left the team", self.io.fabric.address
+        );
         self.io.fabric.notify(peer, team, &Notice::Retired(cause));
     }
 }

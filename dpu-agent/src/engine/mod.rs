@@ -77,8 +77,18 @@ pub struct Finished {
 pub enum Command {
     /// `ended` is dropped once the engine is done with the host's memory. The id stays reserved
     /// until `Close`.
-    Open { link: Box<dyn HostLink>, host: Host, opened: oneshot::Sender<Result<SessionId>>, ended: oneshot::Sender<()> },
-    Share { session: SessionId, key: u32, window: Option<Window>, done: oneshot::Sender<()> },
+    Open {
+        link: Box<dyn HostLink>,
+        host: Host,
+        opened: oneshot::Sender<Result<SessionId>>,
+        ended: oneshot::Sender<()>,
+    },
+    Share {
+        session: SessionId,
+        key: u32,
+        window: Option<Window>,
+        done: oneshot::Sender<()>,
+    },
     Close(SessionId),
     Linked(Claim, Box<dyn Link>),
     Unreachable(Peer, Error),
@@ -159,11 +169,18 @@ pub fn start(surroundings: Surroundings) -> Result<Handle> {
     let run = move || {
         scheduling::yield_to_hosts();
         let engine = Engine::new(surroundings, receiver);
-        let _ = report.send(engine.as_ref().map(|engine| engine.poller.alarm.clone()).map_err(Error::clone));
+        let _ = report
+            .send(engine.as_ref().map(|engine| engine.poller.alarm.clone()).map_err(Error::clone));
         engine.into_iter().for_each(Engine::run);
     };
-    std::thread::Builder::new().name("engine".into()).spawn(run).or_fail(ErrorKind::System, "cannot start the engine")?;
-    started.recv().or_fail(ErrorKind::System, "the engine did not start")?.map(|alarm| Handle { commands, alarm })
+    std::thread::Builder::new()
+        .name("engine".into())
+        .spawn(run)
+        .or_fail(ErrorKind::System, "cannot start the engine")?;
+    started
+        .recv()
+        .or_fail(ErrorKind::System, "the engine did not start")?
+        .map(|alarm| Handle { commands, alarm })
 }
 
 impl Engine {
@@ -174,7 +191,11 @@ impl Engine {
             sessions: Slab::new(),
             fabric: Fabric::new(address, dials, settings.fabric.timeout, metrics.clone()),
             staging: Staging::new(settings.engine.pool_size)?,
-            workers: Workers::new(settings.engine.threads - 1, settings.engine.spin, poller.alarm.clone())?,
+            workers: Workers::new(
+                settings.engine.threads - 1,
+                settings.engine.spin,
+                poller.alarm.clone(),
+            )?,
         };
         Ok(Self {
             io,
@@ -254,15 +275,15 @@ impl Engine {
             }
             worked = true;
         }
-        if worked {
-            self.io.sessions.iter_mut().for_each(|(_, session)| session.link.notify());
-        }
+        self.io.sessions.iter_mut().for_each(|(_, session)| session.link.notify());
         worked
     }
 
     fn redeem(&mut self, Finished { ticket, outcome }: Finished) {
         match ticket {
-            Ticket::Instruction { operation, task, instruction } => self.redeem_instruction(operation, task, instruction, outcome),
+            Ticket::Instruction { operation, task, instruction } => {
+                self.redeem_instruction(operation, task, instruction, outcome)
+            }
             Ticket::SideArea(session) => self.redeem_side_area(session, outcome),
             Ticket::Trigger { session, slot } => self.redeem_trigger(session, slot, outcome),
         }
@@ -271,10 +292,14 @@ impl Engine {
     fn read_fabric(&mut self) -> bool {
         let (teams, operations) = (&self.teams, &mut self.operations);
         let mut land = |peer: &Peer, header: &Header| {
-            operations[teams.get(&header.team)?.operations.get(&header.operation)?.0].landing(peer, header)
+            operations[teams.get(&header.team)?.operations.get(&header.operation)?.0]
+                .landing(peer, header)
         };
         let worked = self.io.fabric.receive(self.now, &mut land);
-        let (messages, lost) = (std::mem::take(&mut self.io.fabric.messages), std::mem::take(&mut self.io.fabric.lost));
+        let (messages, lost) = (
+            std::mem::take(&mut self.io.fabric.messages),
+            std::mem::take(&mut self.io.fabric.lost),
+        );
         let has_news = !(messages.is_empty() && lost.is_empty());
         messages.into_iter().for_each(|message| self.hear(message));
         lost.into_iter().for_each(|(peer, cause)| self.lose_peer(&peer, &cause));
@@ -286,7 +311,10 @@ impl Engine {
         match message.kind {
             FrameKind::Notice => match serde_json::from_slice(&message.body) {
                 Ok(notice) => self.hear_notice(notice, message),
-                Err(cause) => self.io.fabric.lose(peer, ErrorKind::Protocol.because(format!("it sent a bad notice: {cause}"))),
+                Err(cause) => self.io.fabric.lose(
+                    peer,
+                    ErrorKind::Protocol.because(format!("it sent a bad notice: {cause}")),
+                ),
             },
             _ if self.teams.contains_key(&header.team) => self.hear_of_operation(message),
             FrameKind::Signature | FrameKind::Counts => self.disown(peer, header.team),
@@ -305,7 +333,9 @@ impl Engine {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Open { link, host, opened, ended } => drop(opened.send(self.open_session(link, host, ended))),
+            Command::Open { link, host, opened, ended } => {
+                drop(opened.send(self.open_session(link, host, ended)))
+            }
             Command::Share { session, key, window, done } => {
                 self.io.sessions[session.0].link.share(key, window);
                 let _ = done.send(());
@@ -328,7 +358,9 @@ impl Engine {
         match &mut self.life {
             Life::Serving => false,
             Life::Draining(drained) => {
-                if let Some(drained) = drained.take_if(|_| self.io.sessions.iter().all(|(_, session)| session.pending == 0)) {
+                if let Some(drained) = drained
+                    .take_if(|_| self.io.sessions.iter().all(|(_, session)| session.pending == 0))
+                {
                     let _ = drained.send(());
                 }
                 false
@@ -356,7 +388,9 @@ impl Engine {
             match source {
                 Source::Alarm => {}
                 Source::Peer(index) => self.io.fabric.answer_bell(index),
-                Source::Session(index) => gone.extend((!self.io.sessions[index].link.answer_bell()).then_some(SessionId(index))),
+                Source::Session(index) => gone.extend(
+                    (!self.io.sessions[index].link.answer_bell()).then_some(SessionId(index)),
+                ),
             }
         }
         gone.into_iter().for_each(|session| self.host_has_gone(session));
@@ -364,12 +398,15 @@ impl Engine {
 
     fn sleep(&mut self, mut timeout: Duration, idle: Duration) {
         self.poller.alarm.set();
-        let mut is_busy = self.io.workers.has_news() || self.io.fabric.arm() == Readiness::Busy || self.obey_commands();
+        let mut is_busy = self.io.workers.has_news()
+            || self.io.fabric.arm() == Readiness::Busy
+            || self.obey_commands();
         for (_, session) in &mut self.io.sessions {
             is_busy |= session.arm() == Readiness::Busy;
             if !session.triggered.is_empty() {
                 // A store wakes nobody, so triggers are polled, less often the longer they wait.
-                timeout = timeout.min((idle / 8).clamp(Duration::from_micros(20), Duration::from_millis(1)));
+                timeout = timeout
+                    .min((idle / 8).clamp(Duration::from_micros(20), Duration::from_millis(1)));
             }
         }
         self.listen(if is_busy { Duration::ZERO } else { timeout });

@@ -1,12 +1,12 @@
 //! One operation's state on this agent, from the first that is heard of it until it completes.
 
+use super::OperationKey;
 use super::execution::Execution;
 use super::group::Group;
 use super::session::Post;
 use super::team::{Presence, Team};
 use super::timeouts::RollCall;
 use super::verdict::Verdict;
-use super::OperationKey;
 use crate::fabric::{Header, Landing, Message, Peer};
 use crate::schedule::NodeId;
 use dpucoll_common::Error;
@@ -51,7 +51,16 @@ impl Operation {
     pub fn new(team: Key, id: OperationId, group: Rc<Group>) -> Self {
         let missing = group.ranks_on(group.node).len();
         let posts = (0..missing).map(|_| None).collect();
-        Self { team, id, group, posts, missing, progress: Progress::Gathering(Vec::new()), roll_call: None, is_queued: false }
+        Self {
+            team,
+            id,
+            group,
+            posts,
+            missing,
+            progress: Progress::Gathering(Vec::new()),
+            roll_call: None,
+            is_queued: false,
+        }
     }
 
     pub fn stir(&mut self, key: OperationKey, runnable: &mut VecDeque<OperationKey>) {
@@ -73,7 +82,11 @@ impl Operation {
     }
 
     pub fn absentees(&self) -> impl Iterator<Item = Rank> {
-        self.group.ranks_on(self.group.node).zip(&self.posts).filter(|(_, post)| post.is_none()).map(|(rank, _)| rank)
+        self.group
+            .ranks_on(self.group.node)
+            .zip(&self.posts)
+            .filter(|(_, post)| post.is_none())
+            .map(|(rank, _)| rank)
     }
 
     pub fn awaited_nodes(&self) -> impl Iterator<Item = NodeId> {
@@ -86,15 +99,17 @@ impl Operation {
 
     /// Why this operation can never finish, if it cannot.
     pub fn obstacle<'a>(&self, team: &'a Team) -> Option<&'a Error> {
-        let doom = team.doom.as_ref().filter(|(sequence, _)| self.id.lane == Lane::ORDINARY && self.id.sequence >= *sequence);
+        let doom = team.doom.as_ref().filter(|(sequence, _)| {
+            self.id.lane == Lane::ORDINARY && self.id.sequence >= *sequence
+        });
         let departure = |rank| match &team.members.get(&rank)?.presence {
             Presence::Gone(cause) => Some(cause),
             _ => None,
         };
         let silence = |node| team.silent.get(&team.group()?.node_at(self.group.peer(node))?);
-        doom.map(|(_, cause)| cause)
-            .or_else(|| self.absentees().find_map(departure))
-            .or_else(|| if team.silent.is_empty() { None } else { self.awaited_nodes().find_map(silence) })
+        doom.map(|(_, cause)| cause).or_else(|| self.absentees().find_map(departure)).or_else(
+            || if team.silent.is_empty() { None } else { self.awaited_nodes().find_map(silence) },
+        )
     }
 
     pub fn landing(&mut self, peer: &Peer, header: &Header) -> Option<Landing> {

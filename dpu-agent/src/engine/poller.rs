@@ -53,8 +53,10 @@ pub struct Poller {
 impl Poller {
     pub fn new() -> Result<Self> {
         let failed = "cannot set up the engine's event loop";
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).or_fail(ErrorKind::System, failed)?;
-        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).or_fail(ErrorKind::System, failed)?;
+        let epoll =
+            epoll::create(epoll::CreateFlags::CLOEXEC).or_fail(ErrorKind::System, failed)?;
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .or_fail(ErrorKind::System, failed)?;
         let alarm = Arc::new(Alarm { event, is_set: AtomicBool::new(false) });
         let poller = Self { epoll, events: Vec::with_capacity(256), alarm };
         poller.watch(poller.alarm.event.as_fd(), Source::Alarm)?;
@@ -66,9 +68,12 @@ impl Poller {
         let (data, flags) = match source {
             Source::Alarm => (0, EventFlags::IN | EventFlags::ET),
             Source::Session(index) => (index << 2 | 1, EventFlags::IN),
-            Source::Peer(index) => (index << 2 | 2, EventFlags::IN | EventFlags::OUT | EventFlags::ET),
+            Source::Peer(index) => {
+                (index << 2 | 2, EventFlags::IN | EventFlags::OUT | EventFlags::ET)
+            }
         };
-        epoll::add(&self.epoll, file, EventData::new_u64(data as u64), flags).or_fail(ErrorKind::System, "cannot watch a connection")
+        epoll::add(&self.epoll, file, EventData::new_u64(data as u64), flags)
+            .or_fail(ErrorKind::System, "cannot watch a connection")
     }
 
     pub fn forget(&self, file: BorrowedFd<'_>) {
@@ -80,10 +85,15 @@ impl Poller {
         // epoll counts in whole milliseconds.
         if !timeout.is_zero() && timeout < Duration::from_millis(1) {
             let short = Timespec::try_from(std::mem::take(&mut timeout)).ok();
-            let _ = rustix::event::poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], short.as_ref());
+            let _ =
+                rustix::event::poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], short.as_ref());
         }
         self.events.clear();
-        let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.events), Timespec::try_from(timeout).ok().as_ref());
+        let _ = epoll::wait(
+            &self.epoll,
+            spare_capacity(&mut self.events),
+            Timespec::try_from(timeout).ok().as_ref(),
+        );
         self.events.iter().map(|event| match event.data.u64() as usize {
             data if data & 1 != 0 => Source::Session(data >> 2),
             data if data & 2 != 0 => Source::Peer(data >> 2),

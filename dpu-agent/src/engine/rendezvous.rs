@@ -29,9 +29,16 @@ struct Gathering {
 impl Gathering {
     fn enrol(&mut self, peer: &Peer, enrolment: Enrolment) -> Result<()> {
         let (Enrolment { rank, size, tuning }, first) = (enrolment, &self.first);
-        ensure!(size <= MAX_RANKS && rank.0 < size, Protocol, "there is no {rank} in a team of {size}");
+        ensure!(
+            size <= MAX_RANKS && rank.0 < size,
+            Protocol,
+            "there is no {rank} in a team of {size}"
+        );
         let fault = if size != first.size {
-            error!(Mismatch, "{rank} joined a team of {size}, {} a team of {}", first.rank, first.size)
+            error!(
+                Mismatch,
+                "{rank} joined a team of {size}, {} a team of {}", first.rank, first.size
+            )
         } else if tuning.overrides != first.tuning.overrides {
             error!(Mismatch, "{rank} and {} set DPUCOLL_ALGORITHM differently", first.rank)
         } else if self.agents.contains_key(&rank) {
@@ -47,11 +54,19 @@ impl Gathering {
     fn roster(&self) -> Roster {
         let (topology, agents) = Topology::group(self.agents.values().cloned());
         let agent_of = topology.ranks().map(|rank| topology.node_of(rank).0).collect();
-        Roster { agents, agent_of, tuning: Tuning { chunk_bytes: self.chunk_bytes, ..self.first.tuning.clone() } }
+        Roster {
+            agents,
+            agent_of,
+            tuning: Tuning { chunk_bytes: self.chunk_bytes, ..self.first.tuning.clone() },
+        }
     }
 
     fn tell_all(&self, fabric: &mut Fabric, team: Key, notice: &Notice) {
-        self.agents.values().collect::<HashSet<_>>().into_iter().for_each(|peer| fabric.notify(peer, team, notice));
+        self.agents
+            .values()
+            .collect::<HashSet<_>>()
+            .into_iter()
+            .for_each(|peer| fabric.notify(peer, team, notice));
     }
 }
 
@@ -72,14 +87,25 @@ pub struct Rendezvous {
 impl Rendezvous {
     pub fn enrol(&mut self, team: Key, peer: &Peer, enrolment: Enrolment, fabric: &mut Fabric) {
         if self.meetings.len() >= MAX_MEETINGS && !self.meetings.contains_key(&team) {
-            let error = error!(LimitReached, "{MAX_MEETINGS} teams are forming at the agent at {}", fabric.address);
+            let error = error!(
+                LimitReached,
+                "{MAX_MEETINGS} teams are forming at the agent at {}", fabric.address
+            );
             return fabric.notify(peer, team, &Notice::Refused(error));
         }
         let meeting = self.meetings.entry(team).or_insert_with(|| Meeting {
             opened: Instant::now(),
-            state: Ok(Gathering { first: enrolment.clone(), chunk_bytes: usize::MAX, agents: BTreeMap::new() }),
+            state: Ok(Gathering {
+                first: enrolment.clone(),
+                chunk_bytes: usize::MAX,
+                agents: BTreeMap::new(),
+            }),
         });
-        let enrolled = meeting.state.as_mut().map_err(|cause| cause.clone()).and_then(|gathering| gathering.enrol(peer, enrolment));
+        let enrolled = meeting
+            .state
+            .as_mut()
+            .map_err(|cause| cause.clone())
+            .and_then(|gathering| gathering.enrol(peer, enrolment));
         match (enrolled, &meeting.state) {
             (Err(cause), _) => {
                 fabric.notify(peer, team, &Notice::Refused(cause.clone()));
@@ -102,7 +128,8 @@ impl Rendezvous {
     pub fn lose(&mut self, peer: &Peer, cause: &Error, fabric: &mut Fabric) {
         for (team, meeting) in &mut self.meetings {
             let agents = meeting.state.iter().flat_map(|gathering| &gathering.agents);
-            let ranks: Vec<Rank> = agents.filter(|(_, agent)| *agent == peer).map(|(rank, _)| *rank).collect();
+            let ranks: Vec<Rank> =
+                agents.filter(|(_, agent)| *agent == peer).map(|(rank, _)| *rank).collect();
             if !ranks.is_empty() {
                 meeting.fail(*team, super::failure::node_lost(peer, ranks, cause), fabric);
             }
@@ -113,9 +140,17 @@ impl Rendezvous {
         self.meetings.retain(|team, meeting| {
             let is_due = now.saturating_duration_since(meeting.opened) > timeout;
             let (true, Ok(gathering)) = (is_due, &meeting.state) else { return !is_due };
-            let absent: Vec<_> = (0..gathering.first.size).map(Rank).filter(|rank| !gathering.agents.contains_key(rank)).collect();
-            let (timeout, first) = (humantime::format_duration(timeout), absent.first().map_or(0, |rank| rank.0));
-            let error = error!(TimedOut, "{} did not join within {timeout} (limits.join_timeout)", name_ranks(absent));
+            let absent: Vec<_> = (0..gathering.first.size)
+                .map(Rank)
+                .filter(|rank| !gathering.agents.contains_key(rank))
+                .collect();
+            let (timeout, first) =
+                (humantime::format_duration(timeout), absent.first().map_or(0, |rank| rank.0));
+            let error = error!(
+                TimedOut,
+                "{} did not join within {timeout} (limits.join_timeout)",
+                name_ranks(absent)
+            );
             meeting.fail(*team, error.blaming(first), fabric);
             true
         });

@@ -14,7 +14,10 @@ const SHOWN_OPERATIONS: usize = 16;
 impl Engine {
     pub(super) fn record(&mut self, operation: &Operation, fault: Option<&Error>) {
         let posts = operation.posts.iter().flatten();
-        let (Some(first), Some(team)) = (posts.clone().next(), self.teams.get_mut(&operation.team)) else { return };
+        let (Some(first), Some(team)) = (posts.clone().next(), self.teams.get_mut(&operation.team))
+        else {
+            return;
+        };
         let running = match &operation.progress {
             Progress::Running(running) => Some(running),
             Progress::Gathering(_) => None,
@@ -23,7 +26,8 @@ impl Engine {
             team: team.name.clone(),
             id: operation.id,
             collective: first.call.kind,
-            algorithm: running.map_or("none", |running| running.execution.binding.program.choice.name),
+            algorithm: running
+                .map_or("none", |running| running.execution.binding.program.choice.name),
             bytes: posts.clone().map(|post| post.bytes).max().unwrap_or(0),
             arrivals: posts.map(|post| (post.seat.rank, post.arrived)).collect(),
             matched: running.and_then(|running| running.matched),
@@ -35,25 +39,40 @@ impl Engine {
     }
 
     pub(super) fn update_gauges(&self) {
-        let arrivals = self.operations.iter().flat_map(|(_, operation)| operation.posts.iter().flatten().map(|post| post.arrived));
-        let oldest = arrivals.min().map_or(0.0, |arrived| self.now.saturating_duration_since(arrived).as_secs_f64());
+        let arrivals = self
+            .operations
+            .iter()
+            .flat_map(|(_, operation)| operation.posts.iter().flatten().map(|post| post.arrived));
+        let oldest = arrivals
+            .min()
+            .map_or(0.0, |arrived| self.now.saturating_duration_since(arrived).as_secs_f64());
         self.metrics.oldest_operation_seconds.set(oldest);
         self.metrics.sessions.set(self.io.sessions.len() as i64);
         self.metrics.teams.set(self.teams.len() as i64);
-        self.metrics.operations_in_flight.set(self.io.sessions.iter().map(|(_, session)| session.pending as i64).sum());
+        self.metrics
+            .operations_in_flight
+            .set(self.io.sessions.iter().map(|(_, session)| session.pending as i64).sum());
         self.metrics.staging_bytes.set(self.io.staging.bytes_in_use() as i64);
     }
 
     pub(super) fn status(&self) -> Status {
         let mut teams: Vec<_> = self.teams.values().map(|team| self.team_status(team)).collect();
         teams.sort_by(|a, b| a.name.cmp(&b.name));
-        let (address, release) = (self.io.fabric.address.to_string(), env!("CARGO_PKG_VERSION").into());
+        let (address, release) =
+            (self.io.fabric.address.to_string(), env!("CARGO_PKG_VERSION").into());
         let cpu = clock_gettime(ClockId::ProcessCPUTime);
-        Status { address, release, cpu_seconds: cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9, sessions: self.io.sessions.len(), teams }
+        Status {
+            address,
+            release,
+            cpu_seconds: cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9,
+            sessions: self.io.sessions.len(),
+            teams,
+        }
     }
 
     fn team_status(&self, team: &Team) -> TeamStatus {
-        let mut operations: Vec<_> = team.operations.values().map(|key| &self.operations[key.0]).collect();
+        let mut operations: Vec<_> =
+            team.operations.values().map(|key| &self.operations[key.0]).collect();
         operations.sort_by_key(|operation| operation.priority());
         let member = |(rank, member): (_, &super::team::Member)| MemberStatus {
             rank,
@@ -72,7 +91,11 @@ impl Engine {
             .into(),
             error: team.fault.as_ref().map(Error::to_string),
             members: team.members.iter().map(|(rank, state)| member((*rank, state))).collect(),
-            operations: operations.into_iter().take(SHOWN_OPERATIONS).map(|operation| self.operation_status(operation)).collect(),
+            operations: operations
+                .into_iter()
+                .take(SHOWN_OPERATIONS)
+                .map(|operation| self.operation_status(operation))
+                .collect(),
         }
     }
 
@@ -82,9 +105,13 @@ impl Engine {
             sequence: operation.id.sequence,
             collective: first.map(|post| post.call.kind),
             bytes: first.map_or(0, |post| post.bytes),
-            seconds: first.map_or(0.0, |post| self.now.saturating_duration_since(post.arrived).as_secs_f64()),
+            seconds: first
+                .map_or(0.0, |post| self.now.saturating_duration_since(post.arrived).as_secs_f64()),
             waiting_for_ranks: operation.absentees().collect(),
-            waiting_for_agent: operation.awaited_nodes().next().map(|node| operation.group.peer(node).to_string()),
+            waiting_for_agent: operation
+                .awaited_nodes()
+                .next()
+                .map(|node| operation.group.peer(node).to_string()),
         }
     }
 }

@@ -8,7 +8,11 @@ pub fn yield_to_hosts() {
     // SAFETY: these calls only read the parameter, and affect only this thread.
     unsafe {
         if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
-            libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 });
+            libc::sched_setscheduler(
+                0,
+                libc::SCHED_BATCH,
+                &libc::sched_param { sched_priority: 0 },
+            );
         }
     }
 }

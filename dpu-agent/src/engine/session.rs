@@ -122,7 +122,11 @@ impl Session {
     }
 
     pub fn arm(&mut self) -> Readiness {
-        if self.state == SessionState::Closed && self.pending == 0 { Readiness::Armed } else { self.link.arm() }
+        if self.state == SessionState::Closed && self.pending == 0 {
+            Readiness::Armed
+        } else {
+            self.link.arm()
+        }
     }
 
     /// Takes a completion slot. An error here means that the host breaks the protocol.
@@ -132,14 +136,21 @@ impl Session {
             self.slots.resize_with(slot as usize + 1, || Slot::Finished(None));
         }
         let state = &mut self.slots[slot as usize];
-        ensure!(matches!(state, Slot::Finished(_)), Protocol, "it reused completion slot {slot} too soon");
+        ensure!(
+            matches!(state, Slot::Finished(_)),
+            Protocol,
+            "it reused completion slot {slot} too soon"
+        );
         *state = Slot::Pending(None);
         self.pending += 1;
         Ok(())
     }
 
     pub fn membership(&self, handle: u32) -> Result<Membership> {
-        self.teams.get(&handle).cloned().unwrap_or_else(|| Err(error!(InvalidArgument, "this session is in no team {handle}")))
+        self.teams
+            .get(&handle)
+            .cloned()
+            .unwrap_or_else(|| Err(error!(InvalidArgument, "this session is in no team {handle}")))
     }
 
     fn cubby(&self, slot: u32, third: usize, len: usize) -> Window {
@@ -152,7 +163,12 @@ impl Session {
 
     /// Checks that `area` holds `needed` bytes of this session's own memory.
     pub fn region(&self, what: &str, area: &Area, needed: u64) -> Result<Region> {
-        ensure!(needed <= area.len, InvalidArgument, "the {what} has {} bytes, and the call needs {needed}", area.len);
+        ensure!(
+            needed <= area.len,
+            InvalidArgument,
+            "the {what} has {} bytes, and the call needs {needed}",
+            area.len
+        );
         match needed {
             0 => Ok(Region::Absent),
             _ => self.link.resolve(area).map_err(|error| error.within(format_args!("the {what}"))),
@@ -161,11 +177,16 @@ impl Session {
 
     /// Like `region`, for the input or the output, whose bytes may be in the descriptor.
     pub fn buffer(&self, descriptor: &Descriptor, is_output: bool, needed: u64) -> Result<Region> {
-        let (what, area) = if is_output { ("output", &descriptor.output) } else { ("input", &descriptor.input) };
+        let (what, area) =
+            if is_output { ("output", &descriptor.output) } else { ("input", &descriptor.input) };
         if needed == 0 || area.space()? != Space::Inline {
             return self.region(what, area, needed);
         }
-        ensure!(needed <= INLINE_BYTES as u64, Protocol, "{needed} bytes do not fit in a descriptor");
+        ensure!(
+            needed <= INLINE_BYTES as u64,
+            Protocol,
+            "{needed} bytes do not fit in a descriptor"
+        );
         let cubby = self.cubby(descriptor.receipt.slot, is_output.into(), needed as usize);
         cubby.write(&descriptor.inline);
         Ok(Region::Mapped(cubby))

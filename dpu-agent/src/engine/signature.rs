@@ -31,7 +31,8 @@ pub struct Signature {
 impl Signature {
     pub fn new(rank: Rank, call: &Call) -> Self {
         let kind = if call.kind == Kind::Receive { Kind::Send } else { call.kind };
-        let mut arguments = Arguments { kind: kind as u8, dtype: call.dtype as u8, ..Arguments::zeroed() };
+        let mut arguments =
+            Arguments { kind: kind as u8, dtype: call.dtype as u8, ..Arguments::zeroed() };
         match call.input_blocks.as_ref().or(call.output_blocks.as_ref()) {
             _ if kind.has_private_counts() => {}
             Some(blocks) => {
@@ -43,13 +44,16 @@ impl Signature {
         }
         arguments.root = if kind.has_root() { call.root } else { Rank(0) };
         arguments.op = if kind.reduces() { call.op as u8 } else { 0 };
-        arguments.in_place = (matches!(kind, Kind::Alltoall | Kind::Alltoallv) && call.in_place).into();
+        arguments.in_place =
+            (matches!(kind, Kind::Alltoall | Kind::Alltoallv) && call.in_place).into();
         Self { arguments, rank: rank.0.into() }
     }
 
     /// Splits a signature off the front of a frame's body.
     pub fn parse(body: &[u8]) -> Result<(Self, &[u8])> {
-        let (head, rest) = body.split_at_checked(size_of::<Self>()).ok_or_else(|| error!(Protocol, "a signature is cut short"))?;
+        let (head, rest) = body
+            .split_at_checked(size_of::<Self>())
+            .ok_or_else(|| error!(Protocol, "a signature is cut short"))?;
         Ok((bytemuck::pod_read_unaligned(head), rest))
     }
 
@@ -58,7 +62,8 @@ impl Signature {
             return Ok(());
         }
         let [first, second] = if self.rank < other.rank { [self, other] } else { [other, self] };
-        let only_lists_differ = Arguments { counts: other.arguments.counts, ..self.arguments } == other.arguments;
+        let only_lists_differ =
+            Arguments { counts: other.arguments.counts, ..self.arguments } == other.arguments;
         let detail = if only_lists_differ { ", divided differently among the ranks" } else { "" };
         Err(error!(Mismatch, "{second}, {first}{detail}").blaming(second.rank as u32))
     }
@@ -68,7 +73,9 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Arguments { count, root, kind, dtype, op, in_place, .. } = self.arguments;
         write!(f, "rank {} passed ", self.rank)?;
-        let (Some(kind), Some(dtype), Some(op)) = (Kind::from_repr(kind), DataType::from_repr(dtype), Op::from_repr(op)) else {
+        let (Some(kind), Some(dtype), Some(op)) =
+            (Kind::from_repr(kind), DataType::from_repr(dtype), Op::from_repr(op))
+        else {
             return f.write_str("arguments that this agent does not know");
         };
         match kind {

@@ -70,7 +70,12 @@ pub struct Staging {
 
 impl Staging {
     pub fn new(pool_bytes: usize) -> Result<Self> {
-        Ok(Self { small: Arena::new(SMALL_ARENA_BYTES)?, pool: Arena::new(pool_bytes)?, spares: Vec::new(), beyond: 0 })
+        Ok(Self {
+            small: Arena::new(SMALL_ARENA_BYTES)?,
+            pool: Arena::new(pool_bytes)?,
+            spares: Vec::new(),
+            beyond: 0,
+        })
     }
 
     /// `None` means that the chunk must wait.
@@ -99,7 +104,9 @@ impl Staging {
             Origin::Beyond => {
                 self.beyond -= lease.window.len();
                 self.spares.push(lease.window);
-                while self.spares.len() > 16 || self.spares.iter().map(Window::len).sum::<usize>() > SPARE_BYTES {
+                while self.spares.len() > 16
+                    || self.spares.iter().map(Window::len).sum::<usize>() > SPARE_BYTES
+                {
                     self.spares.remove(0);
                 }
             }

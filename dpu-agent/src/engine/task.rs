@@ -59,7 +59,10 @@ pub struct Task {
 }
 
 /// The copy behind an instruction, if only the host link can make it.
-fn deferred<'a>(binding: &Binding, action: &'a Action) -> Option<(Direction, Area, &'a Span, &'a Place)> {
+fn deferred<'a>(
+    binding: &Binding,
+    action: &'a Action,
+) -> Option<(Direction, Area, &'a Span, &'a Place)> {
     let (direction, span, place) = match action {
         Action::Fetch { from, to } => (Direction::FromHost, from, to),
         Action::Store { from, to } => (Direction::ToHost, to, from),
@@ -72,17 +75,25 @@ fn deferred<'a>(binding: &Binding, action: &'a Action) -> Option<(Direction, Are
 }
 
 fn is_for_a_job(binding: &Binding, action: &Action) -> bool {
-    !matches!(action, Action::Send { .. } | Action::Receive { .. }) && deferred(binding, action).is_none()
+    !matches!(action, Action::Send { .. } | Action::Receive { .. })
+        && deferred(binding, action).is_none()
 }
 
 impl Task {
     /// `None` if `lease` has no staging for it yet.
-    pub fn new(binding: &Binding, index: usize, chunk: u64, lease: impl FnOnce(usize) -> Result<Option<Lease>>) -> Result<Option<Self>> {
+    pub fn new(
+        binding: &Binding,
+        index: usize,
+        chunk: u64,
+        lease: impl FnOnce(usize) -> Result<Option<Lease>>,
+    ) -> Result<Option<Self>> {
         let (routine, stride) = (&binding.program.routines[index], binding.program.choice.chunk);
         let elements = chunk * stride..routine.count.min((chunk + 1) * stride);
         let slot_bytes = binding.slot_bytes(elements.end - elements.start);
         let is_local = routine.slots <= MAX_SCRATCH_SLOTS
-            && routine.instructions.iter().all(|instruction| !instruction.fenced && is_for_a_job(binding, &instruction.action));
+            && routine.instructions.iter().all(|instruction| {
+                !instruction.fenced && is_for_a_job(binding, &instruction.action)
+            });
         let slots = if is_local { 0 } else { routine.slots };
         let lease = match slots {
             0 => None,
@@ -108,7 +119,11 @@ impl Task {
     }
 
     fn chunk<'a>(&'a self, binding: &'a Binding) -> Chunk<'a> {
-        Chunk { binding, elements: self.elements.clone(), slots: self.lease.as_ref().map(|lease| &lease.window) }
+        Chunk {
+            binding,
+            elements: self.elements.clone(),
+            slots: self.lease.as_ref().map(|lease| &lease.window),
+        }
     }
 
     pub fn senders<'a>(&self, binding: &'a Binding) -> impl Iterator<Item = NodeId> + 'a {
@@ -129,7 +144,9 @@ impl Task {
         loop {
             let mut batch: SmallVec<[u32; 12]> = SmallVec::new();
             for (instruction, index) in self.instructions(binding).iter().zip(0u32..) {
-                if self.states[index as usize] != State::Pending || (instruction.fenced && !context.is_earliest) {
+                if self.states[index as usize] != State::Pending
+                    || (instruction.fenced && !context.is_earliest)
+                {
                     continue;
                 }
                 let in_batch = State::Started(batch.first().copied().unwrap_or(index));
@@ -150,9 +167,15 @@ impl Task {
     }
 
     /// Returns whether the job has finished already.
-    fn start_job(&mut self, instructions: SmallVec<[u32; 12]>, context: &mut Context<'_>, io: &mut Io) -> Result<bool> {
+    fn start_job(
+        &mut self,
+        instructions: SmallVec<[u32; 12]>,
+        context: &mut Context<'_>,
+        io: &mut Io,
+    ) -> Result<bool> {
         let (binding, first) = (context.binding, instructions[0]);
-        let bytes = binding.slot_bytes(self.elements.end - self.elements.start) * binding.seats.len();
+        let bytes =
+            binding.slot_bytes(self.elements.end - self.elements.start) * binding.seats.len();
         let job = Job {
             binding: binding.clone(),
             routine: self.routine,
@@ -171,13 +194,20 @@ impl Task {
         Ok(true)
     }
 
-    fn start_transfer(&mut self, index: u32, action: &Action, context: &mut Context<'_>, io: &mut Io) -> Result<()> {
+    fn start_transfer(
+        &mut self,
+        index: u32,
+        action: &Action,
+        context: &mut Context<'_>,
+        io: &mut Io,
+    ) -> Result<()> {
         let (binding, group) = (context.binding, context.group);
         let chunk = self.chunk(binding);
         let mut is_finished = false;
         if let Some((direction, area, span, place)) = deferred(binding, action) {
             let (offset, window) = (chunk.offset(span), chunk.window(place, Form::Element)?);
-            let transfer = Transfer { direction, area, offset, window, ticket: context.issue(index) };
+            let transfer =
+                Transfer { direction, area, offset, window, ticket: context.issue(index) };
             io.sessions[binding.seats[span.seat].session.0].link.start(transfer);
         } else if let Action::Send { from, to, form } = action {
             is_finished = binding.program.choice.eager;
@@ -185,7 +215,10 @@ impl Task {
                 return Ok(());
             }
             let (window, peer) = (chunk.window(from, *form)?, group.reach(&mut io.fabric, *to));
-            let mut header = group.header(if is_finished { FrameKind::Eager } else { FrameKind::Bulk }, context.operation.1);
+            let mut header = group.header(
+                if is_finished { FrameKind::Eager } else { FrameKind::Bulk },
+                context.operation.1,
+            );
             header.position = self.position;
             if is_finished {
                 let mut body = Vec::new();
@@ -205,11 +238,21 @@ impl Task {
         Ok(())
     }
 
-    pub fn landing(&mut self, binding: &Binding, sender: NodeId, len: usize) -> Option<(Window, u32)> {
-        let (to, form, index) = self.instructions(binding).iter().zip(0u32..).find_map(|(instruction, index)| match &instruction.action {
-            Action::Receive { from, to, form } if *from == sender => Some((to, *form, index)),
-            _ => None,
-        })?;
+    pub fn landing(
+        &mut self,
+        binding: &Binding,
+        sender: NodeId,
+        len: usize,
+    ) -> Option<(Window, u32)> {
+        let (to, form, index) =
+            self.instructions(binding).iter().zip(0u32..).find_map(|(instruction, index)| {
+                match &instruction.action {
+                    Action::Receive { from, to, form } if *from == sender => {
+                        Some((to, *form, index))
+                    }
+                    _ => None,
+                }
+            })?;
         let window = self.chunk(binding).window(to, form).ok()?;
         let state = &mut self.states[index as usize];
         (*state == State::Pending && window.len() == len).then(|| {
@@ -219,7 +262,10 @@ impl Task {
     }
 
     pub fn finish(&mut self, first: u32) {
-        for state in self.states[first as usize..].iter_mut().filter(|state| **state == State::Started(first)) {
+        for state in self.states[first as usize..]
+            .iter_mut()
+            .filter(|state| **state == State::Started(first))
+        {
             *state = State::Finished;
             self.unfinished -= 1;
         }
@@ -228,7 +274,9 @@ impl Task {
     /// Names the rank whose memory the host link failed to reach.
     pub fn blame(&self, binding: &Binding, instruction: u32, error: Error) -> Error {
         match deferred(binding, &self.instructions(binding)[instruction as usize].action) {
-            Some((.., span, _)) => error.within(binding.seats[span.seat].rank).blaming(binding.seats[span.seat].rank.0),
+            Some((.., span, _)) => {
+                error.within(binding.seats[span.seat].rank).blaming(binding.seats[span.seat].rank.0)
+            }
             None => error,
         }
     }

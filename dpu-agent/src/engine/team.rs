@@ -88,7 +88,12 @@ pub struct Team {
 }
 
 impl Team {
-    pub fn new(name: &str, size: u32, (token, credential): (Key, Arc<Key>), forming: Forming) -> Self {
+    pub fn new(
+        name: &str,
+        size: u32,
+        (token, credential): (Key, Arc<Key>),
+        forming: Forming,
+    ) -> Self {
         Self {
             name: name.into(),
             size,
@@ -122,17 +127,26 @@ impl Team {
 
     /// The program for the local ranks' calls, which agree.
     pub fn program(&mut self, group: &Group, calls: &[Call], seats: &[Seat]) -> Arc<Program> {
-        let mapped = seats.iter().map(|seat| [&seat.input, &seat.output].map(|region| matches!(region, Region::Mapped(_))));
-        let is_same = |cached: &&CachedProgram| cached.calls == calls && mapped.clone().eq(cached.mapped.iter().copied());
+        let mapped = seats.iter().map(|seat| {
+            [&seat.input, &seat.output].map(|region| matches!(region, Region::Mapped(_)))
+        });
+        let is_same = |cached: &&CachedProgram| {
+            cached.calls == calls && mapped.clone().eq(cached.mapped.iter().copied())
+        };
         if let Some(cached) = self.programs.iter().find(is_same) {
             return cached.program.clone();
         }
         let mapped: Vec<_> = mapped.collect();
         let choice = group.tuning.choose(&group.topology, &calls[0]);
         let is_mapped = |seat: usize, side| mapped[seat][usize::from(side == Side::Output)];
-        let program = Arc::new(Program::new(choice, (&group.topology, group.node), calls, is_mapped));
+        let program =
+            Arc::new(Program::new(choice, (&group.topology, group.node), calls, is_mapped));
         self.programs.truncate(CACHED_PROGRAMS - 1);
-        self.programs.push_front(CachedProgram { calls: calls.into(), mapped, program: program.clone() });
+        self.programs.push_front(CachedProgram {
+            calls: calls.into(),
+            mapped,
+            program: program.clone(),
+        });
         program
     }
 }

@@ -30,7 +30,13 @@ pub struct Verdict {
 
 impl Verdict {
     /// `calls` are the local ranks', which agree with each other in their signature `own`.
-    pub fn start(id: OperationId, own: Signature, group: &Group, calls: &[Call], fabric: &mut Fabric) -> Result<Self> {
+    pub fn start(
+        id: OperationId,
+        own: Signature,
+        group: &Group,
+        calls: &[Call],
+        fabric: &mut Fabric,
+    ) -> Result<Self> {
         let (topology, node) = (&group.topology, group.node);
         let rounds = topology.doublings().count() as u32;
         let mut verdict = Self { id, own, rounds, sent: 0, heard: 0, counts_due: BTreeSet::new() };
@@ -43,7 +49,9 @@ impl Verdict {
                     let peer = group.reach(fabric, other);
                     fabric.send(peer, group.header(FrameKind::Counts, id), &body);
                 }
-                if pairs(group, &calls[0], [other, node]).next().is_some() || other == topology.before(node, 1) {
+                if pairs(group, &calls[0], [other, node]).next().is_some()
+                    || other == topology.before(node, 1)
+                {
                     verdict.counts_due.insert(other);
                 }
             }
@@ -52,16 +60,33 @@ impl Verdict {
         Ok(verdict)
     }
 
-    pub fn hear_round(&mut self, group: &Group, from: NodeId, body: &[u8], fabric: &mut Fabric) -> Result<()> {
+    pub fn hear_round(
+        &mut self,
+        group: &Group,
+        from: NodeId,
+        body: &[u8],
+        fabric: &mut Fabric,
+    ) -> Result<()> {
         self.own.compare(&Signature::parse(body)?.0)?;
         let distance = group.topology.distance(from, group.node);
-        ensure!(distance.is_power_of_two(), Protocol, "the agent at {} spoke out of turn", group.peer(from));
+        ensure!(
+            distance.is_power_of_two(),
+            Protocol,
+            "the agent at {} spoke out of turn",
+            group.peer(from)
+        );
         self.heard |= distance;
         self.send_rounds(group, fabric);
         Ok(())
     }
 
-    pub fn hear_counts(&mut self, group: &Group, calls: &[Call], (from, body): (NodeId, &[u8]), fabric: &mut Fabric) -> Result<()> {
+    pub fn hear_counts(
+        &mut self,
+        group: &Group,
+        calls: &[Call],
+        (from, body): (NodeId, &[u8]),
+        fabric: &mut Fabric,
+    ) -> Result<()> {
         let (theirs, counts) = Signature::parse(body)?;
         self.own.compare(&theirs)?;
         check_counts(group, calls, from, &bytemuck::pod_collect_to_vec(counts))?;
@@ -71,9 +96,16 @@ impl Verdict {
     }
 
     fn send_rounds(&mut self, group: &Group, fabric: &mut Fabric) {
-        while self.counts_due.is_empty() && self.sent < self.rounds && self.heard.trailing_ones() >= self.sent {
+        while self.counts_due.is_empty()
+            && self.sent < self.rounds
+            && self.heard.trailing_ones() >= self.sent
+        {
             let peer = group.reach(fabric, group.topology.after(group.node, 1 << self.sent));
-            fabric.send(peer, group.header(FrameKind::Signature, self.id), bytemuck::bytes_of(&self.own));
+            fabric.send(
+                peer,
+                group.header(FrameKind::Signature, self.id),
+                bytemuck::bytes_of(&self.own),
+            );
             self.sent += 1;
         }
     }
@@ -85,16 +117,29 @@ impl Verdict {
     /// The nodes that have yet to be heard, the one that holds this node up first.
     pub fn awaited<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = NodeId> + 'a {
         let unheard = group.topology.doublings().filter(|distance| self.heard & distance == 0);
-        self.counts_due.iter().copied().chain(unheard.map(|distance| group.topology.before(group.node, distance)))
+        self.counts_due
+            .iter()
+            .copied()
+            .chain(unheard.map(|distance| group.topology.before(group.node, distance)))
     }
 }
 
 /// The senders on one node and the receivers on another between which a block moves.
-fn pairs<'a>(group: &'a Group, call: &'a Call, [from, to]: [NodeId; 2]) -> impl Iterator<Item = (Rank, Rank)> + 'a {
+fn pairs<'a>(
+    group: &'a Group,
+    call: &'a Call,
+    [from, to]: [NodeId; 2],
+) -> impl Iterator<Item = (Rank, Rank)> + 'a {
     let ranks = move |node, only_root: bool| {
-        group.topology.ranks_on(node).iter().copied().filter(move |rank| !only_root || *rank == call.root)
+        group
+            .topology
+            .ranks_on(node)
+            .iter()
+            .copied()
+            .filter(move |rank| !only_root || *rank == call.root)
     };
-    let receivers = move |sender| ranks(to, call.kind == Kind::Gatherv).map(move |receiver| (sender, receiver));
+    let receivers =
+        move |sender| ranks(to, call.kind == Kind::Gatherv).map(move |receiver| (sender, receiver));
     ranks(from, call.kind == Kind::Scatterv).flat_map(receivers)
 }
 
@@ -108,9 +153,14 @@ fn check_counts(group: &Group, calls: &[Call], from: NodeId, sent: &[u64]) -> Re
     for (sender, receiver) in pairs(group, &calls[0], [from, group.node]) {
         let call = &calls[group.topology.seat(receiver)];
         let (expected, dtype) = (call.output_block(sender).count, call.dtype);
-        let sent = *sent.next().ok_or_else(|| error!(Protocol, "the agent at {} sent too few counts", group.peer(from)))?;
+        let sent = *sent.next().ok_or_else(|| {
+            error!(Protocol, "the agent at {} sent too few counts", group.peer(from))
+        })?;
         if sent != expected {
-            let error = error!(Mismatch, "{sender} sends {sent} {dtype} to {receiver}, which expects {expected}");
+            let error = error!(
+                Mismatch,
+                "{sender} sends {sent} {dtype} to {receiver}, which expects {expected}"
+            );
             return Err(error.blaming(sender.0));
         }
     }

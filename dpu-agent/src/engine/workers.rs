@@ -31,14 +31,26 @@ pub struct Workers {
 
 impl Workers {
     pub fn new(helpers: usize, spin: Duration, alarm: Arc<Alarm>) -> Result<Self> {
-        let queues = Arc::new(Queues { jobs: ArrayQueue::new(QUEUE_JOBS), finished: ArrayQueue::new(QUEUE_JOBS), alarm });
+        let queues = Arc::new(Queues {
+            jobs: ArrayQueue::new(QUEUE_JOBS),
+            finished: ArrayQueue::new(QUEUE_JOBS),
+            alarm,
+        });
         let start = |index| {
             let (queues, scratch) = (queues.clone(), Mapping::anonymous(SCRATCH_BYTES)?.into());
-            let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || work(&queues, &scratch, spin));
+            let thread = thread::Builder::new()
+                .name(format!("worker-{index}"))
+                .spawn(move || work(&queues, &scratch, spin));
             Ok(thread.or_fail(ErrorKind::System, "cannot start a worker")?.thread().clone())
         };
         let threads = (0..helpers).map(start).collect::<Result<_>>()?;
-        Ok(Self { queues, threads, shared: 0, backlog: VecDeque::new(), scratch: Mapping::anonymous(SCRATCH_BYTES)?.into() })
+        Ok(Self {
+            queues,
+            threads,
+            shared: 0,
+            backlog: VecDeque::new(),
+            scratch: Mapping::anonymous(SCRATCH_BYTES)?.into(),
+        })
     }
 
     /// How many jobs one operation needs outstanding to keep every thread busy.
@@ -61,7 +73,10 @@ impl Workers {
         let own = self.queues.jobs.pop();
         self.threads.iter().take(self.queues.jobs.len()).for_each(Thread::unpark);
         let before = finished.len();
-        finished.extend(own.as_ref().map(|job| Finished { ticket: job.ticket, outcome: job.run(&self.scratch) }));
+        finished.extend(
+            own.as_ref()
+                .map(|job| Finished { ticket: job.ticket, outcome: job.run(&self.scratch) }),
+        );
         finished.extend(std::iter::from_fn(|| self.queues.finished.pop()));
         self.shared -= finished.len() - before;
         own.is_some()

@@ -60,10 +60,17 @@ impl Directory {
 
     /// When calls cross, the one from the lower address wins.
     pub fn claim_to_answer(self: &Arc<Self>, peer: &Peer, own_address: &Peer) -> Option<Claim> {
-        self.claim(peer, Status::Answering, |status| status == Status::Calling && peer < own_address)
+        self.claim(peer, Status::Answering, |status| {
+            status == Status::Calling && peer < own_address
+        })
     }
 
-    fn claim(self: &Arc<Self>, peer: &Peer, status: Status, displaces: impl Fn(Status) -> bool) -> Option<Claim> {
+    fn claim(
+        self: &Arc<Self>,
+        peer: &Peer,
+        status: Status,
+        displaces: impl Fn(Status) -> bool,
+    ) -> Option<Claim> {
         let (peers, serial) = &mut *lock(&self.peers);
         if peers.get(peer).is_some_and(|(held, _)| !displaces(*held)) {
             return None;

@@ -63,9 +63,14 @@ impl Header {
     /// Reads a header that came off the wire.
     pub fn parse(bytes: &[u8; HEADER_BYTES]) -> Result<(Self, FrameKind)> {
         let header: Self = bytemuck::pod_read_unaligned(bytes);
-        let kind = FrameKind::from_repr(header.kind).ok_or_else(|| error!(Protocol, "unknown frame {}", header.kind))?;
+        let kind = FrameKind::from_repr(header.kind)
+            .ok_or_else(|| error!(Protocol, "unknown frame {}", header.kind))?;
         let len = header.len as usize;
-        ensure!(len <= MAX_BODY_BYTES, Protocol, "a frame of {len} bytes is over the limit of {MAX_BODY_BYTES}");
+        ensure!(
+            len <= MAX_BODY_BYTES,
+            Protocol,
+            "a frame of {len} bytes is over the limit of {MAX_BODY_BYTES}"
+        );
         Ok((header, kind))
     }
 }
@@ -108,7 +113,10 @@ pub enum Notice {
     /// The team has failed. The receiver tells its own neighbours.
     Failed(Error),
     /// A rank has died, having finished the ordinary operations before `sequence`.
-    Doomed { sequence: u64, cause: Error },
+    Doomed {
+        sequence: u64,
+        cause: Error,
+    },
     /// The sender's ranks have all left, and it has forgotten the team.
     Retired(Error),
     /// Asks which of the receiver's ranks have not posted an operation.

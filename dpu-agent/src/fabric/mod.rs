@@ -92,7 +92,12 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    pub fn new(address: Peer, dials: UnboundedSender<Dial>, timeout: Duration, metrics: Arc<Metrics>) -> Self {
+    pub fn new(
+        address: Peer,
+        dials: UnboundedSender<Dial>,
+        timeout: Duration,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         let (contacts, connections) = Default::default();
         let (messages, finished, lost) = Default::default();
         Self { address, contacts, connections, dials, timeout, metrics, messages, finished, lost }
@@ -101,7 +106,11 @@ impl Fabric {
     pub fn connect(&mut self, peer: &Peer, credential: &Arc<Key>, patient: bool) {
         if *peer != self.address && !self.contacts.contains_key(peer) {
             self.contacts.insert(peer.clone(), Contact::Dialling(Vec::new()));
-            let _ = self.dials.send(Dial { peer: peer.clone(), credential: credential.clone(), patient });
+            let _ = self.dials.send(Dial {
+                peer: peer.clone(),
+                credential: credential.clone(),
+                patient,
+            });
         }
     }
 
@@ -118,9 +127,14 @@ impl Fabric {
     pub fn send_bulk(&mut self, peer: &Peer, mut header: Header, window: Window, ticket: Ticket) {
         header.len = window.len() as u32;
         match self.contacts.get_mut(peer) {
-            Some(Contact::Connected(index)) => self.connections[*index].link.send_bulk(&header, window, ticket),
+            Some(Contact::Connected(index)) => {
+                self.connections[*index].link.send_bulk(&header, window, ticket)
+            }
             Some(Contact::Dialling(queue)) => queue.push(Queued::Bulk(header, window, ticket)),
-            None => self.finished.push(Finished { ticket, outcome: Err(error!(NodeLost, "lost the agent at {peer}")) }),
+            None => self.finished.push(Finished {
+                ticket,
+                outcome: Err(error!(NodeLost, "lost the agent at {peer}")),
+            }),
         }
     }
 
@@ -140,7 +154,9 @@ impl Fabric {
         if let Err(error) = poller.watch(link.bell(), Source::Peer(index)) {
             return self.give_up_dialling(&peer, error);
         }
-        if let Some(Contact::Dialling(queue)) = self.contacts.insert(peer.clone(), Contact::Connected(index)) {
+        if let Some(Contact::Dialling(queue)) =
+            self.contacts.insert(peer.clone(), Contact::Connected(index))
+        {
             for queued in queue {
                 match queued {
                     Queued::Message(header, body) => link.send(&header, &body),
@@ -167,7 +183,10 @@ impl Fabric {
             Some(Contact::Dialling(queue)) => queue.iter().filter_map(Queued::ticket).collect(),
             None => return,
         };
-        let fail = |ticket| Finished { ticket, outcome: Err(error!(NodeLost, "lost the agent at {peer}: {cause}")) };
+        let fail = |ticket| Finished {
+            ticket,
+            outcome: Err(error!(NodeLost, "lost the agent at {peer}: {cause}")),
+        };
         self.finished.extend(tickets.into_iter().map(fail));
         self.lost.push((peer.clone(), cause));
     }
@@ -179,10 +198,19 @@ impl Fabric {
     }
 
     /// Returns whether anything arrived.
-    pub fn receive(&mut self, now: Instant, land: &mut dyn FnMut(&Peer, &Header) -> Option<Landing>) -> bool {
+    pub fn receive(
+        &mut self,
+        now: Instant,
+        land: &mut dyn FnMut(&Peer, &Header) -> Option<Landing>,
+    ) -> bool {
         let (mut broken, mut total) = (Vec::new(), 0);
         for (_, Connection { peer, link, heard, .. }) in &mut self.connections {
-            match link.receive(&mut Inbound { peer, messages: &mut self.messages, finished: &mut self.finished, land }) {
+            match link.receive(&mut Inbound {
+                peer,
+                messages: &mut self.messages,
+                finished: &mut self.finished,
+                land,
+            }) {
                 Ok(0) => {}
                 Ok(bytes) => (*heard, total) = (now, total + bytes),
                 Err(cause) => broken.push((peer.clone(), cause)),
@@ -222,12 +250,16 @@ impl Fabric {
             }
         }
         let timeout = humantime::format_duration(self.timeout);
-        silent.iter().for_each(|peer| self.lose(peer, error!(NodeLost, "nothing heard for {timeout} (fabric.timeout)")));
+        silent.iter().for_each(|peer| {
+            self.lose(peer, error!(NodeLost, "nothing heard for {timeout} (fabric.timeout)"))
+        });
     }
 
     pub fn arm(&mut self) -> Readiness {
-        let has_news = !(self.messages.is_empty() && self.finished.is_empty() && self.lost.is_empty());
-        let is_busy = has_news || self.connections.iter_mut().any(|(_, c)| c.link.arm() == Readiness::Busy);
+        let has_news =
+            !(self.messages.is_empty() && self.finished.is_empty() && self.lost.is_empty());
+        let is_busy =
+            has_news || self.connections.iter_mut().any(|(_, c)| c.link.arm() == Readiness::Busy);
         if is_busy { Readiness::Busy } else { Readiness::Armed }
     }
 

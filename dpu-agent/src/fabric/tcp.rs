@@ -85,7 +85,9 @@ impl TcpLink {
         let mut parts = SmallVec::<[Part<'_>; 9]>::new();
         parts.push(Part::of_slice(messages));
         for frame in self.bulk.iter().take(frames) {
-            parts.push(Part::of_slice(&bytemuck::bytes_of(&frame.header)[self.started.min(HEADER_BYTES)..]));
+            parts.push(Part::of_slice(
+                &bytemuck::bytes_of(&frame.header)[self.started.min(HEADER_BYTES)..],
+            ));
             parts.push(Part::of_window(&frame.window, self.started.saturating_sub(HEADER_BYTES)));
         }
         let written = send_parts(self.stream.as_fd(), &parts)?;
@@ -94,7 +96,9 @@ impl TcpLink {
 
         self.messages.drain(..of_messages);
         self.started += written - of_messages;
-        while let Some(frame) = self.bulk.pop_front_if(|frame| self.started >= HEADER_BYTES + frame.window.len()) {
+        while let Some(frame) =
+            self.bulk.pop_front_if(|frame| self.started >= HEADER_BYTES + frame.window.len())
+        {
             self.started -= HEADER_BYTES + frame.window.len();
             finished.push(Finished { ticket: frame.ticket, outcome: Ok(()) });
         }
@@ -110,7 +114,8 @@ impl TcpLink {
             return Ok(read);
         };
         // Just the next header, so that the body behind it can land directly too.
-        let read = window.receive(*filled, self.stream.as_fd(), &mut self.read_ahead[..HEADER_BYTES])?;
+        let read =
+            window.receive(*filled, self.stream.as_fd(), &mut self.read_ahead[..HEADER_BYTES])?;
         let landed = read.min(window.len() - *filled);
         *filled += landed;
         self.unread.end = read - landed;
@@ -152,7 +157,9 @@ impl TcpLink {
             }
             match std::mem::replace(&mut self.reading, Reading::Header) {
                 Reading::Message { message, .. } => inbound.messages.push(message),
-                Reading::Landing { ticket, .. } => inbound.finished.push(Finished { ticket, outcome: Ok(()) }),
+                Reading::Landing { ticket, .. } => {
+                    inbound.finished.push(Finished { ticket, outcome: Ok(()) })
+                }
                 Reading::Header | Reading::Discarding { .. } => {}
             }
         }
@@ -168,7 +175,10 @@ impl Reading {
                 Some((window, ticket)) => Self::Landing { window, ticket, filled: 0 },
                 None => Self::Discarding { left },
             },
-            _ => Self::Message { message: Message { peer: inbound.peer.clone(), kind, header, body: Vec::new() }, left },
+            _ => Self::Message {
+                message: Message { peer: inbound.peer.clone(), kind, header, body: Vec::new() },
+                left,
+            },
         }
     }
 }
@@ -200,12 +210,18 @@ impl Link for TcpLink {
     }
 
     fn flush(&mut self, finished: &mut Vec<Finished>) -> Result<usize> {
-        ensure!(self.messages.len() <= MAX_BACKLOG_BYTES, LimitReached, "it has left 1 GiB of messages unread");
+        ensure!(
+            self.messages.len() <= MAX_BACKLOG_BYTES,
+            LimitReached,
+            "it has left 1 GiB of messages unread"
+        );
         let mut total = 0;
         while self.writing == Writing::Open && self.has_output() && total < TURN_BYTES {
             match self.write_once(finished) {
                 Ok(written) => total += written,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.writing = Writing::Blocked,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.writing = Writing::Blocked
+                }
                 // `receive` reports the break, after whatever the peer sent before it.
                 Err(_) => (self.writing, self.is_readable) = (Writing::Ended, true),
             }

@@ -51,8 +51,10 @@ impl HostLink for LateLink {
 
     fn poll(&mut self, finished: &mut Vec<Finished>) {
         while !self.pending.is_empty() && self.rng.u8(0..3) > 0 {
-            let Transfer { direction, area, offset, window, ticket } = self.pending.swap_remove(self.rng.usize(..self.pending.len()));
-            let outcome = self.link.resolve(&area).and_then(|region| region.copy(direction, offset, &window));
+            let Transfer { direction, area, offset, window, ticket } =
+                self.pending.swap_remove(self.rng.usize(..self.pending.len()));
+            let outcome =
+                self.link.resolve(&area).and_then(|region| region.copy(direction, offset, &window));
             finished.push(Finished { ticket, outcome });
         }
     }

@@ -29,8 +29,16 @@ impl LocalLink {
     pub fn new(geometry: Geometry) -> Result<(Self, [OwnedFd; 2])> {
         let (mapping, file) = Mapping::create_shared("dpucoll-board", geometry.bytes())?;
         let board = Board::new(Words(Arc::new(mapping)), geometry)?;
-        let (bell, theirs) = UnixStream::pair().or_fail(ErrorKind::System, "cannot create a session's socket")?;
-        let link = Self { board, position: 0, bell, shared: HashMap::default(), process: None, has_news: false };
+        let (bell, theirs) =
+            UnixStream::pair().or_fail(ErrorKind::System, "cannot create a session's socket")?;
+        let link = Self {
+            board,
+            position: 0,
+            bell,
+            shared: HashMap::default(),
+            process: None,
+            has_news: false,
+        };
         Ok((link, [file, theirs.into()]))
     }
 }
@@ -61,13 +69,25 @@ impl HostLink for LocalLink {
         let Area { key, address, len, .. } = *area;
         match area.space()? {
             Space::Shared => {
-                let buffer = self.shared.get(&key).ok_or_else(|| error!(InvalidArgument, "this session has no buffer {key}"))?;
+                let buffer = self
+                    .shared
+                    .get(&key)
+                    .ok_or_else(|| error!(InvalidArgument, "this session has no buffer {key}"))?;
                 let size = buffer.len();
-                let outside = || error!(InvalidArgument, "{len} bytes at offset {address} lie outside a buffer of {size}");
+                let outside = || {
+                    error!(
+                        InvalidArgument,
+                        "{len} bytes at offset {address} lie outside a buffer of {size}"
+                    )
+                };
                 buffer.get(address as usize, len as usize).map(Region::Mapped).ok_or_else(outside)
             }
             Space::Process => {
-                ensure!(address.checked_add(len).is_some(), InvalidArgument, "{len} bytes at {address:#x} wrap around");
+                ensure!(
+                    address.checked_add(len).is_some(),
+                    InvalidArgument,
+                    "{len} bytes at {address:#x} wrap around"
+                );
                 let memory = self.process.clone().ok_or_else(|| {
                     error!(
                         MemoryAccess,

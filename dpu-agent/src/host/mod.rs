@@ -7,11 +7,11 @@ pub use late::LateLink;
 pub use local::LocalLink;
 
 use crate::engine::{Finished, Ticket};
-use dpucoll_common::error::Context;
-use dpucoll_common::{ErrorKind, Result, error};
 use crate::reduce::Kernel;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor};
+use dpucoll_common::error::Context;
 use dpucoll_common::memory::{ProcessMemory, Window};
+use dpucoll_common::{ErrorKind, Result, error};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -22,7 +22,10 @@ pub enum Region {
     Absent,
     Mapped(Window),
     /// Any thread can copy it, with a system call.
-    Process { memory: Arc<ProcessMemory>, address: u64 },
+    Process {
+        memory: Arc<ProcessMemory>,
+        address: u64,
+    },
     /// Only the link can copy it, and finishes later and in any order.
     Deferred(Area),
 }
@@ -76,7 +79,6 @@ pub trait HostLink: Send {
 impl Region {
     /// Copies now. The region must not be deferred.
     pub fn copy(&self, direction: Direction, offset: u64, window: &Window) -> Result<()> {
-
         match (self, direction) {
             (Self::Mapped(host), _) => {
                 let host = host.part(offset as usize, window.len());
@@ -87,13 +89,21 @@ impl Region {
                 Kernel::copy().apply(&[from], &[to], 0);
                 Ok(())
             }
-            (Self::Process { memory, address }, Direction::FromHost) => memory
-                .read(address + offset, window)
-                .or_fail(ErrorKind::MemoryAccess, format_args!("cannot read its buffer at {:#x}", address + offset)),
-            (Self::Process { memory, address }, Direction::ToHost) => memory
-                .write(address + offset, window)
-                .or_fail(ErrorKind::MemoryAccess, format_args!("cannot write its buffer at {:#x}", address + offset)),
-            (Self::Absent | Self::Deferred(_), _) => Err(error!(MemoryAccess, "its buffer is out of reach")),
+            (Self::Process { memory, address }, Direction::FromHost) => {
+                memory.read(address + offset, window).or_fail(
+                    ErrorKind::MemoryAccess,
+                    format_args!("cannot read its buffer at {:#x}", address + offset),
+                )
+            }
+            (Self::Process { memory, address }, Direction::ToHost) => {
+                memory.write(address + offset, window).or_fail(
+                    ErrorKind::MemoryAccess,
+                    format_args!("cannot write its buffer at {:#x}", address + offset),
+                )
+            }
+            (Self::Absent | Self::Deferred(_), _) => {
+                Err(error!(MemoryAccess, "its buffer is out of reach"))
+            }
         }
     }
 }

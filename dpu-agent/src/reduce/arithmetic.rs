@@ -50,7 +50,10 @@ impl<T: Copy> Stored<T> for T {
 
 /// `array::map` is not always inlined, and would then lose the caller's vector instructions.
 #[inline(always)]
-fn each<T: Copy, U: Copy + Default, const N: usize>(values: [T; N], convert: impl Fn(T) -> U) -> [U; N] {
+fn each<T: Copy, U: Copy + Default, const N: usize>(
+    values: [T; N],
+    convert: impl Fn(T) -> U,
+) -> [U; N] {
     let mut converted = [U::default(); N];
     for i in 0..N {
         converted[i] = convert(values[i]);

@@ -31,8 +31,12 @@ pub struct Kernel {
 
 impl Kernel {
     /// Reads `S`, accumulates as `A` with `C`, and writes `D`. Any bits must be a valid `S`.
-    pub(super) fn new<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>>(ranks: u32, stage: Stage) -> Self {
-        let context = Context { ranks, first: stage.from == Form::Element, last: stage.to == Form::Element };
+    pub(super) fn new<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>>(
+        ranks: u32,
+        stage: Stage,
+    ) -> Self {
+        let context =
+            Context { ranks, first: stage.from == Form::Element, last: stage.to == Form::Element };
         Self::with_tile::<S, A, D, C, TILE>(context)
     }
 
@@ -41,7 +45,9 @@ impl Kernel {
         Self::with_tile::<u8, u8, u8, BitOr, 128>(Context { ranks: 1, first: true, last: true })
     }
 
-    fn with_tile<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(context: Context) -> Self {
+    fn with_tile<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
+        context: Context,
+    ) -> Self {
         let run: unsafe fn(&Operands<'_>) = baseline::<S, A, D, C, N>;
         #[cfg(target_arch = "x86_64")]
         let run = if avx2::available() { avx2::run::<S, A, D, C, N> } else { run };
@@ -51,11 +57,14 @@ impl Kernel {
     /// Combines the inputs in order, over as many elements as every window holds. An output may be
     /// one of the inputs. The first `streamed` outputs will not be read soon, and bypass the cache.
     pub fn apply(&self, inputs: &[Window], outputs: &[Window], streamed: usize) {
-        let shortest = |windows: &[Window], width| windows.iter().map(Window::len).min().unwrap_or(0) / width;
+        let shortest =
+            |windows: &[Window], width| windows.iter().map(Window::len).min().unwrap_or(0) / width;
         let count = shortest(inputs, self.input_width).min(shortest(outputs, self.output_width));
-        let inputs: SmallVec<[_; 16]> = inputs.iter().map(|window| window.as_ptr().cast_const()).collect();
+        let inputs: SmallVec<[_; 16]> =
+            inputs.iter().map(|window| window.as_ptr().cast_const()).collect();
         let outputs: SmallVec<[_; 16]> = outputs.iter().map(Window::as_ptr).collect();
-        let operands = Operands { inputs: &inputs, outputs: &outputs, streamed, count, context: self.context };
+        let operands =
+            Operands { inputs: &inputs, outputs: &outputs, streamed, count, context: self.context };
         // SAFETY: every window holds `count` values, and `run` was chosen for this processor.
         unsafe { (self.run)(&operands) }
     }
@@ -69,7 +78,9 @@ unsafe fn fold<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usiz
     context: Context,
 ) -> [D; N] {
     // SAFETY: the caller keeps the tile inside every input, and any bits are a valid `S`.
-    let tile = |input: *const u8| unsafe { input.cast::<S>().add(index).cast::<[S; N]>().read_unaligned() };
+    let tile = |input: *const u8| unsafe {
+        input.cast::<S>().add(index).cast::<[S; N]>().read_unaligned()
+    };
     let mut total = S::widen(tile(inputs[0]));
     for value in &mut total {
         *value = C::prepare(*value, context);
@@ -111,7 +122,9 @@ unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usi
     }
 }
 
-unsafe fn baseline<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(operands: &Operands<'_>) {
+unsafe fn baseline<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
+    operands: &Operands<'_>,
+) {
     // SAFETY: the caller's guarantee is `sweep`'s.
     unsafe { sweep::<S, A, D, C, N>(operands, |_, _| false) }
 }
@@ -126,7 +139,9 @@ mod avx2 {
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    pub unsafe fn run<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(operands: &Operands<'_>) {
+    pub unsafe fn run<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
+        operands: &Operands<'_>,
+    ) {
         let stream = |place: *mut [D; N], tile: &[D; N]| {
             let (place, vectors) = (place.cast::<__m256i>(), tile.as_ptr().cast::<__m256i>());
             if place.is_aligned() {

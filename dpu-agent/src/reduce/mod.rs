@@ -100,9 +100,15 @@ impl Reducer {
             Op::BitOr => self.uniform::<U, BitOr>(stage),
             Op::BitXor => self.uniform::<U, BitXor>(stage),
             Op::Average => match (stage.from, stage.to) {
-                (Form::Element, Form::Element) => Kernel::new::<T, Wide, T, ExactMean>(self.ranks, stage),
-                (Form::Element, Form::Partial) => Kernel::new::<T, Wide, Wide, ExactMean>(self.ranks, stage),
-                (Form::Partial, Form::Element) => Kernel::new::<Wide, Wide, T, ExactMean>(self.ranks, stage),
+                (Form::Element, Form::Element) => {
+                    Kernel::new::<T, Wide, T, ExactMean>(self.ranks, stage)
+                }
+                (Form::Element, Form::Partial) => {
+                    Kernel::new::<T, Wide, Wide, ExactMean>(self.ranks, stage)
+                }
+                (Form::Partial, Form::Element) => {
+                    Kernel::new::<Wide, Wide, T, ExactMean>(self.ranks, stage)
+                }
                 (Form::Partial, Form::Partial) => self.uniform::<Wide, ExactMean>(stage),
             },
             _ => return None,

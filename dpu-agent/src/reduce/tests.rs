@@ -47,7 +47,12 @@ fn nan_wins_and_is_canonical() {
         check(DataType::F16, op, &[0xfe01u16, 0x3c00], 0x7e00);
         check(DataType::Bf16, op, &[0x3f80u16, 0xffff], 0x7fc0);
     }
-    check(DataType::F64, Op::Sum, &[f64::INFINITY, f64::NEG_INFINITY], f64::from_bits(0x7ff8 << 48));
+    check(
+        DataType::F64,
+        Op::Sum,
+        &[f64::INFINITY, f64::NEG_INFINITY],
+        f64::from_bits(0x7ff8 << 48),
+    );
 }
 
 #[test]

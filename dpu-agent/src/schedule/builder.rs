@@ -89,7 +89,8 @@ impl<'a> Builder<'a, '_> {
         if count == 0 || self.only.is_some_and(|only| only != id) {
             return;
         }
-        let mut flow = Flow { site: self.site, id, count, steps: Vec::new(), overwrites_input: false };
+        let mut flow =
+            Flow { site: self.site, id, count, steps: Vec::new(), overwrites_input: false };
         describe(&mut flow);
         if !flow.steps.is_empty() {
             (self.consume)(flow);
@@ -138,7 +139,8 @@ impl Flow<'_> {
 
     /// Combines the local ranks' inputs, so that the fabric carries one copy for the node.
     pub fn reduce_locally(&mut self, offset: u64, to: Form) -> Value {
-        let inputs: Vec<_> = self.site.local_ranks().iter().map(|rank| self.read(*rank, offset)).collect();
+        let inputs: Vec<_> =
+            self.site.local_ranks().iter().map(|rank| self.read(*rank, offset)).collect();
         match inputs[..] {
             [only] if to == Form::Partial && self.site.reducer.input_is_partial() => only,
             _ => self.push(Step::Reduce(inputs, Stage { from: Form::Element, to })),

@@ -37,7 +37,10 @@ pub fn check(topology: &Topology, calls: &[Call], programs: &[Program]) -> Resul
         if !program.routines.is_sorted_by(|a, b| a.id < b.id) {
             return Err(format!("{node:?} repeats a flow id"));
         }
-        program.routines.iter().for_each(|routine| flows.entry(routine.id).or_default().push((node, routine)));
+        program
+            .routines
+            .iter()
+            .for_each(|routine| flows.entry(routine.id).or_default().push((node, routine)));
     }
     let mut trace = Trace::default();
     for (id, parts) in &flows {
@@ -45,7 +48,14 @@ pub fn check(topology: &Topology, calls: &[Call], programs: &[Program]) -> Resul
             return Err(format!("nodes disagree on the count of flow {id}"));
         }
         let input_is_partial = programs[0].choice.reducer.input_is_partial();
-        Run { topology, trace: &mut trace, places: HashMap::new(), wire: HashMap::new(), input_is_partial }.flow(parts)?;
+        Run {
+            topology,
+            trace: &mut trace,
+            places: HashMap::new(),
+            wire: HashMap::new(),
+            input_is_partial,
+        }
+        .flow(parts)?;
     }
     check_results(topology, calls, &trace)?;
     check_hazards(&trace)
@@ -62,7 +72,9 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn flow(&mut self, parts: &[(NodeId, &Routine)]) -> Result<(), String> {
-        let all = parts.iter().flat_map(|&(node, routine)| (0..routine.instructions.len()).map(move |i| ((node, i), routine)));
+        let all = parts.iter().flat_map(|&(node, routine)| {
+            (0..routine.instructions.len()).map(move |i| ((node, i), routine))
+        });
         let mut waiting: Vec<_> = all.collect();
         while !waiting.is_empty() {
             let mut stuck = Vec::new();
@@ -72,25 +84,45 @@ impl Run<'_> {
                 }
             }
             if stuck.len() == waiting.len() {
-                return Err(format!("deadlock: {:?} never runs in flow {}", stuck[0].0, stuck[0].1.id));
+                return Err(format!(
+                    "deadlock: {:?} never runs in flow {}",
+                    stuck[0].0, stuck[0].1.id
+                ));
             }
             waiting = stuck;
         }
-        self.wire.keys().next().map_or(Ok(()), |pair| Err(format!("deadlock: nobody receives {pair:?}")))
+        self.wire
+            .keys()
+            .next()
+            .map_or(Ok(()), |pair| Err(format!("deadlock: nobody receives {pair:?}")))
     }
 
     fn try_instruction(&mut self, event: Event, routine: &Routine) -> Result<bool, String> {
         let (node, instruction) = (event.0, &routine.instructions[event.1]);
-        let mut causes: Vec<Event> = instruction.after.iter().map(|earlier| (node, *earlier)).collect();
+        let mut causes: Vec<Event> =
+            instruction.after.iter().map(|earlier| (node, *earlier)).collect();
         if !causes.iter().all(|cause| self.trace.causes.contains_key(&(routine.id, *cause))) {
             return Ok(false);
         }
         let (terms, form, outputs) = match &instruction.action {
-            Action::Fetch { from, to } => (self.get(Place::Mapped(*from), Form::Element, event, routine)?, Form::Element, vec![*to]),
-            Action::Store { from, to } => (self.get(*from, Form::Element, event, routine)?, Form::Element, vec![Place::Mapped(*to)]),
-            Action::Copy { from, to } => (self.get(*from, Form::Element, event, routine)?, Form::Element, to.clone()),
+            Action::Fetch { from, to } => (
+                self.get(Place::Mapped(*from), Form::Element, event, routine)?,
+                Form::Element,
+                vec![*to],
+            ),
+            Action::Store { from, to } => (
+                self.get(*from, Form::Element, event, routine)?,
+                Form::Element,
+                vec![Place::Mapped(*to)],
+            ),
+            Action::Copy { from, to } => {
+                (self.get(*from, Form::Element, event, routine)?, Form::Element, to.clone())
+            }
             Action::Reduce { stage, inputs, outputs } => {
-                let operands: Result<Vec<_>, _> = inputs.iter().map(|input| self.get(*input, stage.from, event, routine)).collect();
+                let operands: Result<Vec<_>, _> = inputs
+                    .iter()
+                    .map(|input| self.get(*input, stage.from, event, routine))
+                    .collect();
                 (operands?.concat(), stage.to, outputs.clone())
             }
             Action::Send { from, to, form } => {
@@ -101,7 +133,9 @@ impl Run<'_> {
                 (Vec::new(), *form, Vec::new())
             }
             Action::Receive { from, to, form } => {
-                let Some((terms, sent_form, send)) = self.wire.remove(&(*from, node)) else { return Ok(false) };
+                let Some((terms, sent_form, send)) = self.wire.remove(&(*from, node)) else {
+                    return Ok(false);
+                };
                 if sent_form != *form {
                     return Err(format!("{node:?} receives a {sent_form:?} as a {form:?}"));
                 }
@@ -123,24 +157,49 @@ impl Run<'_> {
     }
 
     /// What an instruction finds in a place: the output of one that it waits for, or a rank's input.
-    fn get(&mut self, place: Place, wanted: Form, event: Event, routine: &Routine) -> Result<Terms, String> {
+    fn get(
+        &mut self,
+        place: Place,
+        wanted: Form,
+        event: Event,
+        routine: &Routine,
+    ) -> Result<Terms, String> {
         let after = &routine.instructions[event.1].after;
         let mut known = self.places.get(&event.0).into_iter().flatten();
-        let (terms, form) = match (known.find(|(at, .., by)| *at == place && after.contains(&by.1)), place) {
-            (Some((_, terms, form, _)), _) => (terms.clone(), *form),
-            (None, Place::Mapped(span)) => (vec![(self.record(span, event, routine, None), span.offset)], Form::Element),
-            (None, Place::Slot(_)) => return Err(format!("{event:?} may read {place:?} before it is filled")),
-        };
+        let (terms, form) =
+            match (known.find(|(at, .., by)| *at == place && after.contains(&by.1)), place) {
+                (Some((_, terms, form, _)), _) => (terms.clone(), *form),
+                (None, Place::Mapped(span)) => {
+                    (vec![(self.record(span, event, routine, None), span.offset)], Form::Element)
+                }
+                (None, Place::Slot(_)) => {
+                    return Err(format!("{event:?} may read {place:?} before it is filled"));
+                }
+            };
         match form == wanted || (terms.len() == 1 && self.input_is_partial) {
             true => Ok(terms),
             false => Err(format!("{event:?} takes a {form:?} for a {wanted:?}")),
         }
     }
 
-    fn record(&mut self, span: Span, event: Event, routine: &Routine, terms: Option<Terms>) -> Rank {
+    fn record(
+        &mut self,
+        span: Span,
+        event: Event,
+        routine: &Routine,
+        terms: Option<Terms>,
+    ) -> Rank {
         let rank = self.topology.ranks_on(event.0)[span.seat];
         let fenced = routine.instructions[event.1].fenced;
-        self.trace.accesses.push(Access { rank, span, flow: routine.id, count: routine.count, event, terms, fenced });
+        self.trace.accesses.push(Access {
+            rank,
+            span,
+            flow: routine.id,
+            count: routine.count,
+            event,
+            terms,
+            fenced,
+        });
         rank
     }
 }
@@ -149,7 +208,13 @@ impl Run<'_> {
 fn specification(topology: &Topology, calls: &[Call], rank: Rank) -> Vec<(u64, u64, Terms)> {
     let call = &calls[rank.index()];
     let (root, count, is_root) = (call.root, call.count, rank == call.root);
-    let everyone = |offset| topology.nodes().flat_map(|node| topology.ranks_on(node)).map(|from| (*from, offset)).collect();
+    let everyone = |offset| {
+        topology
+            .nodes()
+            .flat_map(|node| topology.ranks_on(node))
+            .map(|from| (*from, offset))
+            .collect()
+    };
     let from_each = |source: &dyn Fn(Rank, &Call) -> u64| {
         let run = |from: Rank| {
             let block = call.output_block(from);
@@ -161,11 +226,17 @@ fn specification(topology: &Topology, calls: &[Call], rank: Rank) -> Vec<(u64, u
         Kind::Broadcast | Kind::Scatter | Kind::Scatterv if is_root && call.in_place => vec![],
         Kind::Allreduce => vec![(0, count, everyone(0))],
         Kind::Reduce if is_root => vec![(0, count, everyone(0))],
-        Kind::ReduceScatter | Kind::ReduceScatterv => vec![(0, count, everyone(call.input_block(rank).offset))],
+        Kind::ReduceScatter | Kind::ReduceScatterv => {
+            vec![(0, count, everyone(call.input_block(rank).offset))]
+        }
         Kind::Broadcast => vec![(0, count, vec![(root, 0)])],
-        Kind::Scatter | Kind::Scatterv => vec![(0, count, vec![(root, calls[root.index()].input_block(rank).offset)])],
+        Kind::Scatter | Kind::Scatterv => {
+            vec![(0, count, vec![(root, calls[root.index()].input_block(rank).offset)])]
+        }
         Kind::Gather | Kind::Gatherv if is_root => from_each(&|_, _| 0),
-        Kind::Allgather | Kind::Allgatherv => from_each(&|from, theirs| if theirs.in_place { theirs.output_block(from).offset } else { 0 }),
+        Kind::Allgather | Kind::Allgatherv => from_each(&|from, theirs| {
+            if theirs.in_place { theirs.output_block(from).offset } else { 0 }
+        }),
         Kind::Alltoall | Kind::Alltoallv => from_each(&|_, theirs| theirs.input_block(rank).offset),
         Kind::Receive => vec![(0, count, vec![(Rank(0), 0)])],
         _ => vec![],
@@ -177,7 +248,8 @@ fn joined(mut runs: Vec<(u64, u64, Terms)>) -> Vec<(u64, u64, Terms)> {
     runs.retain(|(_, count, _)| *count > 0);
     runs.sort();
     runs.dedup_by(|(offset, count, terms), (start, length, first)| {
-        let continues = *start + *length == *offset && first.iter().map(|(rank, at)| (*rank, at + *length)).eq(terms.iter().copied());
+        let continues = *start + *length == *offset
+            && first.iter().map(|(rank, at)| (*rank, at + *length)).eq(terms.iter().copied());
         *length += if continues { *count } else { 0 };
         continues
     });
@@ -191,7 +263,8 @@ fn check_results(topology: &Topology, calls: &[Call], trace: &Trace) -> Result<(
         if (access.span.side == Side::Output) != (in_place || access.terms.is_some()) {
             return Err(format!("{} uses the wrong buffer", access.rank));
         }
-        written[access.rank.index()].extend(access.terms.clone().map(|terms| (access.span.offset, access.count, terms)));
+        written[access.rank.index()]
+            .extend(access.terms.clone().map(|terms| (access.span.offset, access.count, terms)));
     }
     for (rank, written) in topology.ranks().zip(written) {
         let (got, wanted) = (joined(written), joined(specification(topology, calls, rank)));
@@ -204,7 +277,11 @@ fn check_results(topology: &Topology, calls: &[Call], trace: &Trace) -> Result<(
 
 fn check_hazards(trace: &Trace) -> Result<(), String> {
     let mut reads: HashMap<Rank, Vec<&Access>> = HashMap::new();
-    for read in trace.accesses.iter().filter(|access| access.terms.is_none() && access.span.side == Side::Output) {
+    for read in trace
+        .accesses
+        .iter()
+        .filter(|access| access.terms.is_none() && access.span.side == Side::Output)
+    {
         reads.entry(read.rank).or_default().push(read);
     }
     for write in trace.accesses.iter().filter(|access| access.terms.is_some()) {
@@ -218,7 +295,10 @@ fn check_hazards(trace: &Trace) -> Result<(), String> {
             let other_chunks_are_safe = (read.flow == write.flow && read_at == write_at)
                 || (write.fenced && read.flow <= write.flow && read_at >= write_at);
             if !(same_chunk_is_safe && other_chunks_are_safe) {
-                return Err(format!("hazard: {}'s input at {read_at} may be overwritten before it is read", read.rank));
+                return Err(format!(
+                    "hazard: {}'s input at {read_at} may be overwritten before it is read",
+                    read.rank
+                ));
             }
         }
     }
@@ -231,7 +311,8 @@ fn precedes(trace: &Trace, read: &Access, write: &Access) -> bool {
         if event == read.event {
             return true;
         }
-        frontier.extend(trace.causes[&(write.flow, event)].iter().filter(|cause| seen.insert(**cause)));
+        frontier
+            .extend(trace.causes[&(write.flow, event)].iter().filter(|cause| seen.insert(**cause)));
     }
     false
 }

@@ -51,13 +51,16 @@ impl Load {
         let bytes = |form| (routine.count * choice.reducer.width(form) as u64) as f64;
         let element = bytes(Form::Element);
         self.flows += 1;
-        self.largest_chunk = self.largest_chunk.max((routine.count.min(choice.chunk) * choice.widest as u64) as f64);
+        self.largest_chunk =
+            self.largest_chunk.max((routine.count.min(choice.chunk) * choice.widest as u64) as f64);
         for instruction in &routine.instructions {
             self.memory += match &instruction.action {
                 Action::Fetch { .. } => tally(&mut self.fetched, element),
                 Action::Store { .. } => tally(&mut self.stored, element),
                 Action::Copy { to, .. } => element * (1 + to.len()) as f64,
-                Action::Reduce { stage, inputs, outputs } => bytes(stage.from) * inputs.len() as f64 + bytes(stage.to) * outputs.len() as f64,
+                Action::Reduce { stage, inputs, outputs } => {
+                    bytes(stage.from) * inputs.len() as f64 + bytes(stage.to) * outputs.len() as f64
+                }
                 Action::Send { to, form, .. } => {
                     self.peers.insert(*to);
                     tally(&mut self.sent, bytes(*form))
@@ -94,7 +97,7 @@ impl Model<'_> {
     /// The longest chain of messages that ends on `node` in one flow.
     fn hops(&self, node: NodeId, flow: u64) -> u32 {
         let mut steps: HashMap<NodeId, Vec<Step>> = HashMap::new();
-        let mut load = |node| {
+        let load = |node| {
             let mut own = Vec::new();
             self.describe(node, Some(flow), &mut |flow| own = flow.steps);
             own
@@ -109,11 +112,17 @@ impl Model<'_> {
             deepest.insert((node, step), hops);
             match steps[&node][step].clone() {
                 Step::Read(_) => {}
-                Step::Reduce(operands, _) => frontier.extend(operands.iter().map(|value| (node, value.0, hops))),
-                Step::Send(value, ..) | Step::Write(value, _) => frontier.push((node, value.0, hops)),
+                Step::Reduce(operands, _) => {
+                    frontier.extend(operands.iter().map(|value| (node, value.0, hops)))
+                }
+                Step::Send(value, ..) | Step::Write(value, _) => {
+                    frontier.push((node, value.0, hops))
+                }
                 Step::Receive(from, _) => {
                     let theirs = steps.entry(from).or_insert_with(|| load(from));
-                    let send = theirs.iter().position(|step| matches!(step, Step::Send(_, to, _) if *to == node));
+                    let send = theirs
+                        .iter()
+                        .position(|step| matches!(step, Step::Send(_, to, _) if *to == node));
                     frontier.extend(send.map(|send| (from, send, hops + 1)));
                 }
             }
@@ -123,7 +132,12 @@ impl Model<'_> {
 }
 
 /// Predicts `call`, made alike by every rank, on each kind of hardware.
-pub fn predict<const N: usize>(topology: &Topology, tuning: &Tuning, call: &Call, hardware: [Hardware; N]) -> [Prediction; N] {
+pub fn predict<const N: usize>(
+    topology: &Topology,
+    tuning: &Tuning,
+    call: &Call,
+    hardware: [Hardware; N],
+) -> [Prediction; N] {
     let choice = tuning.choose(topology, call);
     let model = Model { topology, choice, calls: vec![call.clone(); topology.widest()] };
     let root = topology.node_of(call.root);
@@ -143,17 +157,34 @@ pub fn predict<const N: usize>(topology: &Topology, tuning: &Tuning, call: &Call
             loads
         })
         .collect();
-    let ends = nodes.iter().zip(&loads).filter_map(|(node, loads)| Some((*node, loads.first()?.receiving?)));
-    let hops = ends.map(|(node, (first, last))| model.hops(node, first).max(model.hops(node, last))).max().unwrap_or(0);
-    std::array::from_fn(|index| time(&model, hardware[index], loads.iter().map(|loads| &loads[index]), hops))
+    let ends = nodes
+        .iter()
+        .zip(&loads)
+        .filter_map(|(node, loads)| Some((*node, loads.first()?.receiving?)));
+    let hops = ends
+        .map(|(node, (first, last))| model.hops(node, first).max(model.hops(node, last)))
+        .max()
+        .unwrap_or(0);
+    std::array::from_fn(|index| {
+        time(&model, hardware[index], loads.iter().map(|loads| &loads[index]), hops)
+    })
 }
 
-fn time<'a>(model: &Model<'_>, hardware: Hardware, loads: impl Iterator<Item = &'a Load> + Clone, hops: u32) -> Prediction {
+fn time<'a>(
+    model: &Model<'_>,
+    hardware: Hardware,
+    loads: impl Iterator<Item = &'a Load> + Clone,
+    hops: u32,
+) -> Prediction {
     let most = |of: fn(&Load) -> f64| loads.clone().map(of).fold(0.0, f64::max);
     let (pcie_rate, pcie_latency) = hardware.pcie.unwrap_or((f64::INFINITY, 0.0));
     let chunk_time = most(|load| load.largest_chunk) / hardware.link_rate;
     // With one flow the links fill one after another. With many, each has work from the start.
-    let filling = if most(|load| load.flows as f64) == 1.0 { f64::from(hops.saturating_sub(1)) * chunk_time } else { 0.0 };
+    let filling = if most(|load| load.flows as f64) == 1.0 {
+        f64::from(hops.saturating_sub(1)) * chunk_time
+    } else {
+        0.0
+    };
     let path = f64::from(hops) * hardware.link_latency;
     let terms = [
         ("link", most(|load| load.sent.max(load.received)) / hardware.link_rate + filling),
@@ -161,14 +192,18 @@ fn time<'a>(model: &Model<'_>, hardware: Hardware, loads: impl Iterator<Item = &
         ("memory", most(|load| load.memory) / hardware.memory_rate),
         ("link", f64::from(hops) * chunk_time),
     ];
-    let (limit, busiest) = terms.into_iter().fold(("latency", 0.0), |worst, term| if term.1 > worst.1 { term } else { worst });
+    let (limit, busiest) = terms
+        .into_iter()
+        .fold(("latency", 0.0), |worst, term| if term.1 > worst.1 { term } else { worst });
 
     let rounds = model.topology.doublings().count() as f64;
     let verdict = rounds * hardware.link_latency;
     let waiting = match model.choice.eager {
         true => verdict.max(path),
         // A library on the host has no verdict, and both need a round of credit.
-        false => hardware.pcie.map_or(0.0, |_| verdict) + rounds.min(1.0) * hardware.link_latency + path,
+        false => {
+            hardware.pcie.map_or(0.0, |_| verdict) + rounds.min(1.0) * hardware.link_latency + path
+        }
     };
     // The descriptor, a read there and back, the result and the completion.
     let waiting = waiting + 5.0 * pcie_latency;

@@ -16,13 +16,34 @@ pub enum Place {
 
 #[derive(Clone, Debug)]
 pub enum Action {
-    Fetch { from: Span, to: Place },
-    Store { from: Place, to: Span },
+    Fetch {
+        from: Span,
+        to: Place,
+    },
+    Store {
+        from: Place,
+        to: Span,
+    },
     /// Mapped outputs come first.
-    Reduce { stage: Stage, inputs: Vec<Place>, outputs: Vec<Place> },
-    Copy { from: Place, to: Vec<Place> },
-    Send { from: Place, to: NodeId, form: Form },
-    Receive { from: NodeId, to: Place, form: Form },
+    Reduce {
+        stage: Stage,
+        inputs: Vec<Place>,
+        outputs: Vec<Place>,
+    },
+    Copy {
+        from: Place,
+        to: Vec<Place>,
+    },
+    Send {
+        from: Place,
+        to: NodeId,
+        form: Form,
+    },
+    Receive {
+        from: NodeId,
+        to: Place,
+        form: Form,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -51,9 +72,16 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn new(choice: Choice, site: (&Topology, NodeId), calls: &[Call], is_mapped: impl Fn(usize, Side) -> bool) -> Self {
+    pub fn new(
+        choice: Choice,
+        site: (&Topology, NodeId),
+        calls: &[Call],
+        is_mapped: impl Fn(usize, Side) -> bool,
+    ) -> Self {
         let mut routines = Vec::new();
-        choice.describe(site, calls, None, &mut |flow| routines.push(Routine::new(&flow, &is_mapped)));
+        choice.describe(site, calls, None, &mut |flow| {
+            routines.push(Routine::new(&flow, &is_mapped))
+        });
         routines.retain(|routine| !routine.instructions.is_empty());
         routines.sort_unstable_by_key(|routine| routine.id);
         Self { choice, routines }
@@ -63,7 +91,8 @@ impl Program {
 impl Routine {
     pub(super) fn new(flow: &Flow<'_>, is_mapped: &dyn Fn(usize, Side) -> bool) -> Self {
         let routine = Self { id: flow.id, count: flow.count, slots: 0, instructions: Vec::new() };
-        let mut lowering = Lowering { flow, is_mapped, routine, values: Vec::new(), readers: Vec::new() };
+        let mut lowering =
+            Lowering { flow, is_mapped, routine, values: Vec::new(), readers: Vec::new() };
         for (index, step) in flow.steps.iter().enumerate() {
             let lowered = lowering.step(Value(index), step);
             lowering.values.push(lowered);
@@ -101,7 +130,8 @@ impl Lowering<'_> {
                 Some(Lowered { place, producer: Some(fetch) })
             }
             Step::Reduce(operands, stage) => {
-                let mut outputs: Vec<_> = self.direct_writes(value).into_iter().map(Place::Mapped).collect();
+                let mut outputs: Vec<_> =
+                    self.direct_writes(value).into_iter().map(Place::Mapped).collect();
                 if self.has_other_uses(value, outputs.len()) {
                     outputs.push(self.slot());
                 }
@@ -111,12 +141,19 @@ impl Lowering<'_> {
                 Some(Lowered { place, producer: Some(reduce) })
             }
             Step::Receive(from, form) => {
-                let place = self.direct_writes(value).first().map_or_else(|| self.slot(), |span| Place::Mapped(*span));
-                let receive = self.emit(Action::Receive { from: *from, to: place, form: *form }, &[]);
+                let place = self
+                    .direct_writes(value)
+                    .first()
+                    .map_or_else(|| self.slot(), |span| Place::Mapped(*span));
+                let receive =
+                    self.emit(Action::Receive { from: *from, to: place, form: *form }, &[]);
                 Some(Lowered { place, producer: Some(receive) })
             }
             Step::Send(value, to, form) => {
-                self.emit(Action::Send { from: self.place(*value)?, to: *to, form: *form }, &[*value]);
+                self.emit(
+                    Action::Send { from: self.place(*value)?, to: *to, form: *form },
+                    &[*value],
+                );
                 None
             }
             Step::Write(value, spans) => {
@@ -128,19 +165,26 @@ impl Lowering<'_> {
 
     fn write(&mut self, value: Value, spans: &[Span]) -> Option<()> {
         let written = self.direct_writes(value);
-        let spans: Vec<Span> = spans.iter().filter(|span| !written.contains(span)).copied().collect();
+        let spans: Vec<Span> =
+            spans.iter().filter(|span| !written.contains(span)).copied().collect();
         let from = self.place(value)?;
-        let (mapped, unmapped): (Vec<Span>, Vec<Span>) = spans.into_iter().partition(|span| self.mapped(span));
+        let (mapped, unmapped): (Vec<Span>, Vec<Span>) =
+            spans.into_iter().partition(|span| self.mapped(span));
         if !mapped.is_empty() {
             let to = mapped.iter().copied().map(Place::Mapped).collect();
             self.emit_write(Action::Copy { from, to }, value, &mapped);
         }
-        unmapped.into_iter().for_each(|to| self.emit_write(Action::Store { from, to }, value, &[to]));
+        unmapped
+            .into_iter()
+            .for_each(|to| self.emit_write(Action::Store { from, to }, value, &[to]));
         Some(())
     }
 
     fn emit_write(&mut self, action: Action, value: Value, spans: &[Span]) {
-        let hazards = self.readers.iter().filter(|(read, _)| spans.iter().any(|span| self.overlap(read, span)));
+        let hazards = self
+            .readers
+            .iter()
+            .filter(|(read, _)| spans.iter().any(|span| self.overlap(read, span)));
         let hazards: Vec<usize> = hazards.map(|(_, reader)| *reader).collect();
         let index = self.emit(action, &[value]);
         let instruction = &mut self.routine.instructions[index];
@@ -188,12 +232,15 @@ impl Lowering<'_> {
     /// Whether a block that is copied on this node is also overwritten, so must be set aside first.
     fn is_swapped_here(&self, value: Value, read: &Span) -> bool {
         let overwrites = |step: &Step| matches!(step, Step::Write(_, spans) if spans.iter().any(|span| self.overlap(read, span)));
-        read.side == Side::Output && !self.destinations(value).is_empty() && self.flow.steps.iter().any(overwrites)
+        read.side == Side::Output
+            && !self.destinations(value).is_empty()
+            && self.flow.steps.iter().any(overwrites)
     }
 
     fn destinations(&self, value: Value) -> &[Span] {
         // Writes come last in a flow, which keeps this search short.
-        let last_steps = self.flow.steps.iter().rev().take_while(|step| matches!(step, Step::Write(..)));
+        let last_steps =
+            self.flow.steps.iter().rev().take_while(|step| matches!(step, Step::Write(..)));
         let mut writes = last_steps.filter_map(|step| match step {
             Step::Write(written, spans) if *written == value => Some(&spans[..]),
             _ => None,
@@ -213,14 +260,19 @@ impl Lowering<'_> {
         let is_spent = |span: &Span| {
             let is_that = |read: Value| matches!(&self.flow.steps[read.0], Step::Read(read) if self.overlap(read, span));
             let mut steps = self.flow.steps.iter().zip((0..).map(Value));
-            steps.all(|(step, user)| user == value || operands.contains(&user) || !uses(step).iter().any(|v| is_that(*v)))
+            steps.all(|(step, user)| {
+                user == value || operands.contains(&user) || !uses(step).iter().any(|v| is_that(*v))
+            })
         };
-        let is_free = |span: &&Span| self.mapped(span) && (!self.flow.site.calls[span.seat].in_place || is_spent(span));
+        let is_free = |span: &&Span| {
+            self.mapped(span) && (!self.flow.site.calls[span.seat].in_place || is_spent(span))
+        };
         self.destinations(value).iter().filter(is_free).take(most).copied().collect()
     }
 
     fn has_other_uses(&self, value: Value, written: usize) -> bool {
-        let is_operand = |step: &Step| !matches!(step, Step::Write(..)) && uses(step).contains(&value);
+        let is_operand =
+            |step: &Step| !matches!(step, Step::Write(..)) && uses(step).contains(&value);
         written < self.destinations(value).len() || self.flow.steps.iter().any(is_operand)
     }
 }

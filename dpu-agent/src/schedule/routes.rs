@@ -44,7 +44,12 @@ fn highest_bit(distance: u32) -> u32 {
 
 impl Flow<'_> {
     /// Moves what `source` gives on node `from` to node `to`, and returns it there.
-    pub fn carry(&mut self, path: Path, [from, to]: [NodeId; 2], source: impl FnOnce(&mut Self) -> Value) -> Option<Value> {
+    pub fn carry(
+        &mut self,
+        path: Path,
+        [from, to]: [NodeId; 2],
+        source: impl FnOnce(&mut Self) -> Value,
+    ) -> Option<Value> {
         let (topology, node) = (self.site.topology, self.site.node);
         let (covered, whole) = (topology.distance(from, node), topology.distance(from, to));
         let on_path = match path {
@@ -69,12 +74,19 @@ impl Flow<'_> {
     }
 
     /// Moves what `source` gives on node `from` to every node.
-    pub fn spread(&mut self, how: Spread, from: NodeId, source: impl FnOnce(&mut Self) -> Value) -> Value {
+    pub fn spread(
+        &mut self,
+        how: Spread,
+        from: NodeId,
+        source: impl FnOnce(&mut Self) -> Value,
+    ) -> Value {
         let (topology, node) = (self.site.topology, self.site.node);
         let (nodes, covered) = (topology.node_count(), topology.distance(from, node));
         let value = match how {
             _ if covered == 0 => source(self),
-            Spread::Tree => self.receive(topology.before(node, highest_bit(covered)), Form::Element),
+            Spread::Tree => {
+                self.receive(topology.before(node, highest_bit(covered)), Form::Element)
+            }
             Spread::Ring => self.receive(topology.before(node, 1), Form::Element),
         };
         let strides: Vec<u32> = match how {
@@ -105,7 +117,9 @@ impl Flow<'_> {
             return None;
         }
         let nodes = self.site.topology.nodes();
-        let partials = nodes.map(|node| if node == owner { own } else { self.receive(node, Form::Partial) }).collect();
+        let partials = nodes
+            .map(|node| if node == owner { own } else { self.receive(node, Form::Partial) })
+            .collect();
         Some(self.reduce(partials, Form::Element))
     }
 
@@ -126,7 +140,8 @@ impl Flow<'_> {
                 return None;
             }
             let theirs = self.receive(sibling, Form::Partial);
-            let operands = if node < sibling { vec![partial, theirs] } else { vec![theirs, partial] };
+            let operands =
+                if node < sibling { vec![partial, theirs] } else { vec![theirs, partial] };
             let is_last = 2 * width >= topology.node_count();
             partial = self.reduce(operands, if is_last { Form::Element } else { Form::Partial });
         }

@@ -27,19 +27,30 @@ impl FromStr for Overrides {
 
     fn from_str(text: &str) -> Result<Self> {
         let parse = |entry: &str| {
-            let malformed = || error!(InvalidArgument, "expected collective=algorithm, found {entry:?}");
+            let malformed =
+                || error!(InvalidArgument, "expected collective=algorithm, found {entry:?}");
             let (kind, name) = entry.split_once('=').ok_or_else(malformed)?;
             let (kind, name) = (kind.trim(), name.trim());
-            let kind = kind.parse().map_err(|_| error!(InvalidArgument, "there is no collective {kind:?}"))?;
+            let kind = kind
+                .parse()
+                .map_err(|_| error!(InvalidArgument, "there is no collective {kind:?}"))?;
             let pair = algorithms::of(kind);
             let mut known = vec![pair.latency.name, pair.bandwidth.name];
             known.dedup();
             match known.contains(&name) {
                 true => Ok((kind, name.to_owned())),
-                false => Err(error!(InvalidArgument, "{kind} has no algorithm {name:?}; use {}", known.join(" or "))),
+                false => Err(error!(
+                    InvalidArgument,
+                    "{kind} has no algorithm {name:?}; use {}",
+                    known.join(" or ")
+                )),
             }
         };
-        text.split(',').filter(|entry| !entry.trim().is_empty()).map(parse).collect::<Result<_>>().map(Self)
+        text.split(',')
+            .filter(|entry| !entry.trim().is_empty())
+            .map(parse)
+            .collect::<Result<_>>()
+            .map(Self)
     }
 }
 
@@ -70,8 +81,11 @@ impl Tuning {
 
     pub fn choose(&self, topology: &Topology, call: &Call) -> Choice {
         let pair = algorithms::of(call.kind);
-        let mut reducer = Reducer { dtype: call.dtype, op: call.op, ranks: topology.size(), wide: true };
-        let width = |reducer: &Reducer| reducer.width(if call.kind.reduces() { Form::Partial } else { Form::Element });
+        let mut reducer =
+            Reducer { dtype: call.dtype, op: call.op, ranks: topology.size(), wide: true };
+        let width = |reducer: &Reducer| {
+            reducer.width(if call.kind.reduces() { Form::Partial } else { Form::Element })
+        };
         let volume = volume(topology, call).saturating_mul(width(&reducer) as u64);
         let eager = volume <= EAGER_BYTES;
         let for_latency = match self.overrides.0.get(&call.kind) {
@@ -87,7 +101,8 @@ impl Tuning {
 
         // Several chunks of every flow that must move at once have to fit in the window.
         let fitting = (WINDOW_BYTES / 4 / breadth(topology, call.kind)).max(MIN_CHUNK_BYTES);
-        let chunk_bytes = if eager { EAGER_BYTES as usize } else { self.chunk_bytes.min(1 << fitting.ilog2()) };
+        let chunk_bytes =
+            if eager { EAGER_BYTES as usize } else { self.chunk_bytes.min(1 << fitting.ilog2()) };
         let widest = width(&reducer);
         Choice { algorithm, name, reducer, widest, chunk: (chunk_bytes / widest) as u64, eager }
     }
@@ -95,7 +110,8 @@ impl Tuning {
     /// Whether a message has enough chunks for a ring's pipeline to beat a tree's repeated sends.
     fn fills_ring(&self, topology: &Topology, bytes: u64) -> bool {
         let chunks = bytes.div_ceil(self.chunk_bytes as u64);
-        chunks.saturating_add(topology.node_count().into()) <= chunks.saturating_mul(topology.doublings().count() as u64) + 2
+        chunks.saturating_add(topology.node_count().into())
+            <= chunks.saturating_mul(topology.doublings().count() as u64) + 2
     }
 }
 
@@ -109,7 +125,9 @@ fn volume(topology: &Topology, call: &Call) -> u64 {
         kind if kind.has_private_counts() => u64::MAX,
         Kind::Allgatherv => total(&call.output_blocks),
         Kind::ReduceScatterv => total(&call.input_blocks),
-        Kind::Allgather | Kind::Gather | Kind::Scatter | Kind::ReduceScatter => call.count.saturating_mul(size),
+        Kind::Allgather | Kind::Gather | Kind::Scatter | Kind::ReduceScatter => {
+            call.count.saturating_mul(size)
+        }
         Kind::Alltoall => call.count.saturating_mul(size * topology.widest() as u64),
         _ => call.count,
     }
@@ -117,7 +135,8 @@ fn volume(topology: &Topology, call: &Call) -> u64 {
 
 /// About how many chunks a node holds when every link is busy with one.
 fn breadth(topology: &Topology, kind: Kind) -> usize {
-    let (nodes, size, widest) = (topology.node_count() as usize, topology.size() as usize, topology.widest());
+    let (nodes, size, widest) =
+        (topology.node_count() as usize, topology.size() as usize, topology.widest());
     match kind {
         _ if nodes == 1 && kind.reduces() => widest + 1,
         _ if nodes == 1 => 2,

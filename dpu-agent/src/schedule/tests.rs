@@ -23,7 +23,9 @@ fn random_calls(rng: &mut Rng, kind: Kind, size: u32) -> Vec<Call> {
     let (root, all_in_place) = (Rank(rng.u32(0..size)), rng.bool());
     let op = if rng.bool() { Op::Sum } else { Op::Average };
     let counts: Vec<u64> = (0..size).map(|_| rng.u64(0..3) * rng.u64(0..50)).collect();
-    let between = |from: usize, to: usize| counts[(from + to * if all_in_place { 1 } else { 3 }) % counts.len()];
+    let between = |from: usize, to: usize| {
+        counts[(from + to * if all_in_place { 1 } else { 3 }) % counts.len()]
+    };
     let call = |rank: usize| {
         let mut call = Call { root, op, ..Call::new(kind, DataType::F32, count) };
         call.in_place = match kind {
@@ -33,10 +35,15 @@ fn random_calls(rng: &mut Rng, kind: Kind, size: u32) -> Vec<Call> {
         let (lists_input, lists_output) = call.lists(Rank(rank as u32));
         if kind == Kind::Alltoallv {
             let peers = 0..counts.len();
-            call.input_blocks = Some(scattered(rng, &peers.clone().map(|to| between(rank, to)).collect::<Vec<_>>()));
+            call.input_blocks = Some(scattered(
+                rng,
+                &peers.clone().map(|to| between(rank, to)).collect::<Vec<_>>(),
+            ));
             call.output_blocks = match all_in_place {
                 true => call.input_blocks.clone(),
-                false => Some(scattered(rng, &peers.map(|from| between(from, rank)).collect::<Vec<_>>())),
+                false => {
+                    Some(scattered(rng, &peers.map(|from| between(from, rank)).collect::<Vec<_>>()))
+                }
             };
         } else if kind.to_string().ends_with('v') {
             call.count = counts[rank];
@@ -52,10 +59,16 @@ fn random_calls(rng: &mut Rng, kind: Kind, size: u32) -> Vec<Call> {
     (0..size as usize).map(call).collect()
 }
 
-fn programs(topology: &Topology, calls: &[Call], overrides: &str, mapped: impl Fn(usize, Side) -> bool) -> Vec<Program> {
+fn programs(
+    topology: &Topology,
+    calls: &[Call],
+    overrides: &str,
+    mapped: impl Fn(usize, Side) -> bool,
+) -> Vec<Program> {
     let tuning = Tuning { chunk_bytes: 4096, overrides: overrides.parse().unwrap() };
     let program = |node| {
-        let local: Vec<_> = topology.ranks_on(node).iter().map(|rank| calls[rank.index()].clone()).collect();
+        let local: Vec<_> =
+            topology.ranks_on(node).iter().map(|rank| calls[rank.index()].clone()).collect();
         Program::new(tuning.choose(topology, &local[0]), (topology, node), &local, &mapped)
     };
     topology.nodes().map(program).collect()
@@ -73,11 +86,19 @@ fn every_algorithm_passes_the_checker_for_1_to_64_ranks() {
                 for name in [pair.latency.name, pair.bandwidth.name] {
                     let calls = random_calls(&mut rng, kind, size);
                     let bits = *rng.choice(&[0, u64::MAX, 0x9e37_79b9_7f4a_7c15]).unwrap();
-                    let mapped = |seat: usize, side| bits >> ((2 * seat + side as usize) % 64) & 1 == 1;
+                    let mapped =
+                        |seat: usize, side| bits >> ((2 * seat + side as usize) % 64) & 1 == 1;
                     let programs = programs(&topology, &calls, &format!("{kind}={name}"), mapped);
-                    let chunks: Vec<_> = programs.iter().map(|p| (p.choice.name, p.choice.chunk, p.choice.eager)).collect();
-                    assert!(chunks.iter().all(|choice| *choice == chunks[0]), "{kind}: nodes choose differently");
-                    check(&topology, &calls, &programs).unwrap_or_else(|fault| panic!("{kind} {name} on {topology:?}: {fault}"));
+                    let chunks: Vec<_> = programs
+                        .iter()
+                        .map(|p| (p.choice.name, p.choice.chunk, p.choice.eager))
+                        .collect();
+                    assert!(
+                        chunks.iter().all(|choice| *choice == chunks[0]),
+                        "{kind}: nodes choose differently"
+                    );
+                    check(&topology, &calls, &programs)
+                        .unwrap_or_else(|fault| panic!("{kind} {name} on {topology:?}: {fault}"));
                 }
             }
         }
@@ -116,7 +137,8 @@ fn with_operands(change: fn(&mut Vec<Place>)) -> impl Fn(&mut Vec<Instruction>) 
 
 #[test]
 fn the_checker_rejects_a_lost_doubled_or_reordered_contribution() {
-    let changes: [fn(&mut Vec<Place>); 3] = [|inputs| inputs.truncate(2), |inputs| inputs.push(inputs[0]), |inputs| inputs.reverse()];
+    let changes: [fn(&mut Vec<Place>); 3] =
+        [|inputs| inputs.truncate(2), |inputs| inputs.push(inputs[0]), |inputs| inputs.reverse()];
     for change in changes {
         assert!(verdict_after(Kind::Allreduce, with_operands(change)).starts_with("wrong result"));
     }
@@ -134,14 +156,21 @@ fn the_checker_rejects_a_deadlock() {
 
 #[test]
 fn the_checker_rejects_a_write_before_the_last_read() {
-    let unfence = |instructions: &mut Vec<Instruction>| instructions.iter_mut().for_each(|i| i.fenced = false);
+    let unfence = |instructions: &mut Vec<Instruction>| {
+        instructions.iter_mut().for_each(|i| i.fenced = false)
+    };
     assert!(verdict_after(Kind::ReduceScatter, unfence).starts_with("hazard"));
-    let overtake_the_send = |instructions: &mut Vec<Instruction>| instructions.iter_mut().for_each(|i| i.after.truncate(1));
+    let overtake_the_send = |instructions: &mut Vec<Instruction>| {
+        instructions.iter_mut().for_each(|i| i.after.truncate(1))
+    };
     assert!(verdict_after(Kind::Alltoall, overtake_the_send).starts_with("hazard"));
 }
 
 #[test]
 fn a_wrong_override_names_the_choices() {
     let error = "allreduce=ring".parse::<Overrides>().unwrap_err().to_string();
-    assert_eq!(error, "allreduce has no algorithm \"ring\"; use recursive-doubling or reduce-scatter-allgather");
+    assert_eq!(
+        error,
+        "allreduce has no algorithm \"ring\"; use recursive-doubling or reduce-scatter-allgather"
+    );
 }

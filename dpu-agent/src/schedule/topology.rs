@@ -22,7 +22,9 @@ pub struct Topology {
 
 impl Topology {
     /// Groups ranks by a label for their node. Also returns each node's label.
-    pub fn group<L: Clone + Eq + std::hash::Hash>(labels: impl IntoIterator<Item = L>) -> (Self, Vec<L>) {
+    pub fn group<L: Clone + Eq + std::hash::Hash>(
+        labels: impl IntoIterator<Item = L>,
+    ) -> (Self, Vec<L>) {
         let mut numbers = std::collections::HashMap::new();
         let (mut node_of, mut ranks_on, mut node_labels) = (Vec::new(), Vec::new(), Vec::new());
         for (label, rank) in labels.into_iter().zip(0..) {

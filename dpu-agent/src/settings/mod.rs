@@ -40,7 +40,14 @@ pub struct Host {
 
 impl Default for Host {
     fn default() -> Self {
-        Self { listen: SYSTEM_SOCKET.into(), secret: None, socket_mode: 0o666, ring_entries: 256, cross_memory_attach: true, emulate_dpu_seed: None }
+        Self {
+            listen: SYSTEM_SOCKET.into(),
+            secret: None,
+            socket_mode: 0o666,
+            ring_entries: 256,
+            cross_memory_attach: true,
+            emulate_dpu_seed: None,
+        }
     }
 }
 
@@ -63,7 +70,13 @@ pub struct Fabric {
 
 impl Default for Fabric {
     fn default() -> Self {
-        Self { listen: "127.0.0.1:7460".into(), advertise: None, transport: Transport::Tcp, secret: None, timeout: Duration::from_secs(8) }
+        Self {
+            listen: "127.0.0.1:7460".into(),
+            advertise: None,
+            transport: Transport::Tcp,
+            secret: None,
+            timeout: Duration::from_secs(8),
+        }
     }
 }
 
@@ -95,7 +108,12 @@ pub struct Engine {
 impl Default for Engine {
     fn default() -> Self {
         let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
-        Self { threads, chunk_size: Tuning::DEFAULT_CHUNK_BYTES, pool_size: 32 << 20, spin: Duration::from_micros(50) }
+        Self {
+            threads,
+            chunk_size: Tuning::DEFAULT_CHUNK_BYTES,
+            pool_size: 32 << 20,
+            spin: Duration::from_micros(50),
+        }
     }
 }
 
@@ -152,15 +170,26 @@ impl Default for Log {
 impl Settings {
     pub fn load(file: Option<&Path>) -> Result<Self> {
         // Hosts' variables share the prefix, and have no section.
-        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| Some((name.into_string().ok()?, value.into_string().ok()?));
-        let variables = std::env::vars_os().filter_map(text).filter(|(name, _)| name.contains("__") || name == "DPUCOLL_ROLE");
-        let environment = Environment::with_prefix("DPUCOLL").prefix_separator("_").separator("__").ignore_empty(true);
+        let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        };
+        let variables = std::env::vars_os()
+            .filter_map(text)
+            .filter(|(name, _)| name.contains("__") || name == "DPUCOLL_ROLE");
+        let environment = Environment::with_prefix("DPUCOLL")
+            .prefix_separator("_")
+            .separator("__")
+            .ignore_empty(true);
         let load = || {
             let mut sources = Config::builder();
             if let Some(file) = file {
-                sources = sources.add_source(File::from_str(&std::fs::read_to_string(file)?, FileFormat::Toml));
+                sources = sources
+                    .add_source(File::from_str(&std::fs::read_to_string(file)?, FileFormat::Toml));
             }
-            let settings: Self = sources.add_source(environment.source(Some(variables.collect()))).build()?.try_deserialize()?;
+            let settings: Self = sources
+                .add_source(environment.source(Some(variables.collect())))
+                .build()?
+                .try_deserialize()?;
             settings.check().map(|()| settings)
         };
         load().with_context(|| match file {
@@ -173,11 +202,21 @@ impl Settings {
         let Self { host, fabric, http, engine, limits, log } = self;
         let address: HostAddress = host.listen.parse().context("host.listen")?;
         ensure!(!host.listen.is_empty(), "host.listen: expected a socket's path or host:port");
-        ensure!(matches!(address, HostAddress::Local(_)) || host.secret.is_some(), "host.listen is host:port, so host.secret must be set");
+        ensure!(
+            matches!(address, HostAddress::Local(_)) || host.secret.is_some(),
+            "host.listen is host:port, so host.secret must be set"
+        );
         for (key, secret) in [("host.secret", &host.secret), ("fabric.secret", &fabric.secret)] {
-            ensure!(secret.as_ref().is_none_or(|secret| secret.0.len() >= 16), "{key}: expected at least 16 characters");
+            ensure!(
+                secret.as_ref().is_none_or(|secret| secret.0.len() >= 16),
+                "{key}: expected at least 16 characters"
+            );
         }
-        let same_secret = host.secret.as_ref().zip(fabric.secret.as_ref()).is_some_and(|(host, fabric)| host.0 == fabric.0);
+        let same_secret = host
+            .secret
+            .as_ref()
+            .zip(fabric.secret.as_ref())
+            .is_some_and(|(host, fabric)| host.0 == fabric.0);
         ensure!(!same_secret, "fabric.secret must differ from host.secret, which hosts hold");
         check_address(&fabric.listen).context("fabric.listen")?;
         fabric.advertise.as_deref().map(check_address).transpose().context("fabric.advertise")?;
@@ -185,7 +224,12 @@ impl Settings {
             check_address(&http.listen).context("http.listen (or \"off\")")?;
         }
         let levels = ["off", "error", "warn", "info", "debug", "trace"];
-        ensure!(levels.contains(&log.level.to_lowercase().as_str()), "log.level: expected one of {}, found {:?}", levels.join(", "), log.level);
+        ensure!(
+            levels.contains(&log.level.to_lowercase().as_str()),
+            "log.level: expected one of {}, found {:?}",
+            levels.join(", "),
+            log.level
+        );
 
         let seconds = Duration::from_secs;
         within("host.ring_entries", host.ring_entries, 1..=MAX_RING_ENTRIES)?;
@@ -197,13 +241,22 @@ impl Settings {
         within("limits.sessions", limits.sessions, 1..=1 << 16)?;
         within("limits.sessions_per_user", limits.sessions_per_user, 1..=1 << 16)?;
         within("limits.teams_per_session", limits.teams_per_session, 1..=1 << 20)?;
-        within("limits.operations_per_session", limits.operations_per_session, 1..=MAX_IN_FLIGHT as usize)?;
+        within(
+            "limits.operations_per_session",
+            limits.operations_per_session,
+            1..=MAX_IN_FLIGHT as usize,
+        )?;
         within("limits.join_timeout", limits.join_timeout, seconds(1)..=seconds(86400))?;
         within("limits.drain_timeout", limits.drain_timeout, Duration::ZERO..=seconds(86400))
     }
 }
 
 fn within<T: PartialOrd + Debug>(key: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
-    ensure!(range.contains(&value), "{key}: expected {:?} to {:?}, found {value:?}", range.start(), range.end());
+    ensure!(
+        range.contains(&value),
+        "{key}: expected {:?} to {:?}, found {value:?}",
+        range.start(),
+        range.end()
+    );
     Ok(())
 }

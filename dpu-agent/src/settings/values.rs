@@ -8,12 +8,18 @@ use std::time::Duration;
 pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
     let text = String::deserialize(deserializer)?;
     let size = parse_size::Config::new().with_binary().parse_size(text.trim());
-    size.map(|size| size as usize).map_err(|_| D::Error::custom(format!("expected a size such as \"256KiB\", found {text:?}")))
+    size.map(|size| size as usize).map_err(|_| {
+        D::Error::custom(format!("expected a size such as \"256KiB\", found {text:?}"))
+    })
 }
 
 pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let text = String::deserialize(deserializer)?;
-    let expected = |_| D::Error::custom(format!("expected a duration with a unit, such as \"5s\" or \"50us\", found {text:?}"));
+    let expected = |_| {
+        D::Error::custom(format!(
+            "expected a duration with a unit, such as \"5s\" or \"50us\", found {text:?}"
+        ))
+    };
     humantime::parse_duration(text.trim()).map_err(expected)
 }
 
@@ -23,6 +29,8 @@ pub fn mode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error>
         "600" => Ok(0o600),
         "660" => Ok(0o660),
         "666" => Ok(0o666),
-        other => Err(D::Error::custom(format!("expected \"0600\", \"0660\" or \"0666\", found {other:?}"))),
+        other => Err(D::Error::custom(format!(
+            "expected \"0600\", \"0660\" or \"0666\", found {other:?}"
+        ))),
     }
 }

@@ -46,7 +46,11 @@ async fn health(State(subject): State<Subject>) -> (StatusCode, &'static str) {
 
 async fn readiness(subject: State<Subject>) -> (StatusCode, &'static str) {
     let is_draining = *subject.is_draining.borrow();
-    if is_draining { (StatusCode::SERVICE_UNAVAILABLE, "draining\n") } else { health(subject).await }
+    if is_draining {
+        (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
+    } else {
+        health(subject).await
+    }
 }
 
 async fn status(State(subject): State<Subject>) -> Response {

@@ -14,7 +14,9 @@ pub fn start(settings: &Log) {
     match settings.format {
         LogFormat::Json => logger.json().init(),
         // journald adds the time itself.
-        LogFormat::Text if std::env::var_os("JOURNAL_STREAM").is_some() => logger.without_time().init(),
+        LogFormat::Text if std::env::var_os("JOURNAL_STREAM").is_some() => {
+            logger.without_time().init()
+        }
         LogFormat::Text => logger.init(),
     }
 }

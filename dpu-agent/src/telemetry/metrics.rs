@@ -2,7 +2,10 @@
 
 use dpucoll_common::ErrorKind;
 use prometheus::core::Collector;
-use prometheus::{Counter, CounterVec, Gauge, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
+use prometheus::{
+    Counter, CounterVec, Gauge, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec,
+};
 use prometheus::{Opts, Registry, Result, exponential_buckets};
 use strum::VariantArray;
 
@@ -29,42 +32,90 @@ pub struct Metrics {
 impl Metrics {
     pub fn new() -> Result<Self> {
         let registry = Registry::new_custom(Some("dpucoll".into()), None)?;
-        fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: Result<M>) -> Result<M> {
+        fn add<M: Collector + Clone + 'static>(
+            registry: &Registry,
+            metric: Result<M>,
+        ) -> Result<M> {
             metric.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric))
         }
         let by_algorithm = ["collective", "algorithm"];
-        let counters = |name, help, labels: &[&str]| add(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let counters = |name, help, labels: &[&str]| {
+            add(&registry, IntCounterVec::new(Opts::new(name, help), labels))
+        };
         let counter = |name, help| add(&registry, IntCounter::new(name, help));
         let gauge = |name, help| add(&registry, IntGauge::new(name, help));
         let times = |name, help, labels: &[&str]| {
-            let options = HistogramOpts::new(name, help).buckets(exponential_buckets(4e-6, 4.0, 13)?);
+            let options =
+                HistogramOpts::new(name, help).buckets(exponential_buckets(4e-6, 4.0, 13)?);
             add(&registry, HistogramVec::new(options, labels))
         };
-        let build = add(&registry, IntGaugeVec::new(Opts::new("build_info", "Always 1."), &["version"]))?;
+        let build =
+            add(&registry, IntGaugeVec::new(Opts::new("build_info", "Always 1."), &["version"]))?;
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
-        let phases = Opts::new("operation_phase_seconds_total", "Time that operations spent in each phase.");
+        let phases =
+            Opts::new("operation_phase_seconds_total", "Time that operations spent in each phase.");
 
         let metrics = Self {
-            operations: counters("operations_total", "Operations that succeeded on this node.", &by_algorithm)?,
-            operation_bytes: counters("operation_bytes_total", "Sizes of the largest local buffers of those operations.", &by_algorithm)?,
-            operation_seconds: times("operation_duration_seconds", "Time from every rank having posted to completion.", &by_algorithm)?,
+            operations: counters(
+                "operations_total",
+                "Operations that succeeded on this node.",
+                &by_algorithm,
+            )?,
+            operation_bytes: counters(
+                "operation_bytes_total",
+                "Sizes of the largest local buffers of those operations.",
+                &by_algorithm,
+            )?,
+            operation_seconds: times(
+                "operation_duration_seconds",
+                "Time from every rank having posted to completion.",
+                &by_algorithm,
+            )?,
             phase_seconds: add(&registry, CounterVec::new(phases, &["phase"]))?,
-            straggler_wait_seconds: times("straggler_wait_seconds", "Time from the first local rank's post to every rank's.", &["collective"])?,
-            errors: counters("errors_total", "Teams that failed, and hosts or peers that were refused.", &["cause"])?,
-            operations_in_flight: gauge("operations_in_flight", "Requests that hosts have posted and the agent has not completed.")?,
-            oldest_operation_seconds: add(&registry, Gauge::new("oldest_operation_seconds", "Age of the oldest operation in flight."))?,
-            engine_busy_seconds: add(&registry, Counter::new("engine_busy_seconds_total", "Time that the engine's main thread had work."))?,
+            straggler_wait_seconds: times(
+                "straggler_wait_seconds",
+                "Time from the first local rank's post to every rank's.",
+                &["collective"],
+            )?,
+            errors: counters(
+                "errors_total",
+                "Teams that failed, and hosts or peers that were refused.",
+                &["cause"],
+            )?,
+            operations_in_flight: gauge(
+                "operations_in_flight",
+                "Requests that hosts have posted and the agent has not completed.",
+            )?,
+            oldest_operation_seconds: add(
+                &registry,
+                Gauge::new("oldest_operation_seconds", "Age of the oldest operation in flight."),
+            )?,
+            engine_busy_seconds: add(
+                &registry,
+                Counter::new(
+                    "engine_busy_seconds_total",
+                    "Time that the engine's main thread had work.",
+                ),
+            )?,
             staging_bytes: gauge("staging_bytes", "Staging memory in use.")?,
-            registered_bytes: gauge("registered_bytes", "Host memory that local sessions share with the agent.")?,
+            registered_bytes: gauge(
+                "registered_bytes",
+                "Host memory that local sessions share with the agent.",
+            )?,
             fabric_sent_bytes: counter("fabric_sent_bytes_total", "Bytes sent to other agents.")?,
-            fabric_received_bytes: counter("fabric_received_bytes_total", "Bytes received from other agents.")?,
+            fabric_received_bytes: counter(
+                "fabric_received_bytes_total",
+                "Bytes received from other agents.",
+            )?,
             sessions: gauge("sessions", "Connected host processes.")?,
             teams: gauge("teams", "Teams with a member on this node.")?,
             peers: gauge("peers", "Connected agents.")?,
             registry,
         };
         // A series that starts at zero lets `increase` see the first error.
-        ErrorKind::VARIANTS.iter().for_each(|kind| metrics.errors.with_label_values(&[<&str>::from(kind)]).reset());
+        ErrorKind::VARIANTS
+            .iter()
+            .for_each(|kind| metrics.errors.with_label_values(&[<&str>::from(kind)]).reset());
         Ok(metrics)
     }
 

@@ -48,16 +48,25 @@ pub struct Recorder {
 impl Recorder {
     pub fn add(&mut self, record: Record, metrics: &Metrics) {
         let times = record.arrivals.iter().map(|(_, time)| *time);
-        if let (None, Some(first), Some(last), Some(matched)) = (&record.error, times.clone().min(), times.max(), record.matched) {
+        if let (None, Some(first), Some(last), Some(matched)) =
+            (&record.error, times.clone().min(), times.max(), record.matched)
+        {
             let labels = [record.collective.into(), record.algorithm];
-            let series = self.series.entry((record.collective, record.algorithm)).or_insert_with(|| Series {
-                operations: metrics.operations.with_label_values(&labels),
-                bytes: metrics.operation_bytes.with_label_values(&labels),
-                seconds: metrics.operation_seconds.with_label_values(&labels),
-                straggler_wait: metrics.straggler_wait_seconds.with_label_values(&labels[..1]),
-                phases: ["local_wait", "remote_wait", "transfer"].map(|phase| metrics.phase_seconds.with_label_values(&[phase])),
-            });
-            let spans = [last - first, matched - last, record.finished - matched].map(|span| span.as_secs_f64());
+            let series =
+                self.series.entry((record.collective, record.algorithm)).or_insert_with(|| {
+                    Series {
+                        operations: metrics.operations.with_label_values(&labels),
+                        bytes: metrics.operation_bytes.with_label_values(&labels),
+                        seconds: metrics.operation_seconds.with_label_values(&labels),
+                        straggler_wait: metrics
+                            .straggler_wait_seconds
+                            .with_label_values(&labels[..1]),
+                        phases: ["local_wait", "remote_wait", "transfer"]
+                            .map(|phase| metrics.phase_seconds.with_label_values(&[phase])),
+                    }
+                });
+            let spans = [last - first, matched - last, record.finished - matched]
+                .map(|span| span.as_secs_f64());
             series.operations.inc();
             series.bytes.inc_by(record.bytes);
             series.seconds.observe(spans[2]);
@@ -78,10 +87,14 @@ impl Recorder {
 /// The records in the Trace Event format that Perfetto opens: a process for each team, and in it a
 /// track for each rank. Times are microseconds since 1970, so that agents' traces line up.
 pub fn timeline(records: &[Record]) -> Value {
-    let (now, epoch) = (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+    let (now, epoch) =
+        (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
     let micros = |time: Instant| epoch.saturating_sub(now - time).as_micros() as u64;
     let (mut events, mut teams) = (Vec::new(), BTreeMap::new());
-    let posts = records.iter().rev().flat_map(|record| record.arrivals.iter().map(move |arrival| (record, arrival)));
+    let posts = records
+        .iter()
+        .rev()
+        .flat_map(|record| record.arrivals.iter().map(move |arrival| (record, arrival)));
     for (slice, (record, (rank, arrived))) in posts.take(MAX_SLICES / 2).enumerate() {
         let next = teams.len() + 1;
         let team = *teams.entry(&record.team).or_insert(next);

@@ -35,7 +35,10 @@ pub struct TraceArguments {
 
 fn report(address: Option<&str>, request: &Request) -> Result<Value> {
     let settings = HostSettings::load()?;
-    let address = address.map(String::from).or(settings.agent()?).context("no agent is configured or running; name one with --agent")?;
+    let address = address
+        .map(String::from)
+        .or(settings.agent()?)
+        .context("no agent is configured or running; name one with --agent")?;
     match Connection::open(&address, &settings)?.ask(request, &[])?.0 {
         Reply::Report(report) => Ok(report),
         _ => bail!("the agent at {address} sent no report"),
@@ -48,28 +51,49 @@ pub fn own_agent() -> Result<Status> {
 }
 
 pub fn status(arguments: &StatusArguments) -> Result<()> {
-    let (report, mut out) = (report(arguments.agent.agent.as_deref(), &Request::Status)?, std::io::stdout());
+    let (report, mut out) =
+        (report(arguments.agent.agent.as_deref(), &Request::Status)?, std::io::stdout());
     if arguments.json {
         return Ok(writeln!(out, "{report}")?);
     }
     let status: Status = serde_json::from_value(report)?;
-    writeln!(out, "agent {} ({}): {} sessions, {} teams", status.address, status.release, status.sessions, status.teams.len())?;
+    writeln!(
+        out,
+        "agent {} ({}): {} sessions, {} teams",
+        status.address,
+        status.release,
+        status.sessions,
+        status.teams.len()
+    )?;
     for team in status.teams {
         // Names and errors are users' text, so they are quoted and never reach the terminal raw.
         writeln!(out, "\nteam {:?}: {}, {} ranks", team.name, team.state, team.size)?;
         team.error.iter().try_for_each(|error| writeln!(out, "  error: {error:?}"))?;
         for member in team.members {
-            writeln!(out, "  {}: {}, {} in flight", member.rank, member.host.as_deref().unwrap_or("gone"), member.in_flight)?;
+            writeln!(
+                out,
+                "  {}: {}, {} in flight",
+                member.rank,
+                member.host.as_deref().unwrap_or("gone"),
+                member.in_flight
+            )?;
         }
         for operation in team.operations {
             let name = operation.collective.map_or("operation".into(), |kind| kind.to_string());
-            let ranks: Vec<_> = operation.waiting_for_ranks.iter().map(ToString::to_string).collect();
+            let ranks: Vec<_> =
+                operation.waiting_for_ranks.iter().map(ToString::to_string).collect();
             let state = match operation.waiting_for_agent {
                 _ if !ranks.is_empty() => format!("waiting for {}", ranks.join(", ")),
                 Some(agent) => format!("waiting for the agent at {agent}"),
                 None => "moving data".into(),
             };
-            writeln!(out, "  {name} {} of {}, {:.3} s old: {state}", operation.sequence, show_size(operation.bytes), operation.seconds)?;
+            writeln!(
+                out,
+                "  {name} {} of {}, {:.3} s old: {state}",
+                operation.sequence,
+                show_size(operation.bytes),
+                operation.seconds
+            )?;
         }
     }
     Ok(())
@@ -78,7 +102,8 @@ pub fn status(arguments: &StatusArguments) -> Result<()> {
 pub fn trace(arguments: &TraceArguments) -> Result<()> {
     let timeline = report(arguments.agent.agent.as_deref(), &Request::Trace)?.to_string() + "\n";
     match &arguments.output {
-        Some(path) => std::fs::write(path, timeline).with_context(|| format!("cannot write {}", path.display())),
+        Some(path) => std::fs::write(path, timeline)
+            .with_context(|| format!("cannot write {}", path.display())),
         None => Ok(std::io::stdout().write_all(timeline.as_bytes())?),
     }
 }

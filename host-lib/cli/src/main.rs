@@ -43,7 +43,10 @@ fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         // A reader such as `head` that has seen enough is not worth a message.
-        if error.downcast_ref::<std::io::Error>().is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
+        if error
+            .downcast_ref::<std::io::Error>()
+            .is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
+        {
             // In one write, so that ranks' messages do not mix.
             let message = format!("dpucoll: {error:#}\n");
             eprint!("{message}");

@@ -48,18 +48,43 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     workload.check()?;
     let ranks = nodes * arguments.ranks_per_node;
     ensure!(ranks <= MAX_RANKS, "a team has at most {MAX_RANKS} ranks, not {ranks}");
-    let (topology, tuning) = (Topology::blocks(ranks, *nodes), Tuning { chunk_bytes: Tuning::DEFAULT_CHUNK_BYTES, overrides: workload.overrides().parse()? });
-    let host = Hardware { link_rate: *link_rate, link_latency: arguments.latency.as_secs_f64(), pcie: None, memory_rate: arguments.host_memory_rate };
-    let dpu = Hardware { pcie: Some((arguments.pcie_rate, arguments.pcie_latency.as_secs_f64())), memory_rate: arguments.dpu_memory_rate, ..host };
+    let (topology, tuning) = (
+        Topology::blocks(ranks, *nodes),
+        Tuning {
+            chunk_bytes: Tuning::DEFAULT_CHUNK_BYTES,
+            overrides: workload.overrides().parse()?,
+        },
+    );
+    let host = Hardware {
+        link_rate: *link_rate,
+        link_latency: arguments.latency.as_secs_f64(),
+        pcie: None,
+        memory_rate: arguments.host_memory_rate,
+    };
+    let dpu = Hardware {
+        pcie: Some((arguments.pcie_rate, arguments.pcie_latency.as_secs_f64())),
+        memory_rate: arguments.dpu_memory_rate,
+        ..host
+    };
 
     let mut out = std::io::stdout();
     if !arguments.json {
-        writeln!(out, "# {}, {ranks} ranks on {nodes} nodes. Simulated: nothing was run.", workload.collective)?;
-        writeln!(out, "{:>12}  {:<24} {:>12} {:>8} {:>6} {:>12}  offload", "size", "algorithm", "time us", "limit", "peers", "on host us")?;
+        writeln!(
+            out,
+            "# {}, {ranks} ranks on {nodes} nodes. Simulated: nothing was run.",
+            workload.collective
+        )?;
+        writeln!(
+            out,
+            "{:>12}  {:<24} {:>12} {:>8} {:>6} {:>12}  offload",
+            "size", "algorithm", "time us", "limit", "peers", "on host us"
+        )?;
     }
     for count in workload.counts(ranks) {
-        let mut call = Call { op: workload.op, ..Call::new(workload.collective, workload.dtype, count) };
-        let (blocks, (lists_input, lists_output)) = (Block::packed((0..ranks).map(|_| count)), call.lists(Rank(0)));
+        let mut call =
+            Call { op: workload.op, ..Call::new(workload.collective, workload.dtype, count) };
+        let (blocks, (lists_input, lists_output)) =
+            (Block::packed((0..ranks).map(|_| count)), call.lists(Rank(0)));
         call.input_blocks = lists_input.then(|| blocks[..].into());
         call.output_blocks = lists_output.then(|| blocks[..].into());
         let extent = call.check(Rank(0), ranks)?;
@@ -74,9 +99,21 @@ pub fn main(arguments: &Arguments) -> Result<()> {
             });
             writeln!(out, "{line}")?;
         } else {
-            let verdict = if loses { format!("loses {:.1} us", time_us - host_us) } else { "keeps up".into() };
-            let (size, algorithm, limit, peers) = (units::show_size(bytes), offloaded.algorithm, offloaded.limit, offloaded.connections);
-            writeln!(out, "{size:>12}  {algorithm:<24} {time_us:>12.1} {limit:>8} {peers:>6} {host_us:>12.1}  {verdict}")?;
+            let verdict = if loses {
+                format!("loses {:.1} us", time_us - host_us)
+            } else {
+                "keeps up".into()
+            };
+            let (size, algorithm, limit, peers) = (
+                units::show_size(bytes),
+                offloaded.algorithm,
+                offloaded.limit,
+                offloaded.connections,
+            );
+            writeln!(
+                out,
+                "{size:>12}  {algorithm:<24} {time_us:>12.1} {limit:>8} {peers:>6} {host_us:>12.1}  {verdict}"
+            )?;
         }
     }
     Ok(())

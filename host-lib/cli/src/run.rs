@@ -25,12 +25,18 @@ pub fn main(Arguments { layout, command }: Arguments) -> Result<ExitCode> {
         return launch::job(ranks, layout.nodes, program);
     }
     let mut program = program();
-    program.envs(launch::shared_agent(spans_machines(&command))?.map(|agent| ("DPUCOLL_AGENT", agent)));
+    program.envs(
+        launch::shared_agent(spans_machines(&command))?.map(|agent| ("DPUCOLL_AGENT", agent)),
+    );
     Err(program.exec()).with_context(|| format!("cannot run {:?}", command[0]))
 }
 
 /// Whether the command is a torchrun that joins other machines, which only its arguments say.
 fn spans_machines(command: &[OsString]) -> bool {
-    let mut words = command.iter().filter_map(|word| word.to_str()).flat_map(|word| word.split('='));
-    words.find(|word| *word == "--nnodes").and(words.next()).is_some_and(|nodes| !matches!(nodes, "1" | "1:1"))
+    let mut words =
+        command.iter().filter_map(|word| word.to_str()).flat_map(|word| word.split('='));
+    words
+        .find(|word| *word == "--nnodes")
+        .and(words.next())
+        .is_some_and(|nodes| !matches!(nodes, "1" | "1:1"))
 }

@@ -7,7 +7,11 @@ use std::str::FromStr;
 
 /// `16M`, `16MiB` and `16 MB` are all 16 × 2²⁰, as in nccl-tests.
 pub fn size(text: &str) -> Result<u64, String> {
-    let size = parse_size::Config::new().with_binary().parse_size(text.trim()).ok().filter(|size| *size <= MAX_BUFFER_BYTES);
+    let size = parse_size::Config::new()
+        .with_binary()
+        .parse_size(text.trim())
+        .ok()
+        .filter(|size| *size <= MAX_BUFFER_BYTES);
     size.ok_or_else(|| "expected a size such as 8, 64K or 16M, of at most 256T".into())
 }
 
@@ -15,9 +19,17 @@ pub fn size(text: &str) -> Result<u64, String> {
 pub fn rate(text: &str) -> Result<f64, String> {
     let expected = || "expected a rate such as 200gbit or 25GB/s".to_owned();
     let amount = text.trim().trim_end_matches("/s").trim_end_matches("ps");
-    let bits = ["bit", "Bit", "b"].iter().find_map(|unit| amount.strip_suffix(unit)).map(|bits| (bits, 8.0));
-    let (amount, per_byte) = bits.or(amount.strip_suffix('B').map(|bytes| (bytes, 1.0))).ok_or_else(expected)?;
-    parse_size::parse_size(amount).ok().filter(|amount| *amount > 0).map(|amount| amount as f64 / per_byte).ok_or_else(expected)
+    let bits = ["bit", "Bit", "b"]
+        .iter()
+        .find_map(|unit| amount.strip_suffix(unit))
+        .map(|bits| (bits, 8.0));
+    let (amount, per_byte) =
+        bits.or(amount.strip_suffix('B').map(|bytes| (bytes, 1.0))).ok_or_else(expected)?;
+    parse_size::parse_size(amount)
+        .ok()
+        .filter(|amount| *amount > 0)
+        .map(|amount| amount as f64 / per_byte)
+        .ok_or_else(expected)
 }
 
 /// Parses one of `values`, and lists them in help and in errors.
@@ -25,7 +37,8 @@ pub fn one_of<T>(values: impl IntoIterator<Item = T>) -> impl TypedValueParser<V
 where
     T: Display + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
 {
-    PossibleValuesParser::new(values.into_iter().map(|value| value.to_string())).try_map(|name| name.parse::<T>())
+    PossibleValuesParser::new(values.into_iter().map(|value| value.to_string()))
+        .try_map(|name| name.parse::<T>())
 }
 
 pub fn show_size(bytes: u64) -> String {

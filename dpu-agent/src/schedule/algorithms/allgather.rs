@@ -17,7 +17,10 @@ pub fn describe(builder: &mut Builder<'_, '_>, how: Spread) {
                 let block = flow.spread(how, home, |flow| flow.read(source, offset));
                 let lacks_it = |(rank, _): &(&Rank, _)| **rank != source || resident.is_none();
                 let receivers = site.local_ranks().iter().zip(site.calls).filter(lacks_it);
-                flow.write(block, receivers.map(|(rank, call)| (*rank, call.output_block(source).offset)));
+                flow.write(
+                    block,
+                    receivers.map(|(rank, call)| (*rank, call.output_block(source).offset)),
+                );
             });
         }
     }

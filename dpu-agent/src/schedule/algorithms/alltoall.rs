@@ -17,8 +17,11 @@ pub fn describe(builder: &mut Builder<'_, '_>, path: Path) {
             let from = topology.before(site.node, covered);
             let ends = [from, topology.after(from, distance)];
             for &sender in topology.ranks_on(ends[0]) {
-                for &receiver in topology.ranks_on(ends[1]).iter().filter(|other| !in_place || sender < **other) {
-                    let id = (u64::from(distance) * size + u64::from(sender.0)) * size + u64::from(receiver.0);
+                for &receiver in
+                    topology.ranks_on(ends[1]).iter().filter(|other| !in_place || sender < **other)
+                {
+                    let id = (u64::from(distance) * size + u64::from(sender.0)) * size
+                        + u64::from(receiver.0);
                     builder.flow(id, count(site, sender, receiver), |flow| match in_place {
                         true => swap(flow, [sender, receiver]),
                         false => deliver(flow, path, ends, [sender, receiver]),

@@ -54,8 +54,13 @@ pub fn of(kind: Kind) -> Pair {
             named("tree", |b| gather_scatter::describe(b, Path::Hops)),
             named("direct", |b| gather_scatter::describe(b, Path::Direct)),
         ),
-        Kind::Gatherv | Kind::Scatterv => only(named("direct", |b| gather_scatter::describe(b, Path::Direct))),
-        Kind::Reduce => (named("tree", reduce::tree), named("reduce-scatter-gather", reduce::scatter_then_gather)),
+        Kind::Gatherv | Kind::Scatterv => {
+            only(named("direct", |b| gather_scatter::describe(b, Path::Direct)))
+        }
+        Kind::Reduce => (
+            named("tree", reduce::tree),
+            named("reduce-scatter-gather", reduce::scatter_then_gather),
+        ),
         Kind::ReduceScatter | Kind::ReduceScatterv => (
             named("tree", |b| reduce_scatter::describe(b, Collect::Tree)),
             named("direct", |b| reduce_scatter::describe(b, Collect::Direct)),

@@ -39,7 +39,8 @@ fn result(flow: &mut Flow<'_>) -> Value {
         flow.send(partial, partner, Form::Partial);
         let theirs = flow.receive(partner, Form::Partial);
         let operands = if node < partner.0 { vec![partial, theirs] } else { vec![theirs, partial] };
-        partial = flow.reduce(operands, if round + 1 == rounds { Form::Element } else { Form::Partial });
+        partial =
+            flow.reduce(operands, if round + 1 == rounds { Form::Element } else { Form::Partial });
     }
     if let Some(twin) = twin {
         flow.send(partial, twin, Form::Element);

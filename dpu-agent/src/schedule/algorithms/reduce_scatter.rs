@@ -11,7 +11,8 @@ pub fn describe(builder: &mut Builder<'_, '_>, how: Collect) {
         builder.flow(rank.0.into(), block.count, |flow| {
             if let Some(result) = flow.collect(how, site.topology.node_of(rank), block.offset) {
                 // In place, the result moves to the front, onto the blocks of lower ranks.
-                flow.overwrites_input = block.offset > 0 && site.call(rank).is_some_and(|call| call.in_place);
+                flow.overwrites_input =
+                    block.offset > 0 && site.call(rank).is_some_and(|call| call.in_place);
                 flow.write(result, [(rank, 0)]);
             }
         });

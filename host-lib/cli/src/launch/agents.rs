@@ -21,23 +21,39 @@ pub struct JobAgent {
 
 impl JobAgent {
     pub fn named(job: Key) -> Self {
-        let name = u128::from_le_bytes(job.derive("agent", &rustix::process::geteuid().as_raw().to_le_bytes()).0);
+        let name = u128::from_le_bytes(
+            job.derive("agent", &rustix::process::geteuid().as_raw().to_le_bytes()).0,
+        );
         Self { address: format!("@dpucoll-{name:032x}") }
     }
 
     fn command(&self, is_public: bool) -> Result<Command> {
-        let mut command = Command::new(std::env::current_exe().context("cannot find this program's file")?);
-        command.args(["agent", "--keeper", &std::process::id().to_string()]).env("DPUCOLL_HOST__LISTEN", &self.address);
+        let mut command =
+            Command::new(std::env::current_exe().context("cannot find this program's file")?);
+        command
+            .args(["agent", "--keeper", &std::process::id().to_string()])
+            .env("DPUCOLL_HOST__LISTEN", &self.address);
         let listen = if is_public { "0.0.0.0:0" } else { "127.0.0.1:0" };
-        let defaults = [("DPUCOLL_FABRIC__LISTEN", listen), ("DPUCOLL_HTTP__LISTEN", "off"), ("DPUCOLL_LOG__LEVEL", "error")];
+        let defaults = [
+            ("DPUCOLL_FABRIC__LISTEN", listen),
+            ("DPUCOLL_HTTP__LISTEN", "off"),
+            ("DPUCOLL_LOG__LEVEL", "error"),
+        ];
         command.envs(defaults.into_iter().filter(|(name, _)| variable(name).is_none()));
         // In a group of its own, Ctrl-C does not reach it before its ranks.
-        command.env_remove("LD_PRELOAD").stdin(Stdio::null()).stdout(Stdio::null()).process_group(0);
+        command
+            .env_remove("LD_PRELOAD")
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .process_group(0);
+        super::family::unblock_signals(&mut command);
         Ok(command)
     }
 
     fn keep(&self) -> dpucoll::Result<()> {
-        Connection::open(&self.address, &HostSettings::default())?.ask(&Request::Keep, &[]).map(|_| ())
+        Connection::open(&self.address, &HostSettings::default())?
+            .ask(&Request::Keep, &[])
+            .map(|_| ())
     }
 
     /// Starts the agent as a child, and returns its address once it answers.
@@ -49,19 +65,25 @@ impl JobAgent {
 
     /// Starts the agent unless another rank has.
     pub fn join_or_start(self, is_public: bool) -> Result<String> {
-        let (started, turn) = (Instant::now(), SocketAddr::from_abstract_name(format!("{}-starting", &self.address[1..]))?);
+        let (started, turn) = (
+            Instant::now(),
+            SocketAddr::from_abstract_name(format!("{}-starting", &self.address[1..]))?,
+        );
         // Binding this name is a lock that a crash cannot leave held.
         let _turn = loop {
             match UnixListener::bind_addr(&turn) {
                 Ok(turn) => break turn,
-                Err(error) if started.elapsed() > START_WITHIN => return Err(error).context("another rank is stuck starting the agent"),
+                Err(error) if started.elapsed() > START_WITHIN => {
+                    return Err(error).context("another rank is stuck starting the agent");
+                }
                 Err(_) => std::thread::sleep(RETRY_EVERY),
             }
         };
         if self.keep().is_ok() {
             return Ok(self.address);
         }
-        let agent = super::family::start_detached(self.command(is_public)?).context("cannot start an agent")?;
+        let agent = super::family::start_detached(self.command(is_public)?)
+            .context("cannot start an agent")?;
         self.await_answer(|| agent.has_ended())
     }
 

@@ -29,11 +29,14 @@ impl Family {
     pub fn new() -> io::Result<Self> {
         // Orphans come to this process, so none of a rank's children gets away.
         process::set_child_subreaper(Some(process::getpid()))?;
-        // SAFETY: the set is initialised before it is used. `Command` unblocks signals in children.
+        // SAFETY: the set is initialised before it is used.
         let signals = unsafe {
             let mut signals = std::mem::zeroed();
             libc::sigemptyset(&mut signals);
-            STOP_SIGNALS.iter().chain(&[libc::SIGCHLD]).for_each(|signal| _ = libc::sigaddset(&mut signals, *signal));
+            STOP_SIGNALS
+                .iter()
+                .chain(&[libc::SIGCHLD])
+                .for_each(|signal| _ = libc::sigaddset(&mut signals, *signal));
             libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
             signals
         };
@@ -45,8 +48,11 @@ impl Family {
     }
 
     pub fn start_rank(&mut self, mut command: Command) -> io::Result<()> {
+        unblock_signals(&mut command);
         // SAFETY: the closure makes one system call, and allocates nothing.
-        unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        unsafe {
+            command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?))
+        };
         self.ranks.insert(Pid::from_child(&command.spawn()?), self.started);
         self.started += 1;
         Ok(())
@@ -60,11 +66,17 @@ impl Family {
                 return Ok(ExitCode::from(128 + signal as u8));
             }
             // A rank that was killed is the cause, and those that then got an error are not.
-            if let Some((rank, status)) = self.reap().into_iter().min_by_key(|(_, status)| status.terminating_signal().is_none()) {
+            if let Some((rank, status)) = self
+                .reap()
+                .into_iter()
+                .min_by_key(|(_, status)| status.terminating_signal().is_none())
+            {
                 self.await_exit(REPORT_WITHIN, |family| family.ranks.is_empty());
                 let (how, code) = match status.terminating_signal() {
                     Some(signal) => (format!("was killed by signal {signal}"), 128 + signal),
-                    None => status.exit_status().map_or((String::new(), 1), |code| (format!("exited with status {code}"), code)),
+                    None => status.exit_status().map_or((String::new(), 1), |code| {
+                        (format!("exited with status {code}"), code)
+                    }),
                 };
                 eprintln!("dpucoll: rank {rank} {how}");
                 return Ok(ExitCode::from(code as u8));
@@ -74,7 +86,10 @@ impl Family {
     }
 
     fn next_signal(&self, timeout: Duration) -> i32 {
-        let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
+        let timeout = libc::timespec {
+            tv_sec: timeout.as_secs() as _,
+            tv_nsec: timeout.subsec_nanos().into(),
+        };
         // SAFETY: both pointers are to live values, and no details are asked for.
         unsafe { libc::sigtimedwait(&self.signals, std::ptr::null_mut(), &timeout) }
     }
@@ -84,7 +99,12 @@ impl Family {
         let mut failed = Vec::new();
         while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
             self.agents.retain(|agent| *agent != pid);
-            failed.extend(self.ranks.remove(&pid).filter(|_| status.exit_status() != Some(0)).map(|rank| (rank, status)));
+            failed.extend(
+                self.ranks
+                    .remove(&pid)
+                    .filter(|_| status.exit_status() != Some(0))
+                    .map(|rank| (rank, status)),
+            );
         }
         failed
     }
@@ -93,7 +113,9 @@ impl Family {
         let deadline = Instant::now() + patience;
         self.reap();
         while !is_over(self) && Instant::now() < deadline {
-            self.next_signal(deadline.saturating_duration_since(Instant::now()).min(Duration::from_millis(50)));
+            self.next_signal(
+                deadline.saturating_duration_since(Instant::now()).min(Duration::from_millis(50)),
+            );
             self.reap();
         }
     }
@@ -104,7 +126,8 @@ impl Family {
         let child = |entry: std::fs::DirEntry| {
             let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
             let stat = std::fs::read(entry.path().join("stat")).ok()?;
-            (String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)? == own).then_some(pid)
+            (String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)? == own)
+                .then_some(pid)
         };
         let all = std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child);
         all.filter(|pid| agents_too || !self.agents.contains(pid)).collect()
@@ -115,10 +138,15 @@ impl Family {
         // Each that dies may leave orphans, which are children in the next round.
         while let children @ [_, ..] = &self.children(agents_too)[..] {
             for child in children {
-                let _ = process::kill_process(*child, signal).and_then(|()| process::kill_process(*child, Signal::CONT));
+                let _ = process::kill_process(*child, signal)
+                    .and_then(|()| process::kill_process(*child, Signal::CONT));
             }
-            self.await_exit(EXIT_WITHIN, |family| !family.children(agents_too).iter().any(|child| children.contains(child)));
-            if self.children(agents_too).iter().any(|child| children.contains(child)) && std::mem::replace(&mut signal, Signal::KILL) == Signal::KILL {
+            self.await_exit(EXIT_WITHIN, |family| {
+                !family.children(agents_too).iter().any(|child| children.contains(child))
+            });
+            if self.children(agents_too).iter().any(|child| children.contains(child))
+                && std::mem::replace(&mut signal, Signal::KILL) == Signal::KILL
+            {
                 return;
             }
         }
@@ -130,6 +158,17 @@ impl Drop for Family {
         self.end(false);
         self.end(true);
     }
+}
+
+/// A child would inherit the signals that a [`Family`] blocks.
+pub fn unblock_signals(command: &mut Command) {
+    // SAFETY: an empty set is all zeros, and the call is safe after a fork.
+    unsafe {
+        command.pre_exec(|| {
+            libc::pthread_sigmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
+            Ok(())
+        })
+    };
 }
 
 /// A process that is not this one's child, so that the program which replaces this one never sees it.

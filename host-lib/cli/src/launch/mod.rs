@@ -32,16 +32,23 @@ pub fn job(ranks: u32, nodes: Option<u32>, program: impl Fn() -> Command) -> Res
         (None, Some(only)) if settings.agents.is_empty() => vec![only],
         (None, Some(_)) => settings.agents.clone(),
         _ => {
-            let start = |_| JobAgent::named(Key::random()?).start(false, &mut |agent| family.adopt_agent(agent));
+            let start = |_| {
+                JobAgent::named(Key::random()?).start(false, &mut |agent| family.adopt_agent(agent))
+            };
             (0..nodes.unwrap_or(1)).map(start).collect::<Result<_>>()?
         }
     };
-    let id = TeamId { token: Key::random()?, agent: Connection::open(&agents[0], &settings)?.welcome.fabric_address };
+    let id = TeamId {
+        token: Key::random()?,
+        agent: Connection::open(&agents[0], &settings)?.welcome.fabric_address,
+    };
     let topology = dpucoll_agent::schedule::Topology::blocks(ranks, agents.len() as u32);
     for rank in topology.ranks() {
         let mut command = program();
         command.env("DPUCOLL_RANK", rank.0.to_string()).env("DPUCOLL_SIZE", ranks.to_string());
-        command.env("DPUCOLL_AGENT", &agents[topology.node_of(rank).index()]).env("DPUCOLL_TEAM_ID", id.to_string());
+        command
+            .env("DPUCOLL_AGENT", &agents[topology.node_of(rank).index()])
+            .env("DPUCOLL_TEAM_ID", id.to_string());
         if rank.0 > 0 {
             command.stdin(Stdio::null());
         }
@@ -58,7 +65,8 @@ pub fn shared_agent(spans_machines: bool) -> Result<Option<String>> {
         return Ok(None);
     }
     let placement = Placement::from_environment()?;
-    let job = placement.map_or_else(Key::random, |placement| Ok(placement.job.on_this_machine()))?;
+    let job =
+        placement.map_or_else(Key::random, |placement| Ok(placement.job.on_this_machine()))?;
     let is_public = spans_machines || placement.is_some_and(|placement| !placement.is_one_machine);
     JobAgent::named(job).join_or_start(is_public).map(Some)
 }

@@ -27,7 +27,12 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn new(session: &Session, team: &Team, workload: &Workload, (count, memory): (u64, Memory)) -> Result<Self> {
+    pub fn new(
+        session: &Session,
+        team: &Team,
+        workload: &Workload,
+        (count, memory): (u64, Memory),
+    ) -> Result<Self> {
         let Workload { collective: kind, dtype, op, .. } = *workload;
         let (rank, ranks) = (team.rank(), team.size());
         let values = Values { dtype, op: kind.reduces().then_some(op), ranks };
@@ -39,7 +44,8 @@ impl Case {
             _ => count + count / 2,
         };
         let blocks_of = |shift: u32| Block::packed((0..ranks).map(|peer| share(peer + shift)));
-        let (blocks, total, whole) = (blocks_of(0), count * u64::from(ranks), Block { offset: 0, count });
+        let (blocks, total, whole) =
+            (blocks_of(0), count * u64::from(ranks), Block { offset: 0, count });
         let own = blocks[rank as usize];
         let front = Block { offset: 0, ..own };
         let at_root = |len: u64| if rank == ROOT { len } else { 0 };
@@ -50,15 +56,23 @@ impl Case {
         let (input_len, mut runs) = match kind {
             Kind::Allreduce | Kind::Reduce => (count, vec![(whole, None, 0)]),
             Kind::Broadcast => (at_root(count), vec![(whole, Some(ROOT), 0)]),
-            Kind::Allgather | Kind::Allgatherv | Kind::Gather | Kind::Gatherv => (own.count, from_each(&blocks, &|_| 0)),
-            Kind::Alltoall | Kind::Alltoallv => (total, from_each(&blocks_of(rank), &|peer| blocks_of(peer)[rank as usize].offset)),
+            Kind::Allgather | Kind::Allgatherv | Kind::Gather | Kind::Gatherv => {
+                (own.count, from_each(&blocks, &|_| 0))
+            }
+            Kind::Alltoall | Kind::Alltoallv => {
+                (total, from_each(&blocks_of(rank), &|peer| blocks_of(peer)[rank as usize].offset))
+            }
             Kind::ReduceScatter | Kind::ReduceScatterv => (total, vec![(front, None, own.offset)]),
-            Kind::Scatter | Kind::Scatterv => (at_root(total), vec![(front, Some(ROOT), own.offset)]),
+            Kind::Scatter | Kind::Scatterv => {
+                (at_root(total), vec![(front, Some(ROOT), own.offset)])
+            }
             _ => (0, vec![]),
         };
         // As with MPI, a broadcast's root has one buffer.
         let is_source = kind == Kind::Broadcast && rank == ROOT;
-        if is_source || (matches!(kind, Kind::Reduce | Kind::Gather | Kind::Gatherv) && rank != ROOT) {
+        if is_source
+            || (matches!(kind, Kind::Reduce | Kind::Gather | Kind::Gatherv) && rank != ROOT)
+        {
             runs.clear();
         }
         let collective = match kind {
@@ -72,21 +86,41 @@ impl Case {
             Kind::Gatherv => Collective::gatherv(ROOT, &blocks),
             Kind::Reduce => Collective::reduce(op, ROOT),
             Kind::ReduceScatter => Collective::reduce_scatter(op),
-            Kind::ReduceScatterv => Collective::reduce_scatterv(op, &blocks.iter().map(|block| block.count).collect::<Vec<_>>()),
+            Kind::ReduceScatterv => Collective::reduce_scatterv(
+                op,
+                &blocks.iter().map(|block| block.count).collect::<Vec<_>>(),
+            ),
             Kind::Scatter => Collective::scatter(ROOT),
             Kind::Scatterv => Collective::scatterv(ROOT, &blocks),
             _ => Collective::barrier(),
         };
 
-        let (width, output_len) = (dtype.size(), runs.iter().map(|(block, ..)| block.count).sum::<u64>() as usize);
-        let (mut input, mut output) = (allocate(session, memory, input_len as usize * width)?, allocate(session, memory, output_len * width)?);
+        let (width, output_len) =
+            (dtype.size(), runs.iter().map(|(block, ..)| block.count).sum::<u64>() as usize);
+        let (mut input, mut output) = (
+            allocate(session, memory, input_len as usize * width)?,
+            allocate(session, memory, output_len * width)?,
+        );
         let operation = match Operation::new(collective, dtype) {
             operation if is_source => operation.in_place(input.as_mut_ptr(), input_len as usize),
-            operation => operation.input(input.as_ptr(), input_len as usize).output(output.as_mut_ptr(), output_len),
+            operation => operation
+                .input(input.as_ptr(), input_len as usize)
+                .output(output.as_mut_ptr(), output_len),
         };
-        let expected = runs.into_iter().map(|(block, source, start)| Expected(block, values.pattern(source), start)).collect();
+        let expected = runs
+            .into_iter()
+            .map(|(block, source, start)| Expected(block, values.pattern(source), start))
+            .collect();
         let bytes = width as u64 * if workload.is_divided() { total } else { count };
-        Ok(Self { operation, input, output, own: values.pattern(Some(rank)), expected, width, bytes })
+        Ok(Self {
+            operation,
+            input,
+            output,
+            own: values.pattern(Some(rank)),
+            expected,
+            width,
+            bytes,
+        })
     }
 
     /// Each round has other values, so that a stale result is a wrong one.
@@ -104,17 +138,26 @@ impl Case {
 
     pub fn count_wrong(&self, round: u64) -> u64 {
         let wrong = |Expected(block, pattern, start): &Expected| {
-            pattern.count_wrong(&self.output[block.offset as usize * self.width..][..block.count as usize * self.width], start + round)
+            pattern.count_wrong(
+                &self.output[block.offset as usize * self.width..]
+                    [..block.count as usize * self.width],
+                start + round,
+            )
         };
         self.expected.iter().map(wrong).sum()
     }
 }
 
-fn allocate(session: &Session, memory: Memory, bytes: usize) -> Result<Box<dyn DerefMut<Target = [u8]>>> {
+fn allocate(
+    session: &Session,
+    memory: Memory,
+    bytes: usize,
+) -> Result<Box<dyn DerefMut<Target = [u8]>>> {
     let mut buffer: Box<dyn DerefMut<Target = [u8]>> = match memory {
         Memory::Library => Box::new(session.alloc::<u8>(bytes)?),
         Memory::Heap => {
-            let no_room = |()| dpucoll_common::error!(LimitReached, "cannot allocate {bytes} bytes");
+            let no_room =
+                |()| dpucoll_common::error!(LimitReached, "cannot allocate {bytes} bytes");
             Box::new(bytemuck::try_zeroed_vec::<u8>(bytes).map_err(no_room)?)
         }
     };

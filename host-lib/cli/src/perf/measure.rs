@@ -60,16 +60,30 @@ impl<'a> Bench<'a> {
     }
 
     pub fn measure(&self, count: u64) -> Result<Figures> {
-        let case = Case::new(&self.session, &self.team, &self.arguments.workload, (count, self.arguments.memory))?;
+        let case = Case::new(
+            &self.session,
+            &self.team,
+            &self.arguments.workload,
+            (count, self.arguments.memory),
+        )?;
         let bytes = case.bytes;
-        let iterations = self.arguments.iterations.unwrap_or(((256 << 20) / bytes.max(1)).clamp(9, 201) as u32);
+        let iterations =
+            self.arguments.iterations.unwrap_or(((256 << 20) / bytes.max(1)).clamp(9, 201) as u32);
         let mut runs = Runs { bench: self, case, round: 0, wrong: 0 };
         runs.medians(WARM_UP, Meanwhile::Nothing)?;
         let before = crate::inspect::own_agent()?;
         let [time_us, host_cpu_us] = runs.medians(iterations, Meanwhile::Nothing)?;
-        let agent_seconds = self.sum_over_agents(&before.address, crate::inspect::own_agent()?.cpu_seconds - before.cpu_seconds)?;
-        let [exposed_us, _] = runs.medians(iterations, Meanwhile::Sleep(Duration::from_secs_f64(time_us / 1e6)))?;
-        let total = self.arguments.compute.map(|steps| runs.medians(iterations, Meanwhile::Compute(steps))).transpose()?;
+        let agent_seconds = self.sum_over_agents(
+            &before.address,
+            crate::inspect::own_agent()?.cpu_seconds - before.cpu_seconds,
+        )?;
+        let [exposed_us, _] =
+            runs.medians(iterations, Meanwhile::Sleep(Duration::from_secs_f64(time_us / 1e6)))?;
+        let total = self
+            .arguments
+            .compute
+            .map(|steps| runs.medians(iterations, Meanwhile::Compute(steps)))
+            .transpose()?;
         self.control.run(Collective::allreduce(Op::Sum), std::slice::from_mut(&mut runs.wrong))?;
         Ok(Figures {
             bytes,
@@ -88,7 +102,12 @@ impl<'a> Bench<'a> {
         let [name, _]: [u64; 2] = bytemuck::cast(Key::default().derive(agent, &[]));
         let mut all = vec![0; 2 * self.team.size() as usize];
         self.control.run(Collective::allgather(), (&[name, seconds.to_bits()], &mut all))?;
-        Ok(all.chunks(2).map(|pair| (pair[0], f64::from_bits(pair[1]))).collect::<HashMap<_, _>>().values().sum())
+        Ok(all
+            .chunks(2)
+            .map(|pair| (pair[0], f64::from_bits(pair[1])))
+            .collect::<HashMap<_, _>>()
+            .values()
+            .sum())
     }
 }
 
@@ -119,7 +138,11 @@ impl Runs<'_> {
                 std::thread::sleep(time);
                 away = left.elapsed();
             }
-            Meanwhile::Compute(steps) => _ = black_box((0..steps).fold(black_box(1u64), |x, _| (x ^ x >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15))),
+            Meanwhile::Compute(steps) => {
+                _ = black_box((0..steps).fold(black_box(1u64), |x, _| {
+                    (x ^ x >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+                }))
+            }
         })?;
         let sample = [(start.elapsed() - away).as_secs_f64() * 1e6, cpu_us() - cpu];
 

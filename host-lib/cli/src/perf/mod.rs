@@ -54,11 +54,17 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let program = std::env::current_exe().context("cannot find this program's file")?;
     let again = || {
         let mut command = Command::new(&program);
-        command.args(std::env::args_os().skip(1)).env(AS_RANK, "1").env("DPUCOLL_ALGORITHM", arguments.workload.overrides());
+        command
+            .args(std::env::args_os().skip(1))
+            .env(AS_RANK, "1")
+            .env("DPUCOLL_ALGORITHM", arguments.workload.overrides());
         command
     };
     match (arguments.layout.ranks, Placement::from_environment()?) {
-        (None, Some(_)) => Err(again().envs(launch::shared_agent(false)?.map(|agent| ("DPUCOLL_AGENT", agent))).exec().into()),
+        (None, Some(_)) => Err(again()
+            .envs(launch::shared_agent(false)?.map(|agent| ("DPUCOLL_AGENT", agent)))
+            .exec()
+            .into()),
         (ranks, _) => launch::job(ranks.unwrap_or(2), arguments.layout.nodes, again),
     }
 }
@@ -69,16 +75,44 @@ fn rank(arguments: &Arguments) -> Result<ExitCode> {
     let (ranks, nodes, prints) = (bench.team.size(), bench.team.nodes()?, bench.team.rank() == 0);
     let mut out = std::io::stdout();
     if prints && !arguments.json {
-        let op = if workload.collective.reduces() { format!(" {}", workload.op) } else { String::new() };
-        let memory = if matches!(arguments.memory, Memory::Heap) { "heap memory" } else { "library buffers" };
-        writeln!(out, "# {} of {}{op}, {ranks} ranks on {nodes} nodes, {memory}", workload.collective, workload.dtype)?;
-        writeln!(out, "# Medians of the slowest rank. Agent CPU is the mean of all agents' together.")?;
-        writeln!(out, "{:>10} {:>12} {:>11} {:>12} {:>13} {:>10} {:>6}  algorithm", "size", "time us", "busbw GB/s", "host CPU us", "agent CPU us", "overlap %", "wrong")?;
+        let op =
+            if workload.collective.reduces() { format!(" {}", workload.op) } else { String::new() };
+        let memory = if matches!(arguments.memory, Memory::Heap) {
+            "heap memory"
+        } else {
+            "library buffers"
+        };
+        writeln!(
+            out,
+            "# {} of {}{op}, {ranks} ranks on {nodes} nodes, {memory}",
+            workload.collective, workload.dtype
+        )?;
+        writeln!(
+            out,
+            "# Medians of the slowest rank. Agent CPU is the mean of all agents' together."
+        )?;
+        writeln!(
+            out,
+            "{:>10} {:>12} {:>11} {:>12} {:>13} {:>10} {:>6}  algorithm",
+            "size", "time us", "busbw GB/s", "host CPU us", "agent CPU us", "overlap %", "wrong"
+        )?;
     }
     let mut is_right = true;
     for count in workload.counts(ranks) {
-        let Figures { bytes, algorithm, time_us, host_cpu_us, agent_cpu_us, exposed_us, total_us, wrong } = bench.measure(count)?;
-        let (busbw, overlap) = (workload.bus_bandwidth(bytes, ranks, time_us / 1e6), (100.0 * (1.0 - exposed_us / time_us)).max(0.0));
+        let Figures {
+            bytes,
+            algorithm,
+            time_us,
+            host_cpu_us,
+            agent_cpu_us,
+            exposed_us,
+            total_us,
+            wrong,
+        } = bench.measure(count)?;
+        let (busbw, overlap) = (
+            workload.bus_bandwidth(bytes, ranks, time_us / 1e6),
+            (100.0 * (1.0 - exposed_us / time_us)).max(0.0),
+        );
         is_right &= wrong == 0;
         if prints && arguments.json {
             let round = |value: f64| (value * 1e3).round() / 1e3;
@@ -91,7 +125,10 @@ fn rank(arguments: &Arguments) -> Result<ExitCode> {
             writeln!(out, "{line}")?;
         } else if prints {
             let size = show_size(bytes);
-            writeln!(out, "{size:>10} {time_us:>12.1} {busbw:>11.2} {host_cpu_us:>12.1} {agent_cpu_us:>13.1} {overlap:>10.1} {wrong:>6}  {algorithm}")?;
+            writeln!(
+                out,
+                "{size:>10} {time_us:>12.1} {busbw:>11.2} {host_cpu_us:>12.1} {agent_cpu_us:>13.1} {overlap:>10.1} {wrong:>6}  {algorithm}"
+            )?;
         }
     }
     Ok(if is_right { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -26,9 +26,27 @@ impl Values {
         let turn = (k + i128::from(rank)) % ranks;
         let is_half = matches!(self.dtype, DataType::F16 | DataType::Bf16);
         let value = match self.op {
-            Some(Op::Product) => if turn < 2 { 2 + k % 7 } else { 1 },
-            Some(Op::Average) => if turn == 0 { ranks << (k % 3) } else { 0 },
-            Some(Op::Sum) if is_half => if turn < 4 { 1 + k % 61 } else { 0 },
+            Some(Op::Product) => {
+                if turn < 2 {
+                    2 + k % 7
+                } else {
+                    1
+                }
+            }
+            Some(Op::Average) => {
+                if turn == 0 {
+                    ranks << (k % 3)
+                } else {
+                    0
+                }
+            }
+            Some(Op::Sum) if is_half => {
+                if turn < 4 {
+                    1 + k % 61
+                } else {
+                    0
+                }
+            }
             Some(Op::LogicalAnd | Op::LogicalOr | Op::LogicalXor) => (k >> (rank % 8) & 1) * 3,
             _ => (k + 37 * i128::from(rank)) % if is_half { 251 } else { PERIOD as i128 },
         };
@@ -42,7 +60,12 @@ impl Values {
     /// The reduction of element `k`, and for minloc and maxloc the rank that it came from.
     fn reduced(&self, k: usize) -> (i128, u32) {
         let all = (0..self.ranks).map(|rank| self.input(rank, k));
-        let best = |sign: i128| all.clone().zip(0..).min_by_key(|(value, rank)| (sign * value, *rank)).unwrap_or_default();
+        let best = |sign: i128| {
+            all.clone()
+                .zip(0..)
+                .min_by_key(|(value, rank)| (sign * value, *rank))
+                .unwrap_or_default()
+        };
         let true_count = all.clone().filter(|value| *value != 0).count() as u32;
         let value = match self.op {
             Some(Op::Min | Op::MinLoc) => return best(1),
@@ -63,7 +86,8 @@ impl Values {
     /// What `source` sends, or with `None` the reduction of what all ranks send.
     pub fn pattern(&self, source: Option<u32>) -> Pattern {
         let encode = |k| {
-            let (value, index) = source.map_or_else(|| self.reduced(k), |rank| (self.input(rank, k), rank));
+            let (value, index) =
+                source.map_or_else(|| self.reduced(k), |rank| (self.input(rank, k), rank));
             let value = match self.dtype {
                 DataType::F16 => f16::from_f64(value as f64).to_bits().into(),
                 DataType::Bf16 => bf16::from_f64(value as f64).to_bits().into(),
@@ -71,10 +95,17 @@ impl Values {
                 DataType::F64 | DataType::F64Loc => (value as f64).to_bits().into(),
                 _ => value,
             };
-            let index = if self.dtype.supports(Op::MinLoc) { i128::from(index) << (4 * self.dtype.size()) } else { 0 };
+            let index = if self.dtype.supports(Op::MinLoc) {
+                i128::from(index) << (4 * self.dtype.size())
+            } else {
+                0
+            };
             (value | index).to_le_bytes().into_iter().take(self.dtype.size())
         };
-        Pattern { bytes: (0..PERIOD).flat_map(encode).collect::<Vec<_>>().repeat(2), width: self.dtype.size() }
+        Pattern {
+            bytes: (0..PERIOD).flat_map(encode).collect::<Vec<_>>().repeat(2),
+            width: self.dtype.size(),
+        }
     }
 }
 
@@ -85,12 +116,19 @@ impl Pattern {
 
     pub fn fill(&self, buffer: &mut [u8], first: u64) {
         let period = self.from(first);
-        buffer.chunks_mut(period.len()).for_each(|part| part.copy_from_slice(&period[..part.len()]));
+        buffer
+            .chunks_mut(period.len())
+            .for_each(|part| part.copy_from_slice(&period[..part.len()]));
     }
 
     pub fn count_wrong(&self, buffer: &[u8], first: u64) -> u64 {
         let period = self.from(first);
-        let wrong = |part: &[u8]| part.chunks(self.width).zip(period.chunks(self.width)).filter(|(got, wanted)| got != wanted).count() as u64;
+        let wrong = |part: &[u8]| {
+            part.chunks(self.width)
+                .zip(period.chunks(self.width))
+                .filter(|(got, wanted)| got != wanted)
+                .count() as u64
+        };
         buffer.chunks(period.len()).filter(|part| **part != period[..part.len()]).map(wrong).sum()
     }
 }

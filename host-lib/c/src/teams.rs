@@ -1,0 +1,102 @@
+//! Teams.
+
+use crate::status::{Out, Status, free, make, maybe_make, status};
+use crate::{given, list, text};
+use dpucoll::{JoinOptions, Session, Team};
+use std::ffi::c_char;
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+const TEAM_ID_BYTES: usize = 320;
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_world(session: Option<&Session>, team: Out<'_, Team>) -> Status {
+    make(team, || given(session, "session")?.world())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_id_new(
+    session: Option<&Session>,
+    id: Option<&mut MaybeUninit<[u8; TEAM_ID_BYTES]>>,
+) -> Status {
+    status(|| {
+        let text = given(session, "session")?.new_team_id()?.to_string();
+        given(id, "id")?.write([0; TEAM_ID_BYTES])[..TEAM_ID_BYTES - 1]
+            .iter_mut()
+            .zip(text.bytes())
+            .for_each(|(to, byte)| *to = byte);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dpucoll_team_join(
+    session: Option<&Session>,
+    id: *const c_char,
+    rank: u32,
+    size: u32,
+    name: *const c_char,
+    team: Out<'_, Team>,
+) -> Status {
+    make(team, || {
+        // SAFETY: the caller passes strings or null.
+        let (id, name) = unsafe { (text(id, "id")?, text(name, "name")?) };
+        let options = name.into_iter().fold(JoinOptions::new(rank, size), JoinOptions::name);
+        given(session, "session")?.join(&given(id, "id")?.parse()?, options)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_duplicate(team: Option<&Team>, copy: Out<'_, Team>) -> Status {
+    make(copy, || given(team, "team")?.duplicate())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_split(
+    team: Option<&Team>,
+    colour: i32,
+    key: i64,
+    part: Out<'_, Team>,
+) -> Status {
+    maybe_make(part, || given(team, "team")?.split(colour.try_into().ok(), key))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dpucoll_team_subset(
+    team: Option<&Team>,
+    ranks: *const u32,
+    count: usize,
+    part: Out<'_, Team>,
+) -> Status {
+    // SAFETY: the caller passes that many ranks.
+    make(part, || given(team, "team")?.subset(given(unsafe { list(ranks, count) }, "ranks")?))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_rank(team: Option<&Team>) -> u32 {
+    team.map_or(0, Team::rank)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_size(team: Option<&Team>) -> u32 {
+    team.map_or(0, Team::size)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_set_timeout(team: Option<&Team>, timeout_ms: u32) -> Status {
+    status(|| {
+        given(team, "team").map(|team| {
+            team.set_timeout((timeout_ms > 0).then(|| Duration::from_millis(timeout_ms.into())))
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_abort(team: Option<&Team>) -> Status {
+    status(|| given(team, "team")?.abort())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_free(team: Option<Box<Team>>) {
+    free(team);
+}

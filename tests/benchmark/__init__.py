@@ -1,0 +1,1 @@
+"""dpucoll beside its peers, interleaved in one run."""

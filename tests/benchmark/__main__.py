@@ -1,0 +1,21 @@
+"""Runs the suites, and exits with 1 if a target is missed."""
+
+import argparse
+import sys
+
+from . import native
+from .report import Report
+
+SUITES = {suite.__name__: suite for suite in (native.allreduce, native.agent, native.collectives, native.plan)}
+
+parser = argparse.ArgumentParser("tests/bench", description=__doc__)
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+parser.add_argument("--rounds", type=int, default=3, help="runs of each contender (default: 3)")
+arguments = parser.parse_args()
+if unknown := set(arguments.suites) - set(SUITES):
+    parser.error(f"there is no suite {unknown.pop()}; use {', '.join(SUITES)}")
+
+report = Report(max(1, arguments.rounds))
+for name in arguments.suites or SUITES:
+    SUITES[name](report)
+sys.exit(0 if report.conclude() else 1)

@@ -1,0 +1,193 @@
+//! Agent processes for one test, and ranks that use them.
+//!
+//! With `DPUCOLL_TEST_VERBS` set, as in the RDMA lab, every cluster uses the verbs link and the verbs
+//! fabric, and each agent has process ids and shared memory of its own.
+
+use crate::process::{PATIENCE, Process, built};
+use dpucoll::{JoinOptions, Session, Team, TeamId};
+use serde_json::Value;
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+pub const NOBODY: u32 = 65534;
+
+pub fn uses_verbs() -> bool {
+    std::env::var_os("DPUCOLL_TEST_VERBS").is_some()
+}
+
+/// A size in bytes, cut down where the link is emulated.
+pub fn scaled(bytes: usize) -> usize {
+    if uses_verbs() { bytes / 16 } else { bytes }
+}
+
+pub struct Agent {
+    pub process: Process,
+    pub host: String,
+    pub fabric: String,
+    pub http: String,
+}
+
+impl Agent {
+    /// The agent with settings given as `("SECTION__KEY", value)`.
+    pub fn command(
+        program: &Path,
+        socket: &Path,
+        node: usize,
+        settings: &[(&str, &str)],
+    ) -> Command {
+        let mut command = Command::new(program);
+        command.env("DPUCOLL_HOST__LISTEN", socket);
+        if uses_verbs() {
+            command = Command::new("unshare");
+            command.args(["--pid", "--ipc", "--mount-proc", "--kill-child"]).arg(program);
+            command
+                .env("DPUCOLL_HOST__LISTEN", "127.0.0.1:0")
+                .env("DPUCOLL_FABRIC__TRANSPORT", "verbs");
+            command.env("DPUCOLL_RDMA__DEVICE", format!("rxe{}", 1 - node % 2));
+        }
+        let defaults = [
+            ("FABRIC__LISTEN", "127.0.0.1:0"),
+            ("HTTP__LISTEN", "127.0.0.1:0"),
+            ("LOG__FORMAT", "json"),
+        ];
+        command.envs(
+            defaults.iter().chain(settings).map(|(key, value)| (format!("DPUCOLL_{key}"), value)),
+        );
+        command
+    }
+
+    pub fn start(command: &mut Command) -> Self {
+        let mut process = Process::start(command);
+        let line = process.line();
+        let ready: Value =
+            serde_json::from_str(&line).unwrap_or_else(|_| panic!("the agent said: {line}"));
+        if uses_verbs() {
+            let children =
+                std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", process.pid));
+            process.pid = children.unwrap().trim().parse().unwrap();
+        }
+        let [host, fabric, http] = ["host", "fabric", "http"]
+            .map(|field| ready["fields"][field].as_str().unwrap().to_owned());
+        Self { process, host, fabric, http }
+    }
+
+    pub fn connect(&self) -> Session {
+        Session::connect_to(&self.host).unwrap()
+    }
+
+    /// An HTTP answer's status and body.
+    pub fn get(&self, path: &str) -> (u16, String) {
+        let mut stream = std::net::TcpStream::connect(&self.http).unwrap();
+        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).unwrap();
+        (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
+    }
+
+    /// The sum of the series that start with `dpucoll_` and then `prefix`.
+    pub fn metric(&self, prefix: &str) -> f64 {
+        let (prefix, text) = (format!("dpucoll_{prefix}"), self.get("/metrics").1);
+        let series = text.lines().filter(|line| line.starts_with(&prefix));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.get("/v1/status").1).unwrap()
+    }
+}
+
+pub struct Cluster {
+    pub agents: Vec<Agent>,
+    pub folder: tempfile::TempDir,
+}
+
+/// One rank, in this process, with a session of its own.
+pub struct Rank {
+    pub session: Session,
+    pub team: Team,
+}
+
+impl Cluster {
+    pub fn new(nodes: usize, settings: &[(&str, &str)]) -> Self {
+        Self::as_user(None, nodes, settings)
+    }
+
+    pub fn as_user(user: Option<u32>, nodes: usize, settings: &[(&str, &str)]) -> Self {
+        let mut cluster = Self { agents: Vec::new(), folder: tempfile::tempdir().unwrap() };
+        std::fs::set_permissions(&cluster.folder, PermissionsExt::from_mode(0o777)).unwrap();
+        let program = if user.is_some() {
+            cluster.public_copy("dpucoll-agent")
+        } else {
+            built("dpucoll-agent")
+        };
+        for node in 0..nodes {
+            let mut command = Agent::command(&program, &cluster.socket(node), node, settings);
+            user.inspect(|user| _ = command.uid(*user).gid(*user));
+            cluster.agents.push(Agent::start(&mut command));
+        }
+        cluster
+    }
+
+    pub fn socket(&self, node: usize) -> std::path::PathBuf {
+        self.folder.path().join(format!("{node}.sock"))
+    }
+
+    /// A built program, where any user may run it. Another process copies it, because a file that
+    /// this one has had open for writing may still be so in a child that is starting.
+    pub fn public_copy(&self, name: &str) -> std::path::PathBuf {
+        crate::process::success(Command::new("cp").arg(built(name)).arg(self.folder.path()));
+        self.folder.path().join(name)
+    }
+
+    /// A team with a rank on each of the listed nodes.
+    pub fn team(&self, layout: &[usize]) -> Vec<Rank> {
+        team_of(layout.iter().map(|node| self.agents[*node].connect()).collect(), |options| options)
+    }
+
+    /// A `test-rank` process, or another program, for each of the listed nodes.
+    pub fn commands(&self, program: &Path, layout: &[usize], arguments: &[&str]) -> Vec<Command> {
+        let id = self.agents[layout[0]].connect().new_team_id().unwrap();
+        let command = |(rank, node): (usize, &usize)| {
+            let mut command = Command::new(program);
+            command
+                .args(arguments)
+                .env("DPUCOLL_AGENT", &self.agents[*node].host)
+                .env("DPUCOLL_TEAM_ID", id.to_string());
+            command
+                .env("DPUCOLL_RANK", rank.to_string())
+                .env("DPUCOLL_SIZE", layout.len().to_string());
+            command
+        };
+        layout.iter().enumerate().map(command).collect()
+    }
+
+    pub fn spawn(&self, layout: &[usize], arguments: &[&str]) -> Vec<Process> {
+        self.commands(&built("test-rank"), layout, arguments)
+            .iter_mut()
+            .map(Process::start)
+            .collect()
+    }
+}
+
+pub fn team_of(sessions: Vec<Session>, adjust: impl Fn(JoinOptions) -> JoinOptions) -> Vec<Rank> {
+    let (id, size): (TeamId, _) = (sessions[0].new_team_id().unwrap(), sessions.len() as u32);
+    let join = |(session, rank): (Session, u32)| {
+        let team = session.join(&id, adjust(JoinOptions::new(rank, size))).unwrap();
+        team.set_timeout(Some(PATIENCE));
+        Rank { session, team }
+    };
+    let ranks: Vec<_> = sessions.into_iter().zip(0..).map(join).collect();
+    ranks.iter().for_each(|rank| rank.team.ready().unwrap());
+    ranks
+}
+
+/// Runs `work` for every item at once, each in a thread.
+pub fn each<I: Sync, T: Send>(items: &[I], work: impl Fn(&I) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}

@@ -1,0 +1,56 @@
+//! `test-rank SCENARIO ...`: a rank in a process of its own, for tests that stop or kill one.
+
+use dpucoll::{Collective, Op, Result, Session};
+use dpucoll_tests::case::{Memory, frozen_cases};
+use dpucoll_tests::cluster::Rank;
+use rustix::process::{Signal, getpid, kill_process};
+
+fn await_word() {
+    std::io::stdin().read_line(&mut String::new()).unwrap();
+}
+
+/// Prints where its outputs lie, posts when it is told to, and stops itself.
+fn freeze(rank: &Rank, what: &str, memory: Memory) -> Result<()> {
+    let cases = frozen_cases(what, rank.team.size() as usize, memory);
+    let parts: Vec<_> =
+        cases.iter().map(|case| case.prepare(&rank.session, rank.team.rank() as usize)).collect();
+    let outputs: Vec<_> =
+        parts.iter().map(|part| [part.output().as_ptr().addr(), part.output().len()]).collect();
+    println!("{outputs:?}");
+    await_word();
+    let requests: Vec<_> = parts.iter().map(|part| part.post(rank)).collect();
+    kill_process(getpid(), Signal::STOP).unwrap();
+    requests.into_iter().try_for_each(|request| Ok(request.wait()?))
+}
+
+/// Runs checked allreduces until one fails.
+fn repeat(Rank { team, .. }: &Rank, len: usize) -> Result<()> {
+    for round in 0u64.. {
+        let mut values = vec![round; len];
+        team.run(Collective::allreduce(Op::Sum), &mut values)?;
+        assert!(values.iter().all(|value| *value == round * u64::from(team.size())));
+        if round == 0 {
+            println!("running {}", std::process::id());
+        }
+    }
+    Ok(())
+}
+
+fn run(arguments: &[&str]) -> Result<()> {
+    let session = Session::connect()?;
+    let rank = Rank { team: session.world()?, session };
+    match arguments {
+        ["freeze", what, "library"] => freeze(&rank, what, Memory::Library),
+        ["freeze", what, "heap"] => freeze(&rank, what, Memory::Heap),
+        ["repeat", len] => repeat(&rank, len.parse().unwrap()),
+        _ => panic!("no scenario {arguments:?}"),
+    }
+}
+
+fn main() {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    if let Err(error) = run(&arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
+        println!("{:?} {:?}: {error}", error.kind(), error.rank());
+        std::process::exit(1);
+    }
+}
