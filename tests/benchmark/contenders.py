@@ -101,7 +101,7 @@ def quoted(path: Path) -> str:
 def compiled(compiler: Path) -> Path:
     program = CACHE / f"probe-{compiler.parts[-3]}-{compiler.name}"
     environment = {**os.environ, "OMPI_CC": "gcc", "MPICH_CC": "gcc"}
-    subprocess.run([compiler, "-O2", "-Wall", "-Werror", ROOT / "tests/peers/probe.c", "-o", program], env=environment, check=True)
+    subprocess.run([compiler, "-O2", "-Wall", "-Werror", ROOT / "tests/peers/probe.c", "-o", program, f"-Wl,-rpath,{compiler.parents[1]}/lib"], env=environment, check=True)
     return program
 
 
