@@ -38,6 +38,9 @@ pub struct Geometry {
 }
 
 impl Geometry {
+    /// Over RDMA, descriptors are messages and the ring is not used.
+    pub const REMOTE: Self = Self { entries: 1, slots: MAX_IN_FLIGHT };
+
     pub fn new(entries: u32) -> Self {
         Self { entries, slots: MAX_IN_FLIGHT }
     }

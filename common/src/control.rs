@@ -5,6 +5,7 @@
 
 use crate::auth::{Key, Proof};
 use crate::error::Context;
+use crate::rdma::{Endpoint, Remote};
 use crate::team::check_address;
 use crate::{Error, ErrorKind, Result, ensure};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
@@ -71,19 +72,6 @@ impl Versions {
     }
 }
 
-/// What one end of an RDMA reliable connection must know of the other.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Endpoint {
-    pub gid: Key,
-    pub lid: u16,
-    pub queue_pair: u32,
-    pub first_packet: u32,
-    pub mtu: u32,
-    /// RDMA reads that this end can serve at once.
-    pub reads_served: u8,
-    pub max_message: u32,
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Hello {
@@ -100,11 +88,10 @@ pub enum Request {
     /// Opens a verbs session whose completions go to the board at `board`.
     OpenRemote {
         endpoint: Endpoint,
-        board: u64,
-        key: u32,
+        board: Remote,
     },
-    /// Carries the host's `/proc/self/mem`.
-    LendMemory,
+    /// Finishes opening. A local host that cannot be attached to sends its `/proc/self/mem` with it.
+    Ready,
     /// Carries a sealed memory file.
     Share {
         key: u32,

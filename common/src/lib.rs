@@ -14,6 +14,7 @@ pub mod error;
 pub mod launcher;
 pub mod limits;
 pub mod memory;
+pub mod rdma;
 pub mod team;
 pub mod types;
 

@@ -1,6 +1,6 @@
 //! The control connection to the agent.
 
-use crate::fork::Owner;
+use crate::fork::{Owner, Uninherited};
 use crate::settings::HostSettings;
 use dpucoll_common::auth::{Challenge, Key, Role};
 use dpucoll_common::control::{self, HostAddress, Inbox, Reply, Request, Versions, Welcome};
@@ -18,6 +18,7 @@ use std::time::Duration;
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 
 pub struct Connection {
+    _uninherited: Uninherited,
     pub(crate) socket: OwnedFd,
     /// Held from a request to its reply.
     turn: Mutex<()>,
@@ -112,6 +113,7 @@ impl Connection {
         };
         let is_remote = matches!(parsed, HostAddress::Remote(_));
         let connection = Self {
+            _uninherited: Uninherited::new(socket.as_fd()),
             socket,
             turn: Mutex::new(()),
             owner: Owner::this_process(),

@@ -1,11 +1,13 @@
-//! Tells a forked child from the process that opened a session, without a system call.
+//! Keeps a forked child out of its parent's sessions.
 
 #![allow(unsafe_code)]
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+static SOCKETS: [AtomicI32; 256] = [const { AtomicI32::new(-1) }; 256];
 
 /// The process in which it was made.
 #[derive(Clone, Copy)]
@@ -13,12 +15,9 @@ pub struct Owner(u32);
 
 impl Owner {
     pub fn this_process() -> Self {
-        extern "C" fn count() {
-            FORKS.fetch_add(1, Relaxed);
-        }
         static WATCH: Once = Once::new();
-        // SAFETY: the handler only touches an atomic, which is allowed in a forked child.
-        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count)) });
+        // SAFETY: the handler does only what is allowed in a forked child.
+        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(enter_child)) });
         Self(FORKS.load(Relaxed))
     }
 
@@ -33,5 +32,37 @@ impl Owner {
             "this session belongs to the parent process; connect again after fork"
         );
         Ok(())
+    }
+}
+
+/// Keeps a socket from forked children, so that the other end sees it close when this process dies.
+pub struct Uninherited(Option<&'static AtomicI32>);
+
+impl Uninherited {
+    /// It must be dropped before the socket is closed.
+    pub fn new(socket: BorrowedFd<'_>) -> Self {
+        Self(
+            SOCKETS.iter().find(|slot| {
+                slot.compare_exchange(-1, socket.as_raw_fd(), Relaxed, Relaxed).is_ok()
+            }),
+        )
+    }
+}
+
+impl Drop for Uninherited {
+    fn drop(&mut self) {
+        self.0.inspect(|slot| slot.store(-1, Relaxed));
+    }
+}
+
+extern "C" fn enter_child() {
+    FORKS.fetch_add(1, Relaxed);
+    for socket in SOCKETS.iter().map(|slot| slot.load(Relaxed)).filter(|socket| *socket >= 0) {
+        // SAFETY: these calls are allowed after a fork. The number stays open for its owner to close.
+        unsafe {
+            let nothing = libc::eventfd(0, 0);
+            libc::dup3(nothing, socket, libc::O_CLOEXEC);
+            libc::close(nothing);
+        }
     }
 }

@@ -1,7 +1,6 @@
 //! A process's connection to its agent.
 
 use crate::connection::Connection;
-use crate::link::{Link, LocalLink};
 use crate::queue::Queue;
 use crate::settings::HostSettings;
 use crate::{Buffer, Element, Result, Team, TeamId};
@@ -79,7 +78,7 @@ impl Session {
 
     fn open(agent: &str, settings: &HostSettings) -> Result<Self> {
         let connection = Arc::new(Connection::open(agent, settings)?);
-        let link: Box<dyn Link> = Box::new(LocalLink::open(connection.clone())?);
+        let link = crate::link::open(connection.clone(), settings)?;
         Ok(Self {
             queue: Queue::new(connection, link),
             rendezvous: settings.rendezvous.as_deref().map(Arc::from),

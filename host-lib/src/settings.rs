@@ -19,6 +19,7 @@ pub struct HostSettings {
     pub secret: Option<Secret>,
     /// The fabric address of the agent where jobs on several machines meet.
     pub rendezvous: Option<String>,
+    pub rdma: dpucoll_common::rdma::Selection,
 }
 
 impl HostSettings {
@@ -35,6 +36,9 @@ impl HostSettings {
                 .set_override_option("agents", variable("DPUCOLL_AGENT").map(|agent| vec![agent]))?
                 .set_override_option("secret", variable("DPUCOLL_HOST__SECRET"))?
                 .set_override_option("rendezvous", variable("DPUCOLL_RENDEZVOUS"))?
+                .set_override_option("rdma.device", variable("DPUCOLL_RDMA__DEVICE"))?
+                .set_override_option("rdma.port", variable("DPUCOLL_RDMA__PORT"))?
+                .set_override_option("rdma.gid_index", variable("DPUCOLL_RDMA__GID_INDEX"))?
                 .build()?
                 .try_deserialize()
         };

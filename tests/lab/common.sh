@@ -33,6 +33,10 @@ need_conda() {
     touch "$folder/.ready"
 }
 
+need_verbs_tools() {
+  need_packages gcc g++ make cmake jq python3 libclang-dev pkg-config libibverbs-dev libnl-3-dev libnl-route-3-dev
+}
+
 skipped() {
   echo "SKIPPED $1: it needs $2" >&2
 }

@@ -147,29 +147,33 @@ impl Cluster {
         team_of(layout.iter().map(|node| self.agents[*node].connect()).collect(), |options| options)
     }
 
-    /// A `test-rank` process, or another program, for each of the listed nodes.
+    /// A program's command for a rank on each of the listed nodes.
     pub fn commands(&self, program: &Path, layout: &[usize], arguments: &[&str]) -> Vec<Command> {
-        let id = self.agents[layout[0]].connect().new_team_id().unwrap();
-        let command = |(rank, node): (usize, &usize)| {
-            let mut command = Command::new(program);
-            command
-                .args(arguments)
-                .env("DPUCOLL_AGENT", &self.agents[*node].host)
-                .env("DPUCOLL_TEAM_ID", id.to_string());
-            command
-                .env("DPUCOLL_RANK", rank.to_string())
-                .env("DPUCOLL_SIZE", layout.len().to_string());
-            command
-        };
-        layout.iter().enumerate().map(command).collect()
+        rank_commands(
+            program,
+            &layout.iter().map(|node| &self.agents[*node].host[..]).collect::<Vec<_>>(),
+            arguments,
+        )
     }
 
+    /// Starts a `test-rank` on each of the listed nodes.
     pub fn spawn(&self, layout: &[usize], arguments: &[&str]) -> Vec<Process> {
         self.commands(&built("test-rank"), layout, arguments)
             .iter_mut()
             .map(Process::start)
             .collect()
     }
+}
+
+pub fn rank_commands(program: &Path, agents: &[&str], arguments: &[&str]) -> Vec<Command> {
+    let id = Session::connect_to(agents[0]).unwrap().new_team_id().unwrap();
+    let command = |(rank, agent): (usize, &&str)| {
+        let mut command = Command::new(program);
+        command.args(arguments).env("DPUCOLL_AGENT", agent).env("DPUCOLL_TEAM_ID", id.to_string());
+        command.env("DPUCOLL_RANK", rank.to_string()).env("DPUCOLL_SIZE", agents.len().to_string());
+        command
+    };
+    agents.iter().enumerate().map(command).collect()
 }
 
 pub fn team_of(sessions: Vec<Session>, adjust: impl Fn(JoinOptions) -> JoinOptions) -> Vec<Rank> {

@@ -1,5 +1,7 @@
 //! `test-rank SCENARIO ...`: a rank in a process of its own, for tests that stop or kill one.
 
+#![allow(unsafe_code)]
+
 use dpucoll::{Collective, Op, Result, Session};
 use dpucoll_tests::case::{Memory, frozen_cases};
 use dpucoll_tests::cluster::Rank;
@@ -36,12 +38,36 @@ fn repeat(Rank { team, .. }: &Rank, len: usize) -> Result<()> {
     Ok(())
 }
 
+/// Forks with an operation in flight: one child tries the session and exits, and one stays.
+fn fork(Rank { team, .. }: &Rank) -> Result<()> {
+    let request = team.post(Collective::allreduce(Op::Sum), vec![1u32; 100_000])?;
+    for stays in [false, true] {
+        // SAFETY: this process has one thread.
+        match unsafe { libc::fork() } {
+            0 if stays => {
+                await_word();
+                std::process::exit(0)
+            }
+            0 => return request.wait().map(drop).map_err(Into::into),
+            // SAFETY: no status is asked for.
+            child if !stays => _ = unsafe { libc::waitpid(child, std::ptr::null_mut(), 0) },
+            _ => {}
+        }
+    }
+    println!("forked");
+    assert!(request.wait()?.iter().all(|value| *value == team.size()));
+    println!("right");
+    await_word();
+    Ok(())
+}
+
 fn run(arguments: &[&str]) -> Result<()> {
     let session = Session::connect()?;
     let rank = Rank { team: session.world()?, session };
     match arguments {
         ["freeze", what, "library"] => freeze(&rank, what, Memory::Library),
         ["freeze", what, "heap"] => freeze(&rank, what, Memory::Heap),
+        ["fork"] => fork(&rank),
         ["repeat", len] => repeat(&rank, len.parse().unwrap()),
         _ => panic!("no scenario {arguments:?}"),
     }

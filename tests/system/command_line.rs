@@ -161,3 +161,16 @@ fn plan_agrees_with_the_textbook_and_says_where_offload_loses() {
         );
     }
 }
+
+#[test]
+fn doctor_passes_a_sound_host_and_says_how_to_fix_another() {
+    assert_says(success(&mut dpucoll("doctor")), &["cross-memory attach works", "read and wrote"]);
+    assert_says(
+        success(dpucoll("doctor").env("DPUCOLL_HOST__CROSS_MEMORY_ATTACH", "false")),
+        &["note  attach", "use library buffers", "read and wrote"],
+    );
+    assert_says(
+        failure(dpucoll("doctor").env("DPUCOLL_AGENT", "/nonexistent")),
+        &["FAULT agent", "start dpucoll-agent"],
+    );
+}

@@ -1,5 +1,6 @@
 //! Whole-system tests, in one binary so that it links once.
 
+mod arm_dpu;
 mod bad_input;
 mod c_api;
 mod collectives;
@@ -7,7 +8,10 @@ mod command_line;
 mod deaths;
 mod frozen;
 mod hostless;
+mod memory;
 mod progress;
+#[cfg(feature = "verbs")]
+mod rdma;
 mod reductions;
 mod requests;
 mod teams;

@@ -19,6 +19,11 @@ impl Channel {
         super::reactor::watch(socket.into(), Interest::READABLE | Interest::WRITABLE).map(Self)
     }
 
+    #[cfg(feature = "verbs")]
+    pub fn local_address(&self) -> Option<std::net::IpAddr> {
+        Some(std::net::SocketAddr::try_from(rustix::net::getsockname(&self.0).ok()?).ok()?.ip())
+    }
+
     pub fn into_socket(self) -> OwnedFd {
         self.0.into_inner()
     }

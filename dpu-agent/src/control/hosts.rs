@@ -98,6 +98,12 @@ async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option
         (Request::OpenLocal { probe_address, probe }, Caller::Local(user)) => {
             return open_local(agent, channel, user, (probe_address, probe)).await.map(Some);
         }
+        #[cfg(feature = "verbs")]
+        (Request::OpenRemote { endpoint, board }, Caller::Remote(address)) => {
+            let link = super::rdma::host_link(agent, channel, endpoint, board).await?;
+            let (id, ended) = hand_over(agent, link, Host::Remote(address.ip())).await?;
+            return Ok(Some(Opened { id, ended, process: None, _seat: None }));
+        }
         (Request::Keep, Caller::Local(user)) => {
             agent
                 .keepers
@@ -138,7 +144,7 @@ async fn open_local(
         .await?;
     drop(files);
 
-    let (Request::LendMemory, lent) = channel.receive_with_files().await? else {
+    let (Request::Ready, lent) = channel.receive_with_files().await? else {
         return Err(error!(Protocol, "expected the host's memory"));
     };
     link.process =
@@ -188,7 +194,7 @@ async fn attend(
     let death = async {
         match &process {
             Some(process) => process.ended().await,
-            // It is in another process namespace, so only its socket shows its end.
+            // It is on another computer or in another process namespace, so only its socket shows its end.
             None => std::future::pending().await,
         }
     };

@@ -21,6 +21,7 @@ use tokio::net::{TcpListener, UnixListener};
 #[derive(Clone, Copy)]
 pub enum Caller {
     Local(UCred),
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     Remote(SocketAddr),
 }
 

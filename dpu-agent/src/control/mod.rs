@@ -5,6 +5,8 @@ mod hosts;
 mod keepers;
 mod listeners;
 mod peers;
+#[cfg(feature = "verbs")]
+mod rdma;
 mod reactor;
 
 use crate::engine::{self, Command, Handle, Surroundings};
@@ -32,12 +34,20 @@ struct Agent {
     address: Peer,
     keepers: Keepers,
     tenants: hosts::Tenants,
+    #[cfg(feature = "verbs")]
+    registries: rdma::Registries,
 }
 
 /// Serves until a signal comes, or until the last `keeper` has ended if there is one.
 pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    if settings.uses_rdma() {
+        #[cfg(feature = "verbs")]
+        rdma::check(&settings)?;
+        #[cfg(not(feature = "verbs"))]
+        return Err(dpucoll_common::rdma::not_built().into());
+    }
     let (settings, metrics) = (Arc::new(settings), Arc::new(Metrics::new()?));
     let hosts = HostListener::bind(&settings.host)
         .await
@@ -75,6 +85,8 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
         address,
         keepers,
         tenants: Default::default(),
+        #[cfg(feature = "verbs")]
+        registries: Default::default(),
     });
     tokio::spawn(accept_each(agent.clone(), peers, peers::answer));
     let dialler = agent.clone();

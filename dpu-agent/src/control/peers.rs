@@ -198,6 +198,10 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<Claim, Answer>
 /// Turns a connection whose ends trust each other into a link.
 async fn link(agent: &Agent, channel: Channel) -> Result<Box<dyn Link>> {
     match agent.settings.fabric.transport {
+        #[cfg(feature = "verbs")]
+        Transport::Verbs => super::rdma::fabric_link(agent, channel).await,
+        #[cfg(not(feature = "verbs"))]
+        Transport::Verbs => Err(dpucoll_common::rdma::not_built()),
         Transport::Tcp => {
             let link: io::Result<_> = TcpLink::new(channel.into_socket().into());
             Ok(Box::new(link.or_fail(ErrorKind::System, "cannot set up a connection")?))

@@ -188,6 +188,7 @@ impl Engine {
         session.state = SessionState::Closed;
         session.teams.clear();
         self.poller.forget(session.link.bell());
+        session.link.close(&error!(RankLost, "it {how}"));
         let host = session.host.clone();
         let members = self
             .teams

@@ -275,7 +275,7 @@ impl Engine {
             }
             worked = true;
         }
-        self.io.sessions.iter_mut().for_each(|(_, session)| session.link.notify());
+        self.io.sessions.iter_mut().for_each(|(_, session)| session.link.flush());
         worked
     }
 

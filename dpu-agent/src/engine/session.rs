@@ -23,6 +23,7 @@ const CUBBY_BYTES: usize = 3 * INLINE_BYTES;
 #[derive(Clone, Debug)]
 pub enum Host {
     Process(i32),
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     Remote(std::net::IpAddr),
 }
 

@@ -3,17 +3,21 @@
 mod directory;
 mod frame;
 mod tcp;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 pub use directory::{Claim, Directory};
 pub use frame::*;
 pub use tcp::TcpLink;
+#[cfg(feature = "verbs")]
+pub use verbs::VerbsLink;
 
 use crate::engine::{Finished, Poller, Source, Ticket};
 use crate::host::Readiness;
 use crate::telemetry::Metrics;
 use dpucoll_common::auth::Key;
 use dpucoll_common::memory::Window;
-use dpucoll_common::{Error, Result, error};
+use dpucoll_common::{Error, Result, ensure, error};
 use foldhash::HashMap;
 use slab::Slab;
 use std::os::fd::BorrowedFd;
@@ -36,7 +40,7 @@ pub struct Inbound<'a> {
 /// One connection. Messages arrive in order and overtake bulk frames, so that a large operation
 /// never starves a small one or a heartbeat.
 pub trait Link: Send {
-    fn bell(&self) -> BorrowedFd<'_>;
+    fn bells(&self) -> Vec<BorrowedFd<'_>>;
     fn answer_bell(&mut self);
     fn arm(&mut self) -> Readiness;
     fn send(&mut self, header: &Header, body: &[u8]);
@@ -49,6 +53,11 @@ pub trait Link: Send {
     fn hang_up(&mut self);
     /// Returns the tickets that were never reported.
     fn close(self: Box<Self>) -> Vec<Ticket>;
+}
+
+fn check_backlog(bytes: usize) -> Result<()> {
+    ensure!(bytes <= 1 << 30, LimitReached, "it has left 1 GiB of messages unread");
+    Ok(())
 }
 
 /// Asks the control plane for a connection.
@@ -151,7 +160,9 @@ impl Fabric {
     pub fn adopt(&mut self, claim: Claim, mut link: Box<dyn Link>, poller: &Poller) {
         let (peer, now) = (claim.peer().clone(), Instant::now());
         let index = self.connections.vacant_key();
-        if let Err(error) = poller.watch(link.bell(), Source::Peer(index)) {
+        if let Err(error) =
+            link.bells().into_iter().try_for_each(|bell| poller.watch(bell, Source::Peer(index)))
+        {
             return self.give_up_dialling(&peer, error);
         }
         if let Some(Contact::Dialling(queue)) =

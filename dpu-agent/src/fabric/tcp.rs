@@ -5,7 +5,7 @@ use crate::engine::{Finished, Ticket};
 use crate::host::Readiness;
 use dpucoll_common::error::Context;
 use dpucoll_common::memory::{Part, Window, send_parts};
-use dpucoll_common::{ErrorKind, Result, ensure, error};
+use dpucoll_common::{ErrorKind, Result, error};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -16,7 +16,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 const READ_AHEAD_BYTES: usize = 8 << 10;
 /// One turn moves no more than this each way, so that other work gets its turn.
 const TURN_BYTES: usize = 1 << 20;
-const MAX_BACKLOG_BYTES: usize = 1 << 30;
 
 struct Bulk {
     header: Header,
@@ -184,8 +183,8 @@ impl Reading {
 }
 
 impl Link for TcpLink {
-    fn bell(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
+    fn bells(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.stream.as_fd()]
     }
 
     fn answer_bell(&mut self) {
@@ -210,11 +209,7 @@ impl Link for TcpLink {
     }
 
     fn flush(&mut self, finished: &mut Vec<Finished>) -> Result<usize> {
-        ensure!(
-            self.messages.len() <= MAX_BACKLOG_BYTES,
-            LimitReached,
-            "it has left 1 GiB of messages unread"
-        );
+        super::check_backlog(self.messages.len())?;
         let mut total = 0;
         while self.writing == Writing::Open && self.has_output() && total < TURN_BYTES {
             match self.write_once(finished) {

@@ -63,8 +63,8 @@ impl HostLink for LateLink {
         self.link.complete(slot, completion);
     }
 
-    fn notify(&mut self) {
-        self.link.notify();
+    fn flush(&mut self) {
+        self.link.flush();
     }
 
     fn share(&mut self, key: u32, window: Option<Window>) {

@@ -111,7 +111,7 @@ impl HostLink for LocalLink {
         self.has_news = true;
     }
 
-    fn notify(&mut self) {
+    fn flush(&mut self) {
         if std::mem::take(&mut self.has_news) && self.board.must_wake(Sleeper::Host) {
             bell::ring(&self.bell);
         }

@@ -2,16 +2,19 @@
 
 mod late;
 mod local;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 pub use late::LateLink;
 pub use local::LocalLink;
+#[cfg(feature = "verbs")]
+pub use verbs::VerbsLink;
 
 use crate::engine::{Finished, Ticket};
 use crate::reduce::Kernel;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor};
-use dpucoll_common::error::Context;
 use dpucoll_common::memory::{ProcessMemory, Window};
-use dpucoll_common::{ErrorKind, Result, error};
+use dpucoll_common::{Error, Result, error};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -69,8 +72,10 @@ pub trait HostLink: Send {
     fn poll(&mut self, finished: &mut Vec<Finished>);
     /// Called only after the operation's transfers have finished.
     fn complete(&mut self, slot: u32, completion: &Completion);
-    /// Wakes the host if it sleeps on a completion that has been written.
-    fn notify(&mut self);
+    /// Sends what has been started or completed, and wakes the host if it sleeps on that.
+    fn flush(&mut self);
+    /// The session has ended, so transfers need not finish well.
+    fn close(&mut self, _cause: &Error) {}
 
     /// Adds or removes a mapping that descriptors name by `key`.
     fn share(&mut self, key: u32, window: Option<Window>);
@@ -89,17 +94,20 @@ impl Region {
                 Kernel::copy().apply(&[from], &[to], 0);
                 Ok(())
             }
-            (Self::Process { memory, address }, Direction::FromHost) => {
-                memory.read(address + offset, window).or_fail(
-                    ErrorKind::MemoryAccess,
-                    format_args!("cannot read its buffer at {:#x}", address + offset),
-                )
-            }
-            (Self::Process { memory, address }, Direction::ToHost) => {
-                memory.write(address + offset, window).or_fail(
-                    ErrorKind::MemoryAccess,
-                    format_args!("cannot write its buffer at {:#x}", address + offset),
-                )
+            (Self::Process { memory, address }, _) => {
+                let (verb, copied) = match direction {
+                    Direction::FromHost => ("read", memory.read(address + offset, window)),
+                    Direction::ToHost => ("write", memory.write(address + offset, window)),
+                };
+                // A process loses its memory just before anything else shows its death.
+                copied.map_err(|cause| match cause.raw_os_error() {
+                    Some(libc::ESRCH) => error!(RankLost, "its process has ended"),
+                    _ => error!(
+                        MemoryAccess,
+                        "cannot {verb} its buffer at {:#x}: {cause}",
+                        address + offset
+                    ),
+                })
             }
             (Self::Absent | Self::Deferred(_), _) => {
                 Err(error!(MemoryAccess, "its buffer is out of reach"))

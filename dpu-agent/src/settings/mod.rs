@@ -20,6 +20,7 @@ use std::time::Duration;
 pub struct Settings {
     pub host: Host,
     pub fabric: Fabric,
+    pub rdma: dpucoll_common::rdma::Selection,
     pub http: Http,
     pub engine: Engine,
     pub limits: Limits,
@@ -55,6 +56,7 @@ impl Default for Host {
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
     Tcp,
+    Verbs,
 }
 
 #[derive(Debug, Deserialize)]
@@ -198,8 +200,13 @@ impl Settings {
         })
     }
 
+    pub fn uses_rdma(&self) -> bool {
+        self.fabric.transport == Transport::Verbs
+            || matches!(self.host.listen.parse(), Ok(HostAddress::Remote(_)))
+    }
+
     fn check(&self) -> Result<()> {
-        let Self { host, fabric, http, engine, limits, log } = self;
+        let Self { host, fabric, http, engine, limits, log, .. } = self;
         let address: HostAddress = host.listen.parse().context("host.listen")?;
         ensure!(!host.listen.is_empty(), "host.listen: expected a socket's path or host:port");
         ensure!(

@@ -24,6 +24,8 @@ pub struct Metrics {
     pub registered_bytes: IntGauge,
     pub fabric_sent_bytes: IntCounter,
     pub fabric_received_bytes: IntCounter,
+    rdma_work_requests: IntCounterVec,
+    rdma_doorbells: IntCounterVec,
     pub sessions: IntGauge,
     pub teams: IntGauge,
     pub peers: IntGauge,
@@ -107,6 +109,16 @@ impl Metrics {
                 "fabric_received_bytes_total",
                 "Bytes received from other agents.",
             )?,
+            rdma_work_requests: counters(
+                "rdma_work_requests_total",
+                "RDMA sends, reads and writes that were posted.",
+                &["link"],
+            )?,
+            rdma_doorbells: counters(
+                "rdma_doorbells_total",
+                "Batches in which they were posted.",
+                &["link"],
+            )?,
             sessions: gauge("sessions", "Connected host processes.")?,
             teams: gauge("teams", "Teams with a member on this node.")?,
             peers: gauge("peers", "Connected agents.")?,
@@ -116,10 +128,30 @@ impl Metrics {
         ErrorKind::VARIANTS
             .iter()
             .for_each(|kind| metrics.errors.with_label_values(&[<&str>::from(kind)]).reset());
+        ["host", "fabric"].iter().for_each(|link| metrics.rdma(link).count(0));
         Ok(metrics)
+    }
+
+    pub fn rdma(&self, link: &str) -> RdmaCounters {
+        RdmaCounters(
+            [&self.rdma_work_requests, &self.rdma_doorbells]
+                .map(|counters| counters.with_label_values(&[link])),
+        )
     }
 
     pub fn count_error(&self, kind: ErrorKind) {
         self.errors.with_label_values(&[<&str>::from(kind)]).inc();
+    }
+}
+
+pub struct RdmaCounters([IntCounter; 2]);
+
+impl RdmaCounters {
+    /// Counts one batch.
+    pub fn count(&self, requests: usize) {
+        if requests > 0 {
+            self.0[0].inc_by(requests as u64);
+            self.0[1].inc();
+        }
     }
 }

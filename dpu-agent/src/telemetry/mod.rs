@@ -7,5 +7,7 @@ mod recorder;
 mod status;
 
 pub use metrics::Metrics;
+#[cfg(feature = "verbs")]
+pub use metrics::RdmaCounters;
 pub use recorder::{Record, Recorder, timeline};
 pub use status::{MemberStatus, OperationStatus, Status, TeamStatus};

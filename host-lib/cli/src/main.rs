@@ -2,6 +2,7 @@
 
 #![deny(clippy::unwrap_used, clippy::expect_used)]
 
+mod doctor;
 mod inspect;
 mod launch;
 mod perf;
@@ -27,6 +28,8 @@ enum Command {
     Status(inspect::StatusArguments),
     /// Write an agent's recent operations as a timeline that Perfetto opens
     Trace(inspect::TraceArguments),
+    /// Check this host's RDMA, limits and agents, and say how to fix each fault
+    Doctor,
     /// A job's own agent, so that this one file is all that a job needs
     #[command(hide = true)]
     Agent(dpucoll_agent::Arguments),
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
         Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Status(arguments) => inspect::status(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Trace(arguments) => inspect::trace(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Doctor => doctor::main(),
         Command::Agent(arguments) => Ok(dpucoll_agent::main(arguments)),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,5 +1,6 @@
-//! The host's end of the host link: how descriptors reach the agent, and how each wakes the other.
+//! The link to an agent on this machine.
 
+use super::{Guard, Link};
 use crate::connection::Connection;
 use dpucoll_common::auth::Key;
 use dpucoll_common::board::{Board, Geometry, Sleeper};
@@ -7,37 +8,9 @@ use dpucoll_common::control::{Reply, Request, bell};
 use dpucoll_common::descriptor::{Area, Descriptor, Space};
 use dpucoll_common::memory::{Mapping, Words};
 use dpucoll_common::{Result, lock};
-use std::any::Any;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
-
-/// Whatever must live for as long as the agent may use an [`Area`].
-pub type Guard = Box<dyn Any + Send + Sync>;
-
-pub trait Link: Send + Sync {
-    /// Where completions appear.
-    fn board(&self) -> &Board<Words>;
-    /// Returns false if there is no room yet.
-    fn push(&self, descriptor: &Descriptor) -> Result<bool>;
-
-    /// Becomes readable on a completion that comes after `arm`.
-    fn bell(&self) -> BorrowedFd<'_>;
-    fn arm(&self);
-    fn answer_bell(&self);
-    /// After this the agent cannot touch this process's memory, or has stopped of its own accord.
-    fn sever(&self);
-
-    /// Makes new memory that stays within the agent's reach, and the area at its start.
-    fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)>;
-    /// Puts ordinary memory within the agent's reach.
-    fn expose(
-        &self,
-        address: usize,
-        bytes: usize,
-        is_written: bool,
-    ) -> Result<(Area, Option<Guard>)>;
-}
 
 pub struct LocalLink {
     connection: Arc<Connection>,
@@ -75,7 +48,7 @@ impl LocalLink {
         let memory = (!can_attach)
             .then(|| File::options().read(true).write(true).open("/proc/self/mem").ok())
             .flatten();
-        connection.ask(&Request::LendMemory, memory.as_ref().map(AsFd::as_fd).as_slice())?;
+        connection.ask(&Request::Ready, memory.as_ref().map(AsFd::as_fd).as_slice())?;
         Ok(Self { connection, board, position: Mutex::new(0), bell, last_key: Mutex::new(0) })
     }
 }

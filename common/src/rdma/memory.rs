@@ -1,0 +1,182 @@
+//! Protection domains and registered memory.
+
+use super::Remote;
+use super::device::{Device, created};
+use crate::error::Context;
+use crate::memory::{Mapping, Window};
+use crate::{ErrorKind, Result, error, lock};
+use ibverbs_sys::{self as ffi, ibv_access_flags as Flags};
+use rustix::process::{Resource, getrlimit};
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+
+/// What the other end of a connection may do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Nothing,
+    /// The memory itself may be read-only.
+    ReadConstant,
+    Read,
+    ReadWrite,
+}
+
+impl Access {
+    pub(super) fn flags(self) -> u32 {
+        let (local, read, write) = (
+            Flags::IBV_ACCESS_LOCAL_WRITE.0,
+            Flags::IBV_ACCESS_REMOTE_READ.0,
+            Flags::IBV_ACCESS_REMOTE_WRITE.0,
+        );
+        match self {
+            Self::Nothing => local,
+            Self::ReadConstant => read,
+            Self::Read => local | read,
+            Self::ReadWrite => local | read | write,
+        }
+    }
+}
+
+/// Keys work only on the connections of their own domain.
+pub struct Domain {
+    pub(super) raw: *mut ffi::ibv_pd,
+    pub(super) device: Arc<Device>,
+}
+
+/// Registered memory. Its keys die with it.
+pub struct Region {
+    raw: *mut ffi::ibv_mr,
+    pub(super) local_key: u32,
+    pub remote: Remote,
+    domain: Arc<Domain>,
+}
+
+// SAFETY: libibverbs allows domains and regions to be used from any thread.
+unsafe impl Send for Domain {}
+// SAFETY: as above.
+unsafe impl Sync for Domain {}
+// SAFETY: as above.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+/// A window, and the region that it lies in.
+#[derive(Clone)]
+pub struct Local {
+    pub(super) region: Arc<Region>,
+    pub(super) window: Window,
+}
+
+/// Adds the usual cause to a refusal.
+pub(super) fn explain(doing: std::fmt::Arguments<'_>, cause: &io::Error) -> crate::Error {
+    match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
+        (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => error!(
+            LimitReached,
+            "cannot {doing}: the memlock limit is {} KiB; raise it with `ulimit -l unlimited`, or LimitMEMLOCK=infinity in a service",
+            limit >> 10
+        ),
+        (Some(libc::EFAULT), _) => {
+            error!(MemoryAccess, "cannot {doing}: it is not all mapped with the access needed")
+        }
+        _ => error!(System, "cannot {doing}: {cause}"),
+    }
+}
+
+impl Domain {
+    pub fn new(device: Arc<Device>) -> Result<Arc<Self>> {
+        // SAFETY: the context is live.
+        let raw = created(unsafe { ffi::ibv_alloc_pd(device.context) })
+            .or_fail(ErrorKind::System, "cannot create a protection domain")?;
+        Ok(Arc::new(Self { raw, device }))
+    }
+
+    /// Pins the pages that are at `address` now. Unmapping them later harms nothing: the device goes
+    /// on using those pages, and never what is mapped there next.
+    ///
+    /// # Safety
+    /// The memory may be read and written as `access` says, at any time until the region is dropped.
+    pub unsafe fn register(
+        self: &Arc<Self>,
+        address: usize,
+        bytes: usize,
+        access: Access,
+    ) -> Result<Region> {
+        // SAFETY: the kernel checks the range, and a region that was created can be read.
+        unsafe {
+            let raw = created(ffi::ibv_reg_mr(
+                self.raw,
+                std::ptr::with_exposed_provenance_mut(address),
+                bytes,
+                access.flags() as i32,
+            ));
+            let raw = raw.map_err(|cause| {
+                explain(format_args!("register {bytes} bytes at {address:#x}"), &cause)
+            })?;
+            Ok(Region {
+                raw,
+                local_key: (*raw).lkey,
+                remote: Remote { address: address as u64, key: (*raw).rkey },
+                domain: self.clone(),
+            })
+        }
+    }
+
+    pub fn register_mapping(self: &Arc<Self>, mapping: &Mapping, access: Access) -> Result<Region> {
+        // SAFETY: a mapping is memory that others may touch at any time.
+        unsafe { self.register(mapping.as_ptr().expose_provenance(), mapping.len(), access) }
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        if self.device.is_ours() {
+            // SAFETY: everything made in the domain held it, and has gone.
+            unsafe { ffi::ibv_dealloc_pd(self.raw) };
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if self.domain.device.is_ours() {
+            // SAFETY: work that uses the region holds it.
+            unsafe { ffi::ibv_dereg_mr(self.raw) };
+        }
+    }
+}
+
+impl Local {
+    pub fn remote(&self) -> Remote {
+        Remote { address: self.window.as_ptr().addr() as u64, key: self.region.remote.key }
+    }
+}
+
+/// Registers the agent's mappings as they are first used. It goes by identity, never by address.
+pub struct Registry {
+    pub domain: Arc<Domain>,
+    access: Access,
+    regions: Mutex<HashMap<usize, (Weak<Mapping>, Arc<Region>)>>,
+}
+
+impl Registry {
+    pub fn new(device: Arc<Device>, access: Access) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { domain: Domain::new(device)?, access, regions: Mutex::default() }))
+    }
+
+    pub fn local(&self, window: Window) -> Result<Local> {
+        // The weak reference keeps this number from being reused.
+        let identity = Arc::as_ptr(window.mapping()).addr();
+        if let Some((_, region)) = lock(&self.regions).get(&identity) {
+            return Ok(Local { region: region.clone(), window });
+        }
+        self.sweep();
+        let region = Arc::new(self.domain.register_mapping(window.mapping(), self.access)?);
+        lock(&self.regions).insert(identity, (Arc::downgrade(window.mapping()), region.clone()));
+        Ok(Local { region, window })
+    }
+
+    /// Unpins the mappings that have gone.
+    pub fn sweep(&self) {
+        lock(&self.regions).retain(|_, (mapping, _)| mapping.strong_count() > 0);
+    }
+}

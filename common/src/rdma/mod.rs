@@ -1,0 +1,60 @@
+//! RDMA. The settings and what two ends tell each other are always here; the wrapper round
+//! libibverbs comes with the feature `verbs`.
+#![allow(unsafe_code)]
+
+#[cfg(feature = "verbs")]
+mod connection;
+#[cfg(feature = "verbs")]
+mod device;
+#[cfg(feature = "verbs")]
+mod memory;
+mod ports;
+#[cfg(feature = "verbs")]
+mod queue_pair;
+
+pub use ports::{Gid, GidKind, Port, Selection};
+#[cfg(feature = "verbs")]
+pub use {
+    connection::{Connection, Event, Shape},
+    device::{Device, survey},
+    memory::{Access, Domain, Local, Region, Registry},
+    queue_pair::Bell,
+};
+
+use serde::{Deserialize, Serialize};
+use std::net::Ipv6Addr;
+
+/// What one end of a reliable connection must know of the other.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub gid: Ipv6Addr,
+    pub kind: GidKind,
+    pub lid: u16,
+    pub queue_pair: u32,
+    pub first_packet: u32,
+    /// As libibverbs numbers it: 1 for 256 bytes to 5 for 4096.
+    pub mtu: u32,
+    /// RDMA reads that this end can serve at once.
+    pub reads_served: u8,
+    /// Messages that may be sent to it before it gives credit for more.
+    pub credits: u32,
+}
+
+/// An address in the other end's registered memory.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+impl Remote {
+    /// The other end's device checks the range.
+    pub fn plus(self, offset: u64) -> Self {
+        Self { address: self.address.wrapping_add(offset), ..self }
+    }
+}
+
+/// Why a build without the feature cannot do what was asked.
+pub fn not_built() -> crate::Error {
+    crate::error!(InvalidArgument, "this build has no RDMA; build it with `--features verbs`")
+}

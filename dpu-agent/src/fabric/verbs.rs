@@ -1,0 +1,259 @@
+//! Frames over an RDMA reliable connection.
+//!
+//! Messages form a stream of sends. A bulk frame puts only its header and its body's address in that
+//! stream; the receiver reads the body straight into its landing, and then says how many it is done
+//! with. The TCP connection that set the link up stays open, to show the other agent's death at once.
+
+use super::{FrameKind, HEADER_BYTES, Header, Inbound, Link, Message};
+use crate::engine::{Finished, Ticket};
+use crate::host::Readiness;
+use crate::telemetry::RdmaCounters;
+use dpucoll_common::auth::Key;
+use dpucoll_common::control::bell;
+use dpucoll_common::memory::Window;
+use dpucoll_common::rdma::{Access, Connection, Event, Registry, Remote, Shape};
+use dpucoll_common::{Result, ensure};
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+const ADDRESS_BYTES: usize = 16;
+
+pub enum Work {
+    Read,
+    /// A send that must have arrived before the link hangs up.
+    Farewell,
+}
+
+/// A bulk frame from the other end, until it has been acknowledged.
+struct Arrival {
+    remote: Remote,
+    /// `None` if the body is discarded.
+    landing: Option<(Window, Ticket)>,
+}
+
+pub struct VerbsLink {
+    pair: Connection<Work>,
+    registry: Arc<Registry>,
+    control: OwnedFd,
+    has_closed: bool,
+    outgoing: VecDeque<u8>,
+    /// Bulk frames that are not in the stream yet, and those that the other end is not done with.
+    unsent: VecDeque<(Header, Window, Ticket)>,
+    offered: VecDeque<(Window, Ticket)>,
+    incoming: Vec<u8>,
+    arrivals: VecDeque<Arrival>,
+    /// How many of the first arrivals have been started, how many reads have finished and how many
+    /// of the offers the other end has finished, that have not been followed up.
+    started: usize,
+    landed: usize,
+    taken: usize,
+    unacknowledged: usize,
+    /// Sends still under way, once it is hanging up.
+    farewells: Option<usize>,
+    failure: Result<()>,
+    counters: RdmaCounters,
+}
+
+impl VerbsLink {
+    pub const SHAPE: Shape = Shape { depth: 64, message_bytes: 4096, access: Access::Read };
+
+    pub fn new(
+        pair: Connection<Work>,
+        registry: Arc<Registry>,
+        control: OwnedFd,
+        counters: RdmaCounters,
+    ) -> Self {
+        let (outgoing, unsent, offered, incoming, arrivals) = Default::default();
+        let (started, landed, taken, unacknowledged) = Default::default();
+        Self {
+            pair,
+            registry,
+            control,
+            has_closed: false,
+            outgoing,
+            unsent,
+            offered,
+            incoming,
+            arrivals,
+            started,
+            landed,
+            taken,
+            unacknowledged,
+            farewells: None,
+            failure: Ok(()),
+            counters,
+        }
+    }
+
+    fn poll(&mut self) -> bool {
+        let polled = self.failure.clone().and_then(|()| {
+            self.pair.poll(|event| match event {
+                Event::Finished(Work::Read) => self.landed += 1,
+                Event::Finished(Work::Farewell) => {
+                    self.farewells = self.farewells.map(|left| left - 1)
+                }
+                Event::Message { body, note } => {
+                    self.incoming.extend_from_slice(body);
+                    self.taken += usize::from(note);
+                }
+            })
+        });
+        polled.unwrap_or_else(|error| {
+            self.failure = Err(error);
+            true
+        })
+    }
+
+    /// Takes the whole frames out of the stream, and returns how many bytes they were.
+    fn parse(&mut self, inbound: &mut Inbound<'_>) -> Result<usize> {
+        let mut rest = &self.incoming[..];
+        while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
+            let (header, kind) = Header::parse(header)?;
+            let len = if kind == FrameKind::Bulk { ADDRESS_BYTES } else { header.len as usize };
+            let Some((body, after)) = after.split_at_checked(len) else { break };
+            match kind {
+                FrameKind::Heartbeat => {}
+                FrameKind::Bulk => {
+                    let [address, key]: [u64; 2] = bytemuck::pod_read_unaligned(body);
+                    self.arrivals.push_back(Arrival {
+                        remote: Remote { address, key: key as u32 },
+                        landing: (inbound.land)(inbound.peer, &header),
+                    });
+                }
+                _ => inbound.messages.push(Message {
+                    peer: inbound.peer.clone(),
+                    kind,
+                    header,
+                    body: body.into(),
+                }),
+            }
+            rest = after;
+        }
+        let parsed = self.incoming.len() - rest.len();
+        self.incoming.drain(..parsed);
+        Ok(parsed)
+    }
+
+    /// Starts reads in order of arrival, and finishes arrivals in that order. Returns their bytes.
+    fn advance_arrivals(&mut self, finished: &mut Vec<Finished>) -> Result<usize> {
+        while let Some(Arrival { remote, landing }) =
+            self.arrivals.get(self.started).filter(|_| self.pair.can_read())
+        {
+            if let Some((window, _)) = landing {
+                self.pair.read(self.registry.local(window.clone())?, *remote, Work::Read);
+            }
+            self.started += 1;
+        }
+        let mut bytes = 0;
+        while let Some(arrival) = self.arrivals.pop_front_if(|arrival| {
+            self.started > 0 && (arrival.landing.is_none() || self.landed > 0)
+        }) {
+            (self.started, self.unacknowledged) = (self.started - 1, self.unacknowledged + 1);
+            if let Some((window, ticket)) = arrival.landing {
+                (self.landed, bytes) = (self.landed - 1, bytes + window.len());
+                finished.push(Finished { ticket, outcome: Ok(()) });
+            }
+        }
+        Ok(bytes)
+    }
+}
+
+impl Link for VerbsLink {
+    fn bells(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.pair.bell().as_fd(), self.control.as_fd()]
+    }
+
+    fn answer_bell(&mut self) {
+        self.pair.bell().answer();
+        self.has_closed |= !bell::silence(&self.control);
+    }
+
+    fn arm(&mut self) -> Readiness {
+        self.registry.sweep();
+        self.pair.arm();
+        let can_send =
+            self.pair.can_send(true) && !(self.outgoing.is_empty() && self.unsent.is_empty());
+        if self.poll() || self.has_closed || can_send { Readiness::Busy } else { Readiness::Armed }
+    }
+
+    fn send(&mut self, header: &Header, body: &[u8]) {
+        self.outgoing.extend(bytemuck::bytes_of(header));
+        self.outgoing.extend(body);
+    }
+
+    fn send_bulk(&mut self, header: &Header, window: Window, ticket: Ticket) {
+        self.unsent.push_back((*header, window, ticket));
+    }
+
+    fn flush(&mut self, _: &mut Vec<Finished>) -> Result<usize> {
+        self.failure.clone()?;
+        super::check_backlog(self.outgoing.len())?;
+        let mut bytes = 0;
+        while let Some((header, window, ticket)) = self.unsent.pop_front() {
+            self.offered.push_back((window.clone(), ticket));
+            bytes += window.len();
+            let remote = self.registry.local(window)?.remote();
+            self.send(&header, bytemuck::bytes_of(&[remote.address, remote.key.into()]));
+        }
+        loop {
+            let len = if self.pair.can_send(true) {
+                self.outgoing.as_slices().0.len().min(Self::SHAPE.message_bytes)
+            } else {
+                0
+            };
+            let note = self.unacknowledged.min(u16::MAX.into());
+            if len == 0 && !(note > 0 && self.pair.can_send(false)) {
+                break;
+            }
+            self.farewells = self.farewells.map(|left| left + 1);
+            self.pair.send(
+                &self.outgoing.as_slices().0[..len],
+                note as u16,
+                self.farewells.map(|_| Work::Farewell),
+            );
+            self.outgoing.drain(..len);
+            (self.unacknowledged, bytes) = (self.unacknowledged - note, bytes + len);
+        }
+        self.counters.count(self.pair.ring()?);
+        if self.farewells == Some(0) && self.outgoing.is_empty() {
+            let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Write);
+        }
+        Ok(bytes)
+    }
+
+    fn receive(&mut self, inbound: &mut Inbound<'_>) -> Result<usize> {
+        self.poll();
+        let bytes = self.parse(inbound)? + self.advance_arrivals(inbound.finished)?;
+        ensure!(
+            self.taken <= self.offered.len(),
+            Protocol,
+            "it acknowledged chunks that were never sent"
+        );
+        inbound.finished.extend(
+            self.offered
+                .drain(..std::mem::take(&mut self.taken))
+                .map(|(_, ticket)| Finished { ticket, outcome: Ok(()) }),
+        );
+        ensure!(!self.has_closed, NodeLost, "it closed the connection");
+        self.failure.clone().map(|()| bytes)
+    }
+
+    fn hang_up(&mut self) {
+        if self.farewells.is_none() {
+            self.farewells = Some(0);
+            self.send(&Header::new(FrameKind::Heartbeat, Key::default()), &[]);
+        }
+    }
+
+    fn close(self: Box<Self>) -> Vec<Ticket> {
+        self.pair.close();
+        let landings = self.arrivals.into_iter().filter_map(|arrival| arrival.landing);
+        self.offered
+            .into_iter()
+            .chain(landings)
+            .map(|(_, ticket)| ticket)
+            .chain(self.unsent.into_iter().map(|(.., ticket)| ticket))
+            .collect()
+    }
+}

@@ -1,0 +1,195 @@
+//! The link to a host on another computer, whose memory only RDMA reaches.
+
+use super::{Direction, HostLink, Readiness, Region, Transfer};
+use crate::engine::{Finished, Ticket};
+use crate::telemetry::RdmaCounters;
+use dpucoll_common::board::Geometry;
+use dpucoll_common::descriptor::{Area, Completion, Descriptor, Space};
+use dpucoll_common::limits::MAX_IN_FLIGHT;
+use dpucoll_common::memory::Window;
+use dpucoll_common::rdma::{Access, Bell, Connection, Event, Registry, Remote, Shape};
+use dpucoll_common::{Error, ErrorKind, Result, ensure};
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+pub struct VerbsLink {
+    /// Once it has ended, why.
+    pair: Result<Connection<Ticket>>,
+    bell: Arc<Bell>,
+    registry: Arc<Registry>,
+    board: Remote,
+    requests: VecDeque<Descriptor>,
+    /// Work that the send queue has had no room for.
+    reads: VecDeque<Transfer>,
+    writes: VecDeque<Transfer>,
+    completions: VecDeque<(u32, Completion)>,
+    finished: Vec<Finished>,
+    must_wake: bool,
+    counters: RdmaCounters,
+}
+
+impl VerbsLink {
+    pub const SHAPE: Shape =
+        Shape { depth: 256, message_bytes: size_of::<Completion>(), access: Access::Nothing };
+
+    pub fn new(
+        pair: Connection<Ticket>,
+        registry: Arc<Registry>,
+        board: Remote,
+        counters: RdmaCounters,
+    ) -> Self {
+        let (requests, reads, writes, completions, finished) = Default::default();
+        Self {
+            bell: pair.bell().clone(),
+            pair: Ok(pair),
+            registry,
+            board,
+            requests,
+            reads,
+            writes,
+            completions,
+            finished,
+            must_wake: false,
+            counters,
+        }
+    }
+
+    fn receive(&mut self) -> Result<()> {
+        let Ok(pair) = &mut self.pair else { return Ok(()) };
+        let mut is_whole = true;
+        pair.poll(|event| match event {
+            Event::Finished(ticket) => self.finished.push(Finished { ticket, outcome: Ok(()) }),
+            Event::Message { body: [], .. } => {}
+            Event::Message { body, .. } => match bytemuck::try_pod_read_unaligned(body) {
+                Ok(descriptor) if self.requests.len() < 4 * MAX_IN_FLIGHT as usize => {
+                    self.requests.push_back(descriptor)
+                }
+                _ => is_whole = false,
+            },
+        })?;
+        ensure!(is_whole, Protocol, "it sent a broken descriptor, or far too many");
+        Ok(())
+    }
+
+    fn transmit(&mut self) -> Result<()> {
+        let Ok(pair) = &mut self.pair else { return Ok(()) };
+        while let Some((slot, completion)) = self.completions.pop_front_if(|_| pair.has_room(2)) {
+            // Writes land in order, but the bytes of one need not, so the serial goes by itself.
+            let (serial, rest) =
+                bytemuck::bytes_of(&completion)[..8 * completion.used_words()].split_at(4);
+            let slot = self.board.plus(Geometry::REMOTE.slot_offset(slot) as u64);
+            pair.write_bytes(rest, slot.plus(4));
+            pair.write_bytes(serial, slot);
+            self.must_wake = true;
+        }
+        if self.must_wake && pair.can_send(false) {
+            pair.send(&[], 0, None);
+            self.must_wake = false;
+        }
+        while let Some(transfer) = self
+            .writes
+            .pop_front_if(|_| pair.has_room(1))
+            .or_else(|| self.reads.pop_front_if(|_| pair.can_read()))
+        {
+            let Transfer { direction, area, offset, window, ticket } = transfer;
+            let remote = Remote { address: area.address, key: area.key }.plus(offset);
+            match (self.registry.local(window), direction) {
+                (Ok(local), Direction::FromHost) => pair.read(local, remote, ticket),
+                (Ok(local), Direction::ToHost) => pair.write(local, remote, ticket),
+                (Err(error), _) => {
+                    self.finished.push(Finished { ticket, outcome: Err(error.within("its agent")) })
+                }
+            }
+        }
+        pair.ring().map(|requests| self.counters.count(requests))
+    }
+
+    fn attempt(&mut self, step: fn(&mut Self) -> Result<()>) {
+        if let Err(error) = step(self) {
+            self.close(&if error.kind() == ErrorKind::NodeLost {
+                ErrorKind::RankLost.because(error.to_string())
+            } else {
+                error
+            });
+        }
+    }
+}
+
+impl HostLink for VerbsLink {
+    fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    /// The control connection shows when the host has gone.
+    fn answer_bell(&mut self) -> bool {
+        self.bell.answer();
+        true
+    }
+
+    fn arm(&mut self) -> Readiness {
+        self.registry.sweep();
+        self.pair.iter().for_each(Connection::arm);
+        self.attempt(Self::receive);
+        self.attempt(Self::transmit);
+        if self.requests.is_empty() && self.finished.is_empty() && self.pair.is_ok() {
+            Readiness::Armed
+        } else {
+            Readiness::Busy
+        }
+    }
+
+    fn disarm(&mut self) {}
+
+    fn next_request(&mut self) -> Result<Option<Descriptor>> {
+        if self.requests.is_empty() {
+            self.attempt(Self::receive);
+        }
+        self.pair.as_ref().map(|_| self.requests.pop_front()).map_err(Error::clone)
+    }
+
+    /// The host's own device checks every access against what it has registered.
+    fn resolve(&self, area: &Area) -> Result<Region> {
+        ensure!(area.space()? == Space::Remote, Protocol, "a remote session has only RDMA memory");
+        Ok(Region::Deferred(*area))
+    }
+
+    fn start(&mut self, transfer: Transfer) {
+        match (&self.pair, transfer.direction) {
+            (Err(error), _) => self
+                .finished
+                .push(Finished { ticket: transfer.ticket, outcome: Err(error.clone()) }),
+            (_, Direction::FromHost) => self.reads.push_back(transfer),
+            (_, Direction::ToHost) => self.writes.push_back(transfer),
+        }
+    }
+
+    fn poll(&mut self, finished: &mut Vec<Finished>) {
+        self.attempt(Self::receive);
+        finished.append(&mut self.finished);
+    }
+
+    fn complete(&mut self, slot: u32, completion: &Completion) {
+        self.completions.push_back((slot, *completion));
+    }
+
+    fn flush(&mut self) {
+        self.attempt(Self::transmit);
+    }
+
+    fn share(&mut self, _: u32, _: Option<Window>) {}
+
+    fn close(&mut self, cause: &Error) {
+        if self.pair.is_ok() {
+            let posted = std::mem::replace(&mut self.pair, Err(cause.clone()))
+                .map_or(Vec::new(), Connection::close);
+            let waiting =
+                self.reads.drain(..).chain(self.writes.drain(..)).map(|transfer| transfer.ticket);
+            self.finished.extend(
+                waiting
+                    .chain(posted)
+                    .map(|ticket| Finished { ticket, outcome: Err(cause.clone()) }),
+            );
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The host's end of the host link: how descriptors reach the agent, and how each wakes the other.
+
+mod local;
+#[cfg(feature = "verbs")]
+mod verbs;
+
+use crate::connection::Connection;
+use crate::settings::HostSettings;
+use dpucoll_common::Result;
+use dpucoll_common::board::Board;
+use dpucoll_common::descriptor::{Area, Descriptor};
+use dpucoll_common::memory::{Mapping, Words};
+use std::any::Any;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+/// Whatever must live for as long as the agent may use an [`Area`].
+pub type Guard = Box<dyn Any + Send + Sync>;
+
+pub trait Link: Send + Sync {
+    /// Where completions appear.
+    fn board(&self) -> &Board<Words>;
+    /// Returns false if there is no room yet.
+    fn push(&self, descriptor: &Descriptor) -> Result<bool>;
+
+    /// Becomes readable on a completion that comes after `arm`.
+    fn bell(&self) -> BorrowedFd<'_>;
+    fn arm(&self);
+    fn answer_bell(&self);
+    /// After this the agent cannot touch this process's memory, or has stopped of its own accord.
+    fn sever(&self);
+
+    /// Makes new memory that stays within the agent's reach, and the area at its start.
+    fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)>;
+    /// Puts ordinary memory within the agent's reach.
+    fn expose(
+        &self,
+        address: usize,
+        bytes: usize,
+        is_written: bool,
+    ) -> Result<(Area, Option<Guard>)>;
+}
+
+#[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+pub fn open(connection: Arc<Connection>, settings: &HostSettings) -> Result<Box<dyn Link>> {
+    match connection.is_remote {
+        false => Ok(Box::new(local::LocalLink::open(connection)?)),
+        #[cfg(feature = "verbs")]
+        true => Ok(Box::new(verbs::VerbsLink::open(connection, &settings.rdma)?)),
+        #[cfg(not(feature = "verbs"))]
+        true => Err(dpucoll_common::rdma::not_built()),
+    }
+}
