@@ -7,7 +7,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from .contenders import DPUCOLL, MIB, Case, ours
+from harness.lab import DPUCOLL
+
+from .contenders import MIB, Case, ours
 from .report import Report
 
 # About as long as the fastest peer takes for a 16 MiB allreduce on one node.
@@ -80,7 +82,7 @@ def collectives(report: Report) -> None:
 def plan(report: Report) -> None:
     for collective in "allreduce", "allgather", "reduce-scatter", "broadcast", "alltoall", "reduce":
         for nodes, mbit, size in (2, 2000, 16 * MIB), (3, 500, 6 * MIB), (4, 1000, 16 * MIB):
-            case = Case(collective, size, nodes, nodes, mbit)
+            case = Case(collective, size, ranks=nodes, nodes=nodes, mbit=mbit)
             cluster = f"--nodes {nodes} --ranks-per-node 1 --link-rate {mbit}mbit --latency 30us --sizes {size} --json"
             predicted = json.loads(subprocess.check_output([DPUCOLL, "plan", collective, *cluster.split()]))
             report.show(f"{case}: plan's error %", 100 * predicted["time_us"] / ours(case)["time_us"] - 100)

@@ -46,8 +46,11 @@ impl Device {
     pub fn open(name: &str) -> Result<Arc<Self>> {
         // SAFETY: the list holds `count` devices, and one that is open outlives it.
         let context = unsafe {
-            // Needed only on kernels before 5.9, where fork would take pinned pages from the parent.
-            ffi::ibv_fork_init();
+            // Before Linux 5.9 a fork would take pinned pages from the parent. The cure leaves the
+            // child without them, so it is used only there.
+            if ffi::ibv_is_fork_initialized() == ffi::IBV_FORK_DISABLED {
+                ffi::ibv_fork_init();
+            }
             let mut count = 0;
             created(ffi::ibv_get_device_list(&mut count)).and_then(|list| {
                 let is_it = |device: &*mut _| {

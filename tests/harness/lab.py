@@ -1,0 +1,37 @@
+"""Running a command inside the private hosts of netlab."""
+
+import os
+import shlex
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+CACHE = Path(os.environ["DPUCOLL_CACHE"])
+ROOT = Path(__file__).parents[2]
+DPUCOLL = ROOT / "target/release/dpucoll"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    ranks: int = 2
+    nodes: int = 1
+    mbit: int | None = None
+
+
+def quoted(path: Path) -> str:
+    return shlex.quote(str(path))
+
+
+def attempt(layout: Layout, line: str) -> subprocess.CompletedProcess[str]:
+    """Runs a shell line on the first host. Nothing that it starts outlives it."""
+    lab = [str(ROOT / "tests/lab/netlab"), str(layout.nodes), f"{layout.mbit}mbit" if layout.mbit else "none"]
+    on_first = ["sh", "-c", '$NETLAB_SSH 198.18.0.1 "$0"', line]
+    return subprocess.run([*lab, *on_first], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600, check=False)
+
+
+def in_lab(layout: Layout, line: str) -> str:
+    """Like `attempt`, for a line that must succeed. Returns what it printed."""
+    done = attempt(layout, line)
+    if done.returncode:
+        raise RuntimeError(f"{line} failed:\n{done.stdout[-6000:]}")
+    return done.stdout

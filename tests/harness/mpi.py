@@ -1,0 +1,56 @@
+"""Compiling for each MPI, and launching with it."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from .lab import CACHE, DPUCOLL, ROOT, Layout, quoted
+
+
+@dataclass(frozen=True)
+class Mpi:
+    name: str
+    prefix: Path
+    suffix: str = ""
+    options: str = ""
+
+    def tool(self, name: str) -> Path:
+        return self.prefix / "bin" / (name + self.suffix)
+
+    def launch(self, layout: Layout) -> str:
+        each = layout.ranks // layout.nodes
+        hosts = ",".join(f"198.18.0.{node + 1}:{each}" for node in range(layout.nodes))
+        start = f"{quoted(self.tool('mpirun'))} -n {layout.ranks} {self.options}"
+        if self.name.startswith("MPICH"):
+            start = f"UCX_TLS={'tcp,self' if layout.nodes > 1 else 'all'} MPIR_CVAR_NOLOCAL={int(layout.nodes > 1)} {start}"
+            return f"{start} -launcher ssh -launcher-exec $NETLAB_SSH -iface eth0 -hosts {hosts}"
+        start += " --mca plm_rsh_agent" if self.suffix else f" --prefix {quoted(self.prefix)} --prtemca plm_ssh_agent"
+        start += f" $NETLAB_SSH --oversubscribe --bind-to none -H {hosts}"
+        # With more ranks than cores, a rank that spins would keep the others off them.
+        start += f" --mca mpi_yield_when_idle {int(layout.ranks > len(os.sched_getaffinity(0)))}"
+        if layout.nodes > 1:
+            start += " --mca btl self,tcp --mca pml ob1 -x UCX_TLS=tcp,self -x UCX_NET_DEVICES=eth0"
+        return start
+
+    def offloaded(self, layout: Layout, mode: str) -> str:
+        return f"{self.launch(layout)} env DPUCOLL_MPI_OFFLOAD={mode} DPUCOLL_MPI_REPORT=1 {quoted(DPUCOLL)} run --mpi --"
+
+    def compiled(self, source: str, compiler: str = "mpicc", flags: str = "") -> str:
+        return quoted(build(self.tool(compiler), source, f"{flags} -Wl,-rpath,{self.prefix}/lib"))
+
+
+@cache
+def build(compiler: Path, source: str, flags: str) -> Path:
+    program = CACHE / f"{Path(source).stem}-{compiler.parts[-3]}-{compiler.name}"
+    compilers = {f"{family}_{name}": tool for family in ("OMPI", "MPICH") for name, tool in (("CC", "gcc"), ("CXX", "g++"))}
+    command = [str(compiler), "-O2", "-Wall", "-Werror", str(ROOT / source), "-o", str(program), *flags.split()]
+    subprocess.run(command, env=os.environ | compilers, check=True)
+    return program
+
+
+OPEN_MPI_4 = Mpi("Open MPI 4", Path("/usr"), ".openmpi")
+OPEN_MPI_5 = Mpi("Open MPI 5", CACHE / "openmpi5")
+MPICH_4 = Mpi("MPICH 4", Path("/usr"), ".mpich")
+MPICH_5 = Mpi("MPICH 5", CACHE / "mpich5")
