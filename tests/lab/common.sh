@@ -40,3 +40,39 @@ need_verbs_tools() {
 skipped() {
   echo "SKIPPED $1: it needs $2" >&2
 }
+
+PYTHON=$DPUCOLL_CACHE/python/bin
+
+# need_pip FOLDER PACKAGE...: installs from PyPI into a virtual environment in the cache.
+need_pip() {
+  local folder=$DPUCOLL_CACHE/$1
+  shift
+  [[ $(cat "$folder/.ready" 2>/dev/null) == "$*" ]] && return
+  need_packages python3-venv
+  /usr/bin/python3 -m venv "$folder"
+  "$folder/bin/pip" install -q "$@"
+  echo "$*" >"$folder/.ready"
+}
+
+# The MPIs and programs that the tests and the benchmark run beside, and under, dpucoll.
+need_peers() {
+  need_packages gcc g++ gfortran iproute2 openmpi-bin libopenmpi-dev mpich libmpich-dev hpcc \
+    python3-{mpi4py,numpy,petsc4py-real} pocl-opencl-icd libclblast-dev
+  [[ -n $(find "$DPUCOLL_CACHE" -maxdepth 1 -name 'hpcc_*.deb') ]] ||
+    (refresh_package_lists && cd "$DPUCOLL_CACHE" && apt-get -qq -o APT::Sandbox::User=root download hpcc)
+  need_pip python pytest==9.2.0 ruff==0.17.8 mypy==2.5.0 mpi4py==4.1.2 maturin numpy matplotlib cython setuptools wheel
+  need_conda openmpi5 openmpi=5 || skipped "Open MPI 5 and UCC" micromamba
+  need_conda mpich5 mpich=5 || skipped "MPICH 5" micromamba
+  need_conda torch pytorch-cpu=2.13 numpy pip || skipped "conda-forge's torch" micromamba
+}
+
+# Builds everything, and installs the wheel in each Python environment.
+build_all() {
+  local python
+  need_verbs_tools
+  rm -rf target/wheel
+  PATH=$PYTHON:$PATH pip wheel -q --no-deps --no-build-isolation --config-settings build-args="--features verbs" -w target/wheel host-lib/python/
+  for python in "$DPUCOLL_CACHE"/{python,torch,torch-pypi}/bin/python; do
+    [[ ! -e $python ]] || "$python" -m pip install -q --root-user-action ignore --no-deps --force-reinstall target/wheel/*.whl
+  done
+}

@@ -1,5 +1,6 @@
-"""Times a torch.distributed backend's allreduce as probe.c times MPI's. mpirun starts its ranks."""
+"""Times a torch.distributed backend's allreduce as probe.c times MPI's, or a DDP step. mpirun starts its ranks."""
 
+import importlib
 import json
 import os
 import statistics
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 
-def once(tensor: torch.Tensor, sleep_s: float) -> list[float]:
+def once(tensor, sleep_s):
     tensor.fill_(dist.get_rank() + 1)
     dist.barrier()
     cpu, start = time.process_time(), time.perf_counter()
@@ -26,23 +27,44 @@ def once(tensor: torch.Tensor, sleep_s: float) -> list[float]:
     return times
 
 
-def medians_us(samples: list[list[float]]) -> list[float]:
+def medians_us(samples):
     slowest = torch.tensor(samples, dtype=torch.float64)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return [1e6 * statistics.median(column) for column in slowest.T.tolist()]
 
 
-def allreduce(tensor: torch.Tensor, iterations: int) -> dict[str, float]:
+def allreduce(tensor, iterations):
     wall, cpu = medians_us([once(tensor, 0) for _ in range(3 + iterations)][3:])
     exposed, _ = medians_us([once(tensor, wall / 1e6) for _ in range(iterations)])
     return {"time_us": wall, "host_cpu_us": cpu, "overlap_pct": max(0, 100 - 100 * exposed / wall)}
 
 
-def main(backend: str, size: str, iterations: str) -> None:
+def ddp(size, iterations):
+    layers = [torch.nn.Linear(1024, 1024) for _ in range(size >> 22)]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step():
+        dist.barrier()
+        cpu, start = time.process_time(), time.perf_counter()
+        optimiser.zero_grad()
+        model(torch.ones(8, 1024)).square().mean().backward()
+        optimiser.step()
+        return [time.perf_counter() - start, time.process_time() - cpu]
+
+    wall, cpu = medians_us([step() for _ in range(3 + iterations)][3:])
+    return {"time_us": wall, "host_cpu_us": cpu}
+
+
+def main(backend, what, size, iterations, memory):
     torch.set_num_threads(1)
+    ours = importlib.import_module("dpucoll.torch") if backend == "dpucoll" else torch
     rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
     dist.init_process_group(backend, "tcp://198.18.0.1:29500", rank=rank, world_size=ranks)
-    figures = allreduce(torch.empty(int(size) // 4), int(iterations))
+    if what == "ddp":
+        figures = ddp(int(size), int(iterations))
+    else:
+        figures = allreduce((ours if memory == "library" else torch).empty(int(size) // 4), int(iterations))
     if rank == 0:
         print(json.dumps(figures))
     dist.destroy_process_group()

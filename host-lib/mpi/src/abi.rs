@@ -25,7 +25,7 @@ fn library() -> *mut libc::c_void {
     with_exposed_provenance_mut(*FOUND.get_or_init(|| find().expose_provenance()))
 }
 
-fn symbol(scope: *mut libc::c_void, name: &str) -> Option<Word> {
+pub fn symbol(scope: *mut libc::c_void, name: &str) -> Option<Word> {
     let name = CString::new(name).ok()?;
     // SAFETY: the scope is a loaded library or one of the linker's own.
     Some(unsafe { libc::dlsym(scope, name.as_ptr()) }.expose_provenance()).filter(|address| *address != 0)
@@ -46,8 +46,13 @@ macro_rules! host {
 
 #[inline(always)]
 pub fn invoke<const N: usize>(function: Option<Word>, arguments: [Word; N]) -> Code {
-    type Widest = extern "C" fn(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) -> Code;
-    let Some(function) = function else { return ABI.other_error };
+    function.map_or_else(|| ABI.other_error, |function| call(function, arguments) as Code)
+}
+
+#[inline(always)]
+pub fn call<const N: usize>(function: Word, arguments: [Word; N]) -> Word {
+    type Widest = extern "C" fn(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) -> Word;
+    
     let mut all = [0; 11];
     all[..N].copy_from_slice(&arguments);
     let [a, b, c, d, e, f, g, h, i, j, k] = all;

@@ -22,4 +22,5 @@ mod policy;
 mod report;
 mod requests;
 mod transfer;
+mod verbs;
 mod waiting;

@@ -50,7 +50,7 @@ pub fn among(array: Word, count: usize) -> SmallVec<[(usize, Arc<Entry>); 4]> {
 }
 
 fn enter(offload: Offload, place: Word, receive: impl FnOnce(usize) -> Code) -> Result<Arc<Entry>> {
-    // Tag 0 is never sent, so that a probe for it only makes progress.
+    // Tag 0 is never sent, so that `waiting` can poll for it.
     let tag = lock(&TABLE).tags.insert(()) + 1;
     ensure!(receive(tag) == SUCCESS, System, "MPI cannot make a request");
     let entry = Arc::new(Entry { handle: ABI.handle_at(place, 0), tag, work: Mutex::new((offload, State::Idle)) });

@@ -52,7 +52,10 @@ impl View {
         if size > 0 && !(is_apart && datatypes::dissect(datatype).is_dense) {
             blocks = Block::packed(blocks.iter().map(|block| block.count));
             let (mut memory, mut own): (_, Word) = (session.alloc::<u8>(end(&blocks).saturating_mul(width))?, 0);
-            host!("Type_contiguous", 1, datatype, out(&mut own));
+            // MPICH refuses to pack from MPI_BOTTOM, so the address moves up and the type down.
+            let shift: Word = if buffer == 0 { 64 } else { 0 };
+            let buffer = buffer + shift;
+            host!("Type_create_hindexed", 1, out(&mut 1i32), out(&mut shift.wrapping_neg()), datatype, out(&mut own));
             host!("Type_commit", out(&mut own));
             start = memory.as_mut_ptr().expose_provenance();
             packed = Some(Packed { memory, buffer, datatype: own, size, pieces, widens });

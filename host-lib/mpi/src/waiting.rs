@@ -1,6 +1,6 @@
 //! Sleeping on the agent while the host MPI, which moves only when it is called, still gets its turns.
 
-use crate::abi::{ABI, out};
+use crate::abi::{ABI, SUCCESS, Word, out};
 use crate::lifecycle::Layer;
 use dpucoll::{Request, Result};
 use std::time::{Duration, Instant};
@@ -34,8 +34,13 @@ impl Backoff {
 
 pub fn finish(layer: &Layer, request: Request<()>, bytes: u64) -> Result<()> {
     let mut backoff = Backoff::new(bytes);
-    while !backoff.sleep_on(&request) {
-        host!("Iprobe", 0, 0, layer.private, out(&mut 0i32), ABI.no_status);
+    if !backoff.sleep_on(&request) {
+        // Testing a receive that never matches is the one call that makes every MPI progress.
+        let mut idle: Word = 0;
+        host!("Irecv", 0, 0, ABI.byte, 0, 0, layer.private, out(&mut idle));
+        while host!("Test", out(&mut idle), out(&mut 0i32), ABI.no_status) == SUCCESS && !backoff.sleep_on(&request) {}
+        host!("Cancel", out(&mut idle));
+        host!("Wait", out(&mut idle), ABI.no_status);
     }
     Ok(request.wait()?)
 }

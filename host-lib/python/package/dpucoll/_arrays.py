@@ -1,0 +1,59 @@
+"""Where an array's or a tensor's elements lie."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ._error import Error
+
+Array: TypeAlias = Any
+"""A contiguous NumPy array or CPU tensor."""
+
+_REDUCIBLE = {
+    **{f"int{bits}": (f"i{bits}", 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (f"u{bits}", 1) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (f"f{bits}", 1) for bits in (16, 32, 64)},
+    **{f"complex{2 * bits}": (f"f{bits}", 2) for bits in (16, 32, 64)},
+    "bfloat16": ("bf16", 1),
+    "bool": ("u8", 1),
+}
+_ON_BOOLEANS = {"sum": "max", "prod": "min"}
+
+
+class Elements(NamedTuple):
+    address: int
+    length: int
+    width: int
+    type_name: str
+    owner: object
+
+
+def elements(array: Array, *, is_written: bool) -> Elements:
+    if isinstance(array, np.ndarray):
+        if not array.flags.c_contiguous or array.dtype.hasobject:
+            raise Error("dpucoll: the array must be C-contiguous, and hold no objects")
+        if is_written and not array.flags.writeable:
+            raise Error("dpucoll: the output is read-only")
+        return Elements(array.ctypes.data, array.size, array.itemsize, str(array.dtype), array)
+    if not hasattr(array, "data_ptr"):
+        raise Error(f"dpucoll: expected a NumPy array or a tensor, not {type(array).__name__}")
+    check_tensor(array)
+    if not array.is_contiguous() or array.is_conj() or array.is_neg():
+        raise Error("dpucoll: the tensor must be contiguous, and not a lazy conjugate or negation")
+    name = str(array.dtype).removeprefix("torch.")
+    return Elements(array.data_ptr(), array.numel(), array.element_size(), name, array.untyped_storage())
+
+
+def check_tensor(tensor: Array) -> None:
+    if not tensor.is_cpu:
+        raise Error(f"dpucoll: only CPU tensors are supported, not {tensor.device}; use .cpu(), or NCCL for this group")
+    if str(tensor.layout) != "torch.strided":
+        raise Error("dpucoll: sparse tensors are not supported; use .to_dense(), or sparse=False in the embedding")
+
+
+def reduction(type_name: str, op: str) -> tuple[str, int, str]:
+    """The agent's type, how many of those make an element, and the agent's op."""
+    dtype, parts = _REDUCIBLE.get(type_name, ("", 0))
+    if not parts or (parts == 2 and op not in ("sum", "avg")) or (type_name, op) == ("bool", "avg"):
+        raise Error(f"dpucoll: {op} is not defined on {type_name}")
+    return dtype, parts, _ON_BOOLEANS.get(op, op) if type_name == "bool" else op

@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from . import _core
+from ._arrays import Array, elements, reduction
+from ._error import Error
+
+Counts = Sequence[int] | None
+
+
+class Request:
+    """An operation in flight. It needs no call to make progress; leave its arrays alone until it is done."""
+
+    def __init__(self, core: _core.Request) -> None:
+        self._core = core
+
+    def test(self) -> bool:
+        """Whether it has finished. Raises its error, if it had one."""
+        return self._core.wait(0)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Sleeps without the GIL. After a TimeoutError or Ctrl-C the operation goes on."""
+        if not self._core.wait(timeout):
+            raise TimeoutError(f"dpucoll: the operation has not finished after {timeout} s; `dpucoll status` shows why")
+
+
+class Team:
+    """Ranks that post the same collectives in the same order, each with MPI's meaning.
+
+    No array is copied. Without `out` a collective is in place. `counts` gives each rank's number of
+    elements, where they differ. `op` is sum, prod, min, max, avg, land, lor, lxor, band, bor or bxor.
+    """
+
+    def __init__(self, core: _core.Team) -> None:
+        self._core = core
+
+    @property
+    def rank(self) -> int:
+        return self._core.rank
+
+    @property
+    def size(self) -> int:
+        return self._core.size
+
+    def set_timeout(self, seconds: float | None) -> None:
+        """A later operation that takes longer fails the team, and names the ranks that did not arrive."""
+        self._core.set_timeout(seconds)
+
+    def abort(self) -> None:
+        """Fails the team on every rank."""
+        self._core.abort()
+
+    def split(self, colour: int | None, key: int = 0) -> Team | None:
+        """A team for each colour, ordered by key and then by rank. Every rank calls it."""
+        core = self._core.split(colour, key)
+        return None if core is None else Team(core)
+
+    def subset(self, ranks: Sequence[int]) -> Team:
+        """A team of the listed ranks, which alone call it."""
+        return Team(self._core.subset(ranks))
+
+    def barrier(self, *, timeout: float | None = None) -> Request:
+        return Request(self._core.post(("barrier", "u8", "sum", 0, 0), None, (0, 0, None), timeout, None))
+
+    def allreduce(self, data: Array, out: Array = None, *, op: str = "sum") -> Request:
+        return self._post("allreduce", data, out, op=op)
+
+    def reduce(self, data: Array, out: Array = None, *, root: int, op: str = "sum") -> Request:
+        return self._post("reduce", data, out, root=root, op=op, writes=root == self.rank)
+
+    def reduce_scatter(self, data: Array, out: Array = None, *, op: str = "sum", counts: Counts = None) -> Request:
+        return self._post("reduce-scatter" + _v(counts), data, out, op=op, counts=(counts, counts))
+
+    def broadcast(self, data: Array, *, root: int) -> Request:
+        return self._post("broadcast", data, None, root=root, writes=root != self.rank)
+
+    def allgather(self, data: Array, out: Array = None, *, counts: Counts = None) -> Request:
+        return self._post("allgather" + _v(counts), data, out, counts=(counts, counts))
+
+    def gather(self, data: Array, out: Array = None, *, root: int, counts: Counts = None) -> Request:
+        """If any rank passes `counts`, all do, though only the root's are read."""
+        return self._post("gather" + _v(counts), data, out, root=root, counts=(counts, counts), writes=root == self.rank)
+
+    def scatter(self, data: Array, out: Array = None, *, root: int, counts: Counts = None) -> Request:
+        """Only the root's `data` and `counts` are read. If any rank passes `counts`, all do."""
+        return self._post("scatter" + _v(counts), data, out, root=root, counts=(counts, counts))
+
+    def alltoall(self, data: Array, out: Array = None, *, counts: Counts = None, out_counts: Counts = None) -> Request:
+        return self._post("alltoall" + _v(counts), data, out, counts=(counts, counts if out_counts is None else out_counts))
+
+    def send(self, data: Array, *, to: int, tag: int = 0) -> Request:
+        """It finishes only once the receive has been posted."""
+        return self._post("send", data, None, root=to, tag=tag, writes=False)
+
+    def receive(self, out: Array, *, source: int, tag: int = 0) -> Request:
+        return self._post("receive", out, None, root=source, tag=tag)
+
+    def _post(
+        self, kind: str, data: Array, out: Array, *, op: str | None = None, root: int = 0, tag: int = 0,
+        counts: tuple[Counts, Counts] = (None, None), writes: bool = True,
+    ) -> Request:
+        is_apart = data is not None and out is not None
+        output = elements(data if out is None else out, is_written=writes)
+        source = elements(data, is_written=False) if is_apart else output
+        if source.type_name != output.type_name:
+            raise Error(f"dpucoll: the input is {source.type_name} and the output {output.type_name}")
+        dtype, parts, op = ("u8", output.width, "sum") if op is None else reduction(output.type_name, op)
+        sides = [
+            (side.address, side.length * parts, None if listed is None else [count * parts for count in listed])
+            for side, listed in zip((source, output), counts, strict=True)
+        ]
+        call = (kind, dtype, op, root, tag)
+        return Request(self._core.post(call, sides[0] if is_apart else None, sides[1], None, (source.owner, output.owner)))
+
+
+def _v(counts: Counts) -> str:
+    return "" if counts is None else "v"

@@ -1,0 +1,66 @@
+//! An operation in flight, which several threads may wait for.
+
+use crate::interrupts::SLICE;
+use dpucoll_common::lock;
+use pyo3::prelude::*;
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
+use std::time::Instant;
+
+/// With the objects that own its memory.
+type Pending = (dpucoll::Request<()>, Py<PyAny>);
+
+/// Requests that Python dropped too soon.
+static ORPHANS: Mutex<Vec<Pending>> = Mutex::new(Vec::new());
+
+#[pyclass(frozen)]
+pub struct Request {
+    pending: RwLock<Option<Pending>>,
+    outcome: OnceLock<dpucoll::Result<()>>,
+}
+
+fn reap_orphans() {
+    let finished: Vec<_> = lock(&ORPHANS).extract_if(.., |orphan| orphan.0.test()).collect();
+    finished.into_iter().for_each(|(request, _owners)| drop(request.wait()));
+}
+
+impl Request {
+    pub fn new(request: dpucoll::Request<()>, owners: Py<PyAny>) -> Self {
+        reap_orphans();
+        Self { pending: RwLock::new(Some((request, owners))), outcome: OnceLock::new() }
+    }
+
+    /// Returns the owners if this call was the one to collect the outcome, to be dropped with the GIL.
+    fn settle(&self, patience: std::time::Duration) -> Option<Py<PyAny>> {
+        let has_finished = self.pending.read().unwrap_or_else(PoisonError::into_inner).as_ref()?.0.wait_for(patience);
+        let mut pending = has_finished.then(|| self.pending.write().unwrap_or_else(PoisonError::into_inner))?;
+        let (request, owners) = pending.take()?;
+        self.outcome.get_or_init(|| Ok(request.wait()?));
+        Some(owners)
+    }
+}
+
+#[pymethods]
+impl Request {
+    /// Returns whether it has finished, or raises its error.
+    fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
+        let deadline = crate::team::duration(seconds).and_then(|timeout| Instant::now().checked_add(timeout));
+        loop {
+            let left = deadline.map_or(SLICE, |deadline| deadline.saturating_duration_since(Instant::now()));
+            drop(py.detach(|| self.settle(left.min(SLICE))));
+            if let Some(outcome) = self.outcome.get() {
+                reap_orphans();
+                return outcome.clone().map(|()| true).map_err(crate::raise);
+            }
+            py.check_signals()?;
+            if left.is_zero() {
+                return Ok(false);
+            }
+        }
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        lock(&ORPHANS).extend(self.pending.get_mut().unwrap_or_else(PoisonError::into_inner).take());
+    }
+}

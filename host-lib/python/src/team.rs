@@ -1,0 +1,72 @@
+//! Teams, and posting to them.
+#![allow(unsafe_code)]
+
+use crate::interrupts::interruptible;
+use crate::raise;
+use crate::request::Request;
+use dpucoll::raw::Operation;
+use dpucoll::{Block, Collective};
+use dpucoll_common::error;
+use pyo3::prelude::*;
+use std::ptr::with_exposed_provenance_mut as pointer;
+use std::time::Duration;
+
+#[pyclass(frozen)]
+pub struct Team(pub dpucoll::Team);
+
+/// An address, a number of elements and, where the call lists them, the counts of its blocks.
+type Side = (usize, usize, Option<Vec<u64>>);
+
+fn named<T: std::str::FromStr>(what: &str, name: &str) -> PyResult<T> {
+    name.parse().map_err(|_| raise(error!(InvalidArgument, "there is no {what} {name:?}")))
+}
+
+pub fn duration(seconds: Option<f64>) -> Option<Duration> {
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok())
+}
+
+#[pymethods]
+impl Team {
+    #[getter]
+    fn rank(&self) -> u32 {
+        self.0.rank()
+    }
+
+    #[getter]
+    fn size(&self) -> u32 {
+        self.0.size()
+    }
+
+    fn set_timeout(&self, seconds: Option<f64>) {
+        self.0.set_timeout(duration(seconds));
+    }
+
+    fn abort(&self, py: Python<'_>) -> PyResult<()> {
+        let team = self.0.clone();
+        interruptible(py, move || team.abort())
+    }
+
+    fn split(&self, py: Python<'_>, colour: Option<u32>, key: i64) -> PyResult<Option<Self>> {
+        let team = self.0.clone();
+        Ok(interruptible(py, move || team.split(colour, key))?.map(Self))
+    }
+
+    fn subset(&self, py: Python<'_>, ranks: Vec<u32>) -> PyResult<Self> {
+        let team = self.0.clone();
+        interruptible(py, move || team.subset(&ranks)).map(Self)
+    }
+
+    /// `owners` keeps the memory alive. With no `input`, the operation is in place.
+    fn post(&self, call: (String, String, String, u32, u64), input: Option<Side>, output: Side, timeout: Option<f64>, owners: Py<PyAny>) -> PyResult<Request> {
+        let (kind, dtype, op, root, tag) = call;
+        let [inputs, outputs] = [input.as_ref().unwrap_or(&output), &output].map(|side| side.2.clone().map(Block::packed));
+        let collective = Collective::from_parts(named("collective", &kind)?, named("op", &op)?, (root, tag), [inputs.as_deref(), outputs.as_deref()]);
+        let operation = Operation::new(duration(timeout).into_iter().fold(collective, Collective::timeout), named("type", &dtype)?);
+        let operation = match input {
+            Some(input) => operation.input(pointer(input.0), input.1).output(pointer(output.0), output.1),
+            None => operation.in_place(pointer(output.0), output.1),
+        };
+        // SAFETY: the request keeps `owners` until the agent is done, even if Python drops it.
+        Ok(Request::new(unsafe { operation.post(&self.0) }.map_err(raise)?, owners))
+    }
+}

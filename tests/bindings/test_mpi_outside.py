@@ -1,0 +1,59 @@
+"""Programs that we did not write, with everything offloaded that can be."""
+
+import json
+import re
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from harness.lab import CACHE, Layout, in_lab, quoted
+from harness.mpi import MPICH_4, OPEN_MPI_4
+from harness.outside import hpcc, petsc
+
+FOUR = Layout(ranks=4, nodes=2)
+
+
+def counts(printed):
+    return map(int, re.search(r"offloaded (\d+), passed (\d+)", printed).groups())
+
+
+def test_hpcc_passes_its_own_verification():
+    layout = Layout(ranks=4)
+    printed = in_lab(layout, hpcc(OPEN_MPI_4.offloaded(layout, "always")))
+    offloaded, passed = counts(printed)
+    print("hpcc: offloaded", offloaded, "passed", passed)
+    assert "\nSuccess=1\n" in printed
+    assert "FAILED" not in printed
+    assert offloaded > 0.95 * (offloaded + passed)
+
+
+def test_petsc_takes_the_same_steps_with_every_iallreduce_offloaded():
+    launches = OPEN_MPI_4.offloaded(FOUR, "always"), OPEN_MPI_4.launch(FOUR)
+    printed = [in_lab(FOUR, f"{launch} {petsc(60)}") for launch in launches]
+    ours, theirs = (json.loads(re.search("{.*}", text)[0]) for text in printed)
+    assert ours["iterations"] == theirs["iterations"]
+    assert ours["error"] == pytest.approx(theirs["error"], rel=1e-2)
+    ((calls, fate),) = re.findall(r"(\d+) MPI_Iallreduce +(.*)", printed[0])
+    assert (int(calls) >= ours["iterations"], fate) == (True, "on the agent")
+
+
+@pytest.mark.parametrize(
+    ("python", "mpi"),
+    [("/usr/bin/python3", OPEN_MPI_4), (sys.executable, OPEN_MPI_4), (sys.executable, MPICH_4)],
+    ids=["Debian", "PyPI on Open MPI", "PyPI on MPICH"],
+)
+def test_mpi4py_passes_its_own_collective_tests(python, mpi, tmp_path):
+    version = subprocess.check_output([python, "-c", "import mpi4py; print(mpi4py.__version__)"], text=True).strip()
+    archive = CACHE / f"mpi4py-{version}.tar.gz"
+    if not archive.exists():
+        download = ["download", "-q", "--no-deps", "--no-build-isolation", "--no-binary", "mpi4py", "-d", CACHE]
+        subprocess.run([sys.executable, "-m", "pip", *download, f"mpi4py=={version}"], check=True)
+    with tarfile.open(archive) as source:
+        source.extractall(tmp_path, [member for member in source if "/test/" in member.name])
+    # MPICH's ranks spin, so it gets no more of them than there are cores.
+    layout, library = (Layout(), "libmpich.so.12") if mpi == MPICH_4 else (Layout(ranks=3), "libmpi.so.40")
+    tests = f"{python} -m unittest discover -s {quoted(tmp_path / f'mpi4py-{version}/test')} -p 'test_cco_*.py'"
+    printed = in_lab(layout, f"MPI4PY_LIBMPI={library} {mpi.offloaded(layout, 'always')} {tests}")
+    print(re.findall(r"Ran \d+ tests|OK \(.*\)|offloaded.*", printed))
+    assert next(counts(printed)) > 10_000

@@ -1,0 +1,50 @@
+"""The installed wheel, with NumPy and with each torch. It runs the command that the wheel carries."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from harness.lab import CACHE, ROOT, Layout, attempt, in_lab, quoted
+
+PROGRAMS = quoted(ROOT / "tests/programs")
+
+
+@pytest.fixture(params=["torch", "torch-pypi"])
+def tools(request):
+    """The start of a shell line that uses that environment, away from the checkout."""
+    if request.param == "torch-pypi" and not os.environ.get("DPUCOLL_TEST_LONG"):
+        pytest.skip("PyPI's torch is a 3 GB download; tests/run --long uses it")
+    if not (CACHE / request.param).exists():
+        pytest.skip("it needs micromamba, to install conda-forge's torch")
+    return f"cd /; export PYTHONDONTWRITEBYTECODE=1 GLOO_SOCKET_IFNAME=lo PATH={quoted(CACHE / request.param)}/bin:$PATH;"
+
+
+def torchrun(ranks):
+    return f"dpucoll run -- torchrun --master-addr 127.0.0.1 --nproc-per-node {ranks}"
+
+
+def test_numpy_arrays():
+    line = f"cd /; PATH={quoted(Path(sys.executable).parent)} dpucoll run -n 3 --nodes 2 -- python {PROGRAMS}/numpy_calls.py"
+    assert in_lab(Layout(), line).count("all right") == 3
+
+
+def test_every_call_of_torch_distributed(tools):
+    assert in_lab(Layout(), f"{tools} {torchrun(3)} {PROGRAMS}/torch_calls.py").count("all right") == 3
+
+
+def test_ddp_and_fsdp_match_gloos_losses_and_restore_a_checkpoint(tools, tmp_path):
+    printed = in_lab(Layout(), f"{tools} {torchrun(4)} {PROGRAMS}/torch_train.py {tmp_path}")
+    print(printed[-100:])
+    assert printed.count("largest difference") == 4
+    assert f"buckets registered: {'pypi' in tools}" in printed
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize(("fault", "error"), [("rank", "rank 1 (process"), ("agent", "lost the agent of rank 1"), ("interrupt", "KeyboardInterrupt")])
+def test_a_fault_in_the_middle_of_a_step_is_a_named_error(tools, kind, fault, error):
+    # The shell keeps a killed rank from ending the job before the other has spoken.
+    program = f"sh -c 'python {PROGRAMS}/torch_fault.py {kind} {fault}; exit $(($? * (1 - DPUCOLL_RANK)))'"
+    done = attempt(Layout(), f"{tools} dpucoll run -n 2 --nodes 2 -- {program}")
+    assert error in next((line for line in done.stdout.splitlines() if "rank 0 caught" in line), ""), done.stdout
+    assert done.returncode == 3

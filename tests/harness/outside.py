@@ -1,0 +1,16 @@
+"""Programs that we did not write, as shell lines."""
+
+from pathlib import Path
+
+from .lab import ROOT, quoted
+
+
+def petsc(side: int) -> str:
+    folder = next(Path("/usr/lib/petscdir").glob("*/*-real"))
+    return f"env PETSC_DIR={folder} OPENBLAS_NUM_THREADS=1 /usr/bin/python3 {quoted(ROOT / 'tests/programs/petsc_pipecg.py')} {side}"
+
+
+def hpcc(launch: str) -> str:
+    """It prints the results file. The sample input's grid is 2 by 2."""
+    sample = 'dpkg-deb --fsys-tarfile "$DPUCOLL_CACHE"/hpcc_*.deb | tar -xO --wildcards "*/_hpccinf.txt"'
+    return f"mount -t tmpfs tmpfs /mnt && cd /mnt && {sample} >hpccinf.txt && OPENBLAS_NUM_THREADS=1 {launch} hpcc && cat hpccoutf.txt"
