@@ -8,6 +8,8 @@ use bytemuck::{Pod, Zeroable};
 /// The largest payload that travels in a descriptor or a completion.
 pub const INLINE_BYTES: usize = 64;
 
+pub const SURVIVORS_PER_ANSWER: usize = 3840;
+
 /// What a descriptor asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 #[repr(u8)]
@@ -20,6 +22,9 @@ pub enum Verb {
     /// Gives up the handle once its operations have finished.
     Leave = 4,
     Abort = 5,
+    /// Completes once the survivors have agreed, with their completed operations and then a bit for
+    /// each of [`SURVIVORS_PER_ANSWER`] ranks from `count` on.
+    Shrink = 6,
 }
 
 /// Where the bytes of an [`Area`] are.

@@ -77,6 +77,12 @@ pub enum Origin {
         parent: u32,
         leader: Rank,
         salt: Key,
+        /// The parent's ranks that will join, or none for all.
+        members: Vec<Rank>,
+    },
+    /// The survivors of the team with handle `parent`, who have agreed on it already.
+    Survivors {
+        parent: u32,
     },
 }
 
@@ -107,7 +113,7 @@ impl JoinRequest {
         );
         match &self.origin {
             Origin::Id(id) | Origin::Launcher(id) => check_address(&id.agent),
-            Origin::Child { .. } => Ok(()),
+            Origin::Child { .. } | Origin::Survivors { .. } => Ok(()),
         }
     }
 }

@@ -40,6 +40,7 @@ mod request;
 mod session;
 #[doc(hidden)]
 mod settings;
+mod shrink;
 mod team;
 mod triggered;
 
@@ -55,6 +56,7 @@ pub use half::{bf16, f16};
 pub use persistent::Persistent;
 pub use request::{Failure, Request};
 pub use session::{JoinOptions, Session};
+pub use shrink::Shrunk;
 pub use team::Team;
 pub use triggered::Triggered;
 

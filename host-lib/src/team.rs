@@ -18,7 +18,7 @@ use smallvec::smallvec;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 struct Member {
     queue: Arc<Queue>,
@@ -152,7 +152,7 @@ impl Team {
 
     /// A new team of the same ranks. Every rank must call it; it does not wait for them.
     pub fn duplicate(&self) -> Result<Team> {
-        self.child(Key::default(), (Rank(0), self.rank()), self.size())
+        self.child(Key::default(), &[], self.rank())
     }
 
     /// Makes a team for each colour, ordered by key and then by rank. Every rank must call it, in
@@ -190,10 +190,14 @@ impl Team {
             self.rank()
         );
         let family = Key::default().derive(how, bytemuck::cast_slice(ranks));
-        self.child(family, (Rank(ranks[0]), own.unwrap_or(0) as u32), ranks.len() as u32)
+        self.child(family, ranks, own.unwrap_or(0) as u32)
     }
 
-    fn child(&self, family: Key, (leader, rank): (Rank, u32), size: u32) -> Result<Team> {
+    /// `members` is empty for all.
+    fn child(&self, family: Key, members: &[u32], rank: u32) -> Result<Team> {
+        let (leader, size) = members
+            .first()
+            .map_or((Rank(0), self.size()), |first| (Rank(*first), members.len() as u32));
         self.ready()?;
         let mut children = lock(&self.0.children);
         let serial = children.entry(family).or_default();
@@ -204,20 +208,42 @@ impl Team {
         let origin = Origin::Child {
             parent: self.0.handle,
             leader,
+            members: members.iter().copied().map(Rank).collect(),
             salt: family.derive("serial", &serial.to_le_bytes()),
         };
-        let options = JoinOptions { rank, size, name, algorithms: self.0.algorithms.clone() };
-        let child = Self::join(self.0.queue.clone(), options.request(origin))?;
-        *serial += 1;
+        self.join_from(origin, JoinOptions::new(rank, size).name(name)).inspect(|_| *serial += 1)
+    }
+
+    /// Joins a team that takes this one's algorithms and timeout.
+    pub(crate) fn join_from(&self, origin: Origin, options: JoinOptions) -> Result<Team> {
+        let child = Self::join(
+            self.0.queue.clone(),
+            options.algorithms(&self.0.algorithms).request(origin),
+        )?;
         child.set_timeout(self.timeout());
         Ok(child)
     }
 
     fn command(&self, verb: Verb) -> Result<Completion> {
+        self.ask(Descriptor::new(verb, self.0.handle), None)
+    }
+
+    pub(crate) fn ask(
+        &self,
+        descriptor: Descriptor,
+        timeout: Option<Duration>,
+    ) -> Result<Completion> {
         let queue = self.queue();
         let receipts = queue.reserve(1)?;
-        queue.push(&Descriptor { receipt: receipts[0], ..Descriptor::new(verb, self.0.handle) });
-        queue.wait(&receipts, Duration::ZERO, None);
+        queue.push(&Descriptor { receipt: receipts[0], ..descriptor });
+        if !queue.wait(&receipts, Duration::ZERO, timeout.map(|timeout| Instant::now() + timeout)) {
+            queue.abandon(receipts, Box::new(()));
+            return Err(error!(
+                TimedOut,
+                "not every rank of team {:?} that lives has called this in time",
+                self.name()
+            ));
+        }
         let completion = queue.completion(receipts[0]);
         queue.release(&receipts);
         completion

@@ -49,7 +49,7 @@ def figures(layout: Layout, line: str) -> Figures:
 
 def probe(mpi: Mpi, offload: str | None = None) -> Contender:
     def run(case: Case) -> Figures | None:
-        if not mpi.tool("mpirun").exists():
+        if not mpi.tool("mpirun").exists() or (mpi == MPICH_4 and case.nodes > 1):
             return None
         launch = mpi.offloaded(case, offload) if offload else mpi.launch(case)
         arguments = f"{case.collective} {case.size} {case.iterations} {case.memory} {case.steps} {'blocking' * case.blocking}"

@@ -21,7 +21,7 @@ def tools(request):
 
 
 def torchrun(ranks):
-    return f"dpucoll run -- torchrun --master-addr 127.0.0.1 --nproc-per-node {ranks}"
+    return f"dpucoll run -- torchrun --nproc-per-node {ranks}"
 
 
 def test_numpy_arrays():

@@ -24,7 +24,9 @@ class Mpi:
         hosts = ",".join(f"198.18.0.{node + 1}:{each}" for node in range(layout.nodes))
         start = f"{quoted(self.tool('mpirun'))} -n {layout.ranks} {self.options}"
         if self.name.startswith("MPICH"):
-            start = f"UCX_TLS={'tcp,self' if layout.nodes > 1 else 'all'} MPIR_CVAR_NOLOCAL={int(layout.nodes > 1)} {start}"
+            # With or without dpucoll, MPICH 4.0 often hangs in MPI_Finalize over TCP.
+            uses_tcp = layout.nodes > 1 and self != MPICH_4
+            start = f"UCX_TLS={'tcp,self' if uses_tcp else 'self,sm'} MPIR_CVAR_NOLOCAL={int(layout.nodes > 1)} {start}"
             return f"{start} -launcher ssh -launcher-exec $NETLAB_SSH -iface eth0 -hosts {hosts}"
         start += " --mca plm_rsh_agent" if self.suffix else f" --prefix {quoted(self.prefix)} --prtemca plm_ssh_agent"
         start += f" $NETLAB_SSH --oversubscribe --bind-to none -H {hosts}"

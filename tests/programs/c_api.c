@@ -118,6 +118,13 @@ static void mistakes(void) {
   args = dpucoll_args_new(DPUCOLL_BARRIER, DPUCOLL_U8);
   if (rank == 2) OK(dpucoll_team_abort(team));
   assert(dpucoll_run(team, &args) == DPUCOLL_ABORTED && dpucoll_last_error_rank() == 2);
+  dpucoll_team *survivors;
+  uint32_t old_ranks[3];
+  uint64_t completed = 9;
+  if (rank != 1) {
+    OK(dpucoll_team_shrink(team, &survivors, old_ranks, &completed));
+    assert(old_ranks[1] == 2 && completed == 0 && sum_of_ranks(survivors) == 2);
+  }
   dpucoll_team_free(team);
   OK(dpucoll_run(world, &args));
 }

@@ -128,7 +128,7 @@ static void errors(void) {
     }
     MPI_Error_class(code, &class);
     MPI_Error_string(code, text, &length);
-    assert(class == MPI_ERR_OTHER && handled == way + 1 && strstr(text, "rank 1 passed allreduce of 2 i32"));
+    assert(class != MPI_SUCCESS && handled == way + 1 && strstr(text, "rank 1 passed allreduce of 2 i32"));
   }
 }
 

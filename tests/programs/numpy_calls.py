@@ -54,4 +54,7 @@ session.world()
 with pytest.raises(dpucoll.Error, match="passed allreduce of") as caught:
     team.allreduce(of(rank, 1 + rank)).wait()
 assert caught.value.kind == "mismatch"
+shrunk = team.shrink()
+assert (shrunk.ranks, shrunk.completed) == ([0, 1, 2], 11)
+shrunk.team.barrier().wait()
 print("all right")

@@ -8,12 +8,13 @@ mod peers;
 #[cfg(feature = "verbs")]
 mod rdma;
 mod reactor;
+mod systemd;
 
 use crate::engine::{self, Command, Handle, Surroundings};
 use crate::fabric::{Directory, Peer};
-use crate::settings::Settings;
+use crate::settings::{Role, Settings};
 use crate::telemetry::{Metrics, http};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use keepers::Keepers;
 use listeners::{HostListener, accept_each};
 use std::sync::Arc;
@@ -53,6 +54,16 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
         .await
         .with_context(|| format!("cannot listen for hosts at {}", settings.host.listen))?;
     let peers = bind(&settings.fabric.listen, "fabric.listen").await?;
+    let is_open = settings.fabric.secret.is_none() && !peers.local_addr()?.ip().is_loopback();
+    ensure!(
+        !(is_open && settings.role == Role::Aggregator),
+        "an aggregator that listens beyond loopback needs fabric.secret"
+    );
+    if is_open && keeper.is_none() {
+        tracing::warn!(
+            "fabric.secret is not set, so any user who can join a team here can act as an agent"
+        );
+    }
     let address = listeners::advertised(&settings.fabric, peers.local_addr()?)?;
 
     let (dials, mut dial_requests) = mpsc::unbounded_channel();
@@ -74,7 +85,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
             metrics: metrics.clone(),
             is_draining,
         });
-        tokio::spawn(axum::serve(listener, routes).into_future());
+        tokio::spawn(http::serve(listener, routes));
     }
     let keepers = Keepers::new(keeper)?;
     let agent = Arc::new(Agent {
@@ -97,6 +108,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     });
     tracing::info!(host = hosts.address()?, fabric = &*agent.address, http = http_address, "ready");
 
+    tokio::spawn(systemd::attend(agent.engine.clone()));
     let mut serving = Box::pin(accept_each(agent.clone(), hosts, hosts::serve));
     let was_signalled = tokio::select! {
         () = &mut serving => false,
@@ -106,6 +118,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     };
     if was_signalled {
         tracing::info!("draining");
+        systemd::stopping();
         draining.send_replace(true);
         tokio::select! {
             () = &mut serving => {}

@@ -4,13 +4,13 @@ use super::channel::Channel;
 use super::listeners::Caller;
 use super::{Agent, HANDSHAKE_WITHIN};
 use crate::engine::Command;
-use crate::fabric::{Claim, Dial, Directory, Link, Peer, TcpLink};
-use crate::settings::Transport;
+use crate::fabric::{Claim, Dial, Directory, Expectation, Link, Peer, TcpLink};
+use crate::settings::{self, Transport};
 use dpucoll_common::auth::{Challenge, Key, Proof, Role};
 use dpucoll_common::control::Versions;
 use dpucoll_common::error::Context;
 use dpucoll_common::team::check_address;
-use dpucoll_common::{Error, ErrorKind, Result, ensure, error};
+use dpucoll_common::{Error, ErrorKind, Result, ensure, error, lock};
 use serde::{Deserialize, Serialize};
 use std::io;
 use std::sync::Arc;
@@ -59,23 +59,37 @@ pub async fn dial(agent: Arc<Agent>, dial: Dial) {
 async fn keep_calling(agent: &Agent, dial: &Dial) -> Result<()> {
     let (started, settings) = (Instant::now(), &agent.settings);
     while !agent.directory.is_established(&dial.peer) {
-        let mut attempt = Attempt::Crossed;
+        let (mut attempt, wishes) = (Attempt::Crossed, lock(&dial.wishes).clone());
+        let expectation = wishes.iter().map(|wish| wish.1).max().unwrap_or(Expectation::Member);
         if let Some(claim) = agent.directory.claim_to_call(&dial.peer) {
             let silent = error!(
                 NodeLost,
                 "it does not answer; check its fabric.listen and fabric.advertise"
             );
-            attempt = timeout(settings.fabric.timeout, call(agent, dial))
-                .await
-                .unwrap_or(Ok(Attempt::Unreachable(silent)))?;
+            for (credential, _) in &wishes {
+                let answer =
+                    timeout(settings.fabric.timeout, call(agent, &dial.peer, credential)).await;
+                attempt = answer.unwrap_or(Ok(Attempt::Unreachable(silent.clone())))?;
+                if !matches!(attempt, Attempt::NotYet) {
+                    break;
+                }
+            }
             if let Attempt::Connected(link) = attempt {
                 hand_over(agent, claim, link);
                 continue;
             }
         }
         let (cause, patience) = match attempt {
-            Attempt::Unreachable(cause) => {
-                (cause, if dial.patient { settings.limits.join_timeout } else { Duration::ZERO })
+            Attempt::Unreachable(cause) => (
+                cause,
+                if expectation == Expectation::Starting {
+                    settings.limits.join_timeout
+                } else {
+                    Duration::ZERO
+                },
+            ),
+            Attempt::NotYet if expectation == Expectation::Member => {
+                (error!(NodeLost, "its ranks have left the team"), Duration::ZERO)
             }
             Attempt::NotYet => (
                 error!(Denied, "no rank there has joined a team with this id"),
@@ -86,7 +100,7 @@ async fn keep_calling(agent: &Agent, dial: &Dial) -> Result<()> {
                 2 * settings.fabric.timeout,
             ),
         };
-        if started.elapsed() >= patience {
+        if started.elapsed() >= patience && lock(&dial.wishes).len() == wishes.len() {
             return Err(cause);
         }
         tokio::time::sleep(
@@ -97,9 +111,9 @@ async fn keep_calling(agent: &Agent, dial: &Dial) -> Result<()> {
     Ok(())
 }
 
-async fn call(agent: &Agent, dial: &Dial) -> Result<Attempt> {
+async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
     let connect = async {
-        let stream = TcpStream::connect(&*dial.peer).await?;
+        let stream = TcpStream::connect(&**peer).await?;
         stream.set_nodelay(true)?;
         Channel::new(stream.into_std()?)
     };
@@ -108,10 +122,9 @@ async fn call(agent: &Agent, dial: &Dial) -> Result<Attempt> {
         Err(error) => return Ok(Attempt::Unreachable(error!(NodeLost, "{error}"))),
     };
     let (settings, nonce) = (&agent.settings.fabric, Key::random()?);
-    let secret =
-        settings.secret.as_ref().map_or(&dial.credential.0[..], |secret| secret.0.as_bytes());
-    let fingerprint = settings.secret.is_none().then(|| Directory::fingerprint(&dial.credential));
-    let (from, to, transport) = (agent.address.clone(), dial.peer.clone(), settings.transport);
+    let secret = settings.secret.as_ref().map_or(&credential.0[..], |secret| secret.0.as_bytes());
+    let fingerprint = settings.secret.is_none().then(|| Directory::fingerprint(credential));
+    let (from, to, transport) = (agent.address.clone(), peer.clone(), settings.transport);
     channel
         .send(&Hello { versions: VERSIONS, nonce, from, to, transport, fingerprint }, &[])
         .await?;
@@ -162,8 +175,11 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<Claim, Answer>
     let (hello, settings): (Hello, _) = (channel.receive().await?, &agent.settings.fabric);
     VERSIONS.agree(hello.versions)?;
     check_address(&hello.from)?;
+    let is_aggregator = agent.settings.role == settings::Role::Aggregator;
     let secret = match (&settings.secret, hello.fingerprint) {
         (Some(secret), None) => secret.0.as_bytes().to_vec(),
+        // An aggregator is in no team. Without a secret it listens only on loopback.
+        (None, Some(_)) if is_aggregator => Key::default().0.to_vec(),
         (None, Some(fingerprint)) => match agent.directory.credential(&fingerprint) {
             Some(token) => token.0.to_vec(),
             None => return Ok(Err(Answer::NotYet)),
@@ -184,7 +200,7 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<Claim, Answer>
     );
     let own = &agent.address;
     ensure!(
-        hello.to == *own,
+        hello.to == *own || is_aggregator,
         InvalidArgument,
         "it must be named as it advertises itself, {own} (fabric.advertise)"
     );

@@ -3,9 +3,10 @@
 //! A rank or node that has done its part of an operation may go without harming it. Anything else
 //! that goes wrong fails the whole team, and each node tells its neighbours.
 
+use super::aggregation::aggregator_lost;
 use super::group::name_ranks;
 use super::session::{Membership, SessionState};
-use super::team::{Phase, Presence};
+use super::team::{Phase, Presence, Team};
 use super::{Engine, SessionId};
 use crate::fabric::{Notice, Peer};
 use crate::schedule::NodeId;
@@ -57,19 +58,19 @@ impl Engine {
         }
         self.released.extend(posts.into_iter().map(|post| (post, Ok(()))));
         waiters.into_iter().for_each(|debt| self.complete(debt, Err(&fault)));
-        self.fail_forming_children(key, &fault);
+        self.fail_forming_children(key);
+        self.reap_team(key);
     }
 
     /// A team cannot form if one of the ranks that it is drawn from may never come.
-    fn fail_forming_children(&mut self, parent: Key, fault: &Error) {
-        let is_child = |phase: &Phase| matches!(phase, Phase::Forming(forming) if forming.parent == Some(parent));
-        let children: Vec<Key> = self
-            .teams
-            .iter()
-            .filter(|(_, team)| is_child(&team.phase))
-            .map(|(key, _)| *key)
-            .collect();
-        children.into_iter().for_each(|child| self.fail_team(child, fault.clone()));
+    fn fail_forming_children(&mut self, parent: Key) {
+        let hindered = |(child, team): (&Key, &Team)| {
+            let Phase::Forming(forming) = &team.phase else { return None };
+            let (_, members) = forming.parent.as_ref().filter(|(key, _)| *key == parent)?;
+            Some((*child, self.teams.get(&parent)?.hindrance(members)?.clone()))
+        };
+        let children: Vec<_> = self.teams.iter().filter_map(hindered).collect();
+        children.into_iter().for_each(|(child, fault)| self.fail_team(child, fault));
     }
 
     /// Fails the team now if an operation in flight can no longer finish.
@@ -87,6 +88,7 @@ impl Engine {
     pub(super) fn depart(&mut self, key: Key, rank: Rank, cause: Error) {
         if let Some(member) = self.member(key, rank) {
             member.presence = Presence::Gone(cause);
+            self.advance_shrink(key);
             self.fail_if_hopeless(key);
             self.reap_team(key);
         }
@@ -95,7 +97,11 @@ impl Engine {
     /// Spreads the news of a death at once, so that nobody learns of it only through a slow rank.
     pub(super) fn doom(&mut self, key: Key, sequence: u64, cause: Error) {
         let Some(team) = self.teams.get_mut(&key) else { return };
-        if team.fault.is_some() || team.doom.as_ref().is_some_and(|(known, _)| *known <= sequence) {
+        let rank = Rank(cause.rank().unwrap_or(0));
+        if team.fault.is_some()
+            || rank.0 >= team.size
+            || team.dead.insert(rank, cause.clone()).is_some()
+        {
             return;
         }
         if let Some(group) = team.group() {
@@ -105,29 +111,39 @@ impl Engine {
                 &Notice::Doomed { sequence, cause: cause.clone() },
             );
         }
-        team.doom = Some((sequence, cause));
+        team.doom =
+            team.doom.take().into_iter().chain([(sequence, cause)]).min_by_key(|doom| doom.0);
+        self.fail_forming_children(key);
         self.fail_if_hopeless(key);
     }
 
     /// Handles a notice from another node of a team that has formed.
     pub(super) fn hear_member(&mut self, key: Key, node: NodeId, notice: Notice) {
         match notice {
-            Notice::Failed(fault) => self.fail_team(key, fault),
+            Notice::Failed(fault) => {
+                // A node that has forgotten the team no longer knows why, but said so when it left.
+                let parting = self.teams.get(&key).and_then(|team| team.silent.get(&node).cloned());
+                self.fail_team(key, parting.unwrap_or(fault));
+            }
+            Notice::Shrink(ballot) => self.hear_ballot(key, node, ballot),
             Notice::Doomed { sequence, cause } => self.doom(key, sequence, cause),
             Notice::Retired(cause) => {
                 if let Some(team) = self.teams.get_mut(&key) {
                     team.silent.entry(node).or_insert(cause);
                 }
                 self.fail_if_hopeless(key);
+                self.advance_shrink(key);
+                self.reap_team(key);
             }
             Notice::RollCall(id) => self.answer_roll_call(key, node, id),
             Notice::Absent(id, ranks) => self.hear_absentees(key, node, id, ranks),
-            Notice::Enrol(_) | Notice::Abandon(_) | Notice::Formed(_) | Notice::Refused(_) => {}
+            _ => {}
         }
     }
 
     pub(super) fn lose_peer(&mut self, peer: &Peer, cause: &Error) {
         tracing::debug!(%peer, cause = ?cause.to_string(), "connection ended");
+        self.note_uplink(peer, Some(cause));
         self.rendezvous.lose(peer, cause, &mut self.io.fabric);
         for key in self.teams.keys().copied().collect::<Vec<_>>() {
             let Some(team) = self.teams.get_mut(&key) else { continue };
@@ -145,7 +161,10 @@ impl Engine {
                     if let Some(node) =
                         group.node_at(peer).filter(|node| !team.silent.contains_key(node))
                     {
-                        let fault = node_lost(peer, group.ranks_on(node).collect(), cause);
+                        let fault = match group.aggregator() == Some(node) {
+                            true => aggregator_lost(peer, cause),
+                            false => node_lost(peer, group.ranks_on(node).collect(), cause),
+                        };
                         team.silent.insert(node, fault.clone());
                         self.fail_team(key, fault);
                     }

@@ -1,6 +1,6 @@
 //! The ranks and agents that take part in an operation: a whole team, or the ends of a send.
 
-use crate::fabric::{Fabric, FrameKind, Header, Notice, Peer, Roster};
+use crate::fabric::{Expectation, Fabric, FrameKind, Header, Notice, Peer, Roster};
 use crate::schedule::{NodeId, Topology, Tuning};
 use dpucoll_common::auth::Key;
 use dpucoll_common::descriptor::{Lane, OperationId};
@@ -23,11 +23,12 @@ pub struct Group {
 }
 
 impl Group {
+    /// An aggregator passes no address of its own.
     pub fn of_team(
         team: Key,
         credential: Arc<Key>,
         roster: Roster,
-        own_address: &Peer,
+        own_address: Option<&Peer>,
     ) -> Result<Self> {
         let agents: Option<Vec<_>> = roster
             .agent_of
@@ -56,9 +57,9 @@ impl Group {
         let agents = ends.map(|rank| self.peer(self.topology.node_of(rank)).clone());
         Self::new(
             (self.team, self.credential.clone()),
-            self.tuning.clone(),
+            Tuning { aggregator: None, ..self.tuning.clone() },
             agents.into(),
-            self.peer(self.node),
+            Some(self.peer(self.node)),
             Some(ends),
         )
     }
@@ -67,14 +68,16 @@ impl Group {
         (team, credential): (Key, Arc<Key>),
         tuning: Tuning,
         agents: Vec<Peer>,
-        own: &Peer,
+        own: Option<&Peer>,
         ends: Option<[Rank; 2]>,
     ) -> Result<Self> {
-        let (topology, peers) = Topology::group(agents);
-        let nodes: HashMap<_, _> = peers.iter().cloned().zip(topology.nodes()).collect();
-        let node = *nodes
-            .get(own)
-            .ok_or_else(|| error!(Protocol, "the agent at {own} has no part in this"))?;
+        let (topology, mut peers) = Topology::group(agents);
+        peers.extend(tuning.aggregator.clone());
+        let nodes: HashMap<_, _> = peers.iter().cloned().zip((0..).map(NodeId)).collect();
+        let node = own.or(tuning.aggregator.as_ref()).and_then(|own| nodes.get(own).copied());
+        let node = node.filter(|_| nodes.len() == peers.len() && topology.size() > 0);
+        let node =
+            node.ok_or_else(|| error!(Protocol, "an agent was given work that it has no part in"))?;
         Ok(Self { topology, node, tuning, team, credential, peers, nodes, ends })
     }
 
@@ -102,7 +105,24 @@ impl Group {
 
     /// The nodes that this one sends verdicts to. They also pass on each other's failures.
     pub fn neighbours(&self) -> impl Iterator<Item = NodeId> {
-        self.topology.doublings().map(|distance| self.topology.after(self.node, distance))
+        let doublings = self
+            .topology
+            .doublings()
+            .filter(|_| !self.is_aggregator())
+            .map(|distance| self.topology.after(self.node, distance));
+        doublings
+            .chain(self.aggregator())
+            .chain(self.topology.nodes().take_while(|_| self.is_aggregator()))
+    }
+
+    /// The team's aggregator, unless it has none or this agent is it.
+    pub fn aggregator(&self) -> Option<NodeId> {
+        Some(self.topology.aggregator())
+            .filter(|hub| self.tuning.aggregator.is_some() && *hub != self.node)
+    }
+
+    pub fn is_aggregator(&self) -> bool {
+        self.node == self.topology.aggregator()
     }
 
     pub fn header(&self, kind: FrameKind, operation: OperationId) -> Header {
@@ -113,7 +133,7 @@ impl Group {
 
     /// A node's agent, which is dialled if need be.
     pub fn reach(&self, fabric: &mut Fabric, node: NodeId) -> &Peer {
-        fabric.connect(self.peer(node), &self.credential, false);
+        fabric.connect(self.peer(node), &self.credential, Expectation::Member);
         self.peer(node)
     }
 

@@ -5,6 +5,7 @@ use super::session::{Debt, Host, Membership, Post, Session, SessionState, Slot, 
 use super::staging::Need;
 use super::{Engine, Finished, Life, SessionId, Source, Ticket};
 use crate::host::{Direction, HostLink, Region, Transfer};
+use crate::settings::Role;
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{Completion, Descriptor, INLINE_BYTES, Lane, Space, Verb};
 use dpucoll_common::limits::{MAX_RING_ENTRIES, MAX_SIDE_BYTES};
@@ -28,6 +29,11 @@ impl Engine {
         ended: oneshot::Sender<()>,
     ) -> Result<SessionId> {
         let most = self.settings.limits.sessions;
+        ensure!(
+            self.settings.role == Role::Node,
+            AgentUnavailable,
+            "it is an aggregator, which has no ranks"
+        );
         ensure!(matches!(self.life, Life::Serving), AgentUnavailable, "the agent is shutting down");
         ensure!(
             self.io.sessions.len() < most,
@@ -139,6 +145,7 @@ impl Engine {
                 self.fail_team(team, error!(Aborted, "{rank} aborted the team").blaming(rank.0));
                 self.complete(debt, Ok(&[]));
             }
+            (Some(Verb::Shrink), Ok(membership)) => self.shrink(membership, debt, descriptor.count),
             (Some(Verb::Operate), Ok(membership)) => {
                 match side.and_then(|side| self.check(debt, membership, descriptor, side)) {
                     Ok(post) => self.enter(post, descriptor),

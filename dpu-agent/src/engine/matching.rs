@@ -40,7 +40,7 @@ impl Engine {
                 let operation = &mut self.operations[key.0];
                 operation.posts[seat] = Some(post);
                 operation.missing -= 1;
-                let started = if operation.missing == 0 { self.start(key) } else { Ok(()) };
+                let started = if operation.missing == 0 { self.start(key, None) } else { Ok(()) };
                 self.carry_on(key, started);
             }
             Err(fault) => {
@@ -89,17 +89,18 @@ impl Engine {
         Ok(seat)
     }
 
-    /// Every local rank has posted.
-    fn start(&mut self, key: OperationKey) -> Result<()> {
+    /// Every local rank has posted or, at an aggregator, the first node has been `heard`.
+    fn start(&mut self, key: OperationKey, heard: Option<Signature>) -> Result<()> {
         let operation = &mut self.operations[key.0];
         let Some(team) = self.teams.get_mut(&operation.team) else { return Ok(()) };
         let (id, group, posts) = (operation.id, &operation.group, operation.posts.iter().flatten());
-        let calls: SmallVec<[Call; 4]> = posts.clone().map(|post| post.call.clone()).collect();
+        let mut calls: SmallVec<[Call; 4]> = posts.clone().map(|post| post.call.clone()).collect();
+        calls.extend(heard.map(|heard| heard.call_at_aggregator(team.size)).transpose()?);
         let seats: SmallVec<[_; 4]> = posts.clone().map(|post| post.seat.clone()).collect();
         let streams = posts.map(|post| post.bytes).sum::<u64>() >= STREAMING_BYTES;
         let verdict = Verdict::start(
             id,
-            Signature::new(seats[0].rank, &calls[0]),
+            heard.unwrap_or_else(|| Signature::new(seats[0].rank, &calls[0])),
             group,
             &calls,
             &mut self.io.fabric,
@@ -158,8 +159,12 @@ impl Engine {
         let running = match progress {
             Progress::Running(running) => running,
             Progress::Gathering(early) => {
+                let heard = (group.is_aggregator() && message.kind == FrameKind::Signature)
+                    .then(|| Signature::parse(&message.body))
+                    .transpose()?;
+                let heard = heard.map(|(signature, _)| signature);
                 early.push(message);
-                return Ok(());
+                return heard.map_or(Ok(()), |heard| self.start(key, Some(heard)));
             }
         };
         let (body, fabric) = (&message.body[..], &mut self.io.fabric);

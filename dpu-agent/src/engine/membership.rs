@@ -4,15 +4,19 @@ use super::group::Group;
 use super::session::{Debt, Membership, Post};
 use super::team::{Forming, Member, Phase, Presence, Team};
 use super::{Engine, Life, SessionId};
-use crate::fabric::{Enrolment, Message, Notice, Peer, Roster};
+use crate::fabric::{Enrolment, Expectation, Message, Notice, Peer, Roster};
 use crate::schedule::Tuning;
 use dpucoll_common::auth::Key;
+use dpucoll_common::descriptor::Lane;
 use dpucoll_common::error::Context;
 use dpucoll_common::team::{JoinRequest, Origin};
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, ErrorKind, Result, ensure, error};
 use std::rc::Rc;
 use std::sync::Arc;
+
+/// A new team's token and credential, where it meets, and its parent.
+type Location = ((Key, Arc<Key>), Peer, Option<(Key, Vec<Rank>)>);
 
 impl Engine {
     pub(super) fn join(&mut self, id: SessionId, handle: u32, request: Result<&[u8]>) {
@@ -32,8 +36,12 @@ impl Engine {
             serde_json::from_slice(request).or_fail(ErrorKind::Protocol, "bad request to join")?;
         request.check()?;
         let JoinRequest { rank, size, .. } = request;
+        if let Origin::Survivors { parent } = request.origin {
+            return self.join_survivors(id, self.io.sessions[id.0].membership(parent)?);
+        }
         let tuning = Tuning {
             chunk_bytes: self.settings.engine.chunk_size,
+            aggregator: None,
             overrides: request
                 .algorithms
                 .parse()
@@ -41,7 +49,12 @@ impl Engine {
         };
         let (keys, meeting, parent) = self.locate(id, &request.origin)?;
         let key = keys.0.derive("name", &[]);
-        self.io.fabric.connect(&meeting, &keys.1, matches!(request.origin, Origin::Launcher(_)));
+        let expectation = match request.origin {
+            Origin::Launcher(_) => Expectation::Starting,
+            Origin::Id(_) => Expectation::Running,
+            _ => Expectation::Member,
+        };
+        self.io.fabric.connect(&meeting, &keys.1, expectation);
 
         let most = self.settings.limits.teams_per_session;
         let refusal = match self.teams.get(&key) {
@@ -67,8 +80,9 @@ impl Engine {
             )),
             _ => None,
         };
-        self.io.fabric.notify(&meeting, key, &Notice::Enrol(Enrolment { rank, size, tuning }));
+        let enrolment = Enrolment { rank, size, tuning };
         if let Some(refusal) = refusal.map(|refusal| refusal.blaming(rank.0)) {
+            self.io.fabric.notify(&meeting, key, &Notice::Enrol(enrolment));
             self.io.fabric.notify(&meeting, key, &Notice::Abandon(refusal.clone()));
             return Err(refusal);
         }
@@ -79,27 +93,24 @@ impl Engine {
             posts: Vec::new(),
             waiters: Vec::new(),
         };
-        let team =
-            self.teams.entry(key).or_insert_with(|| Team::new(&request.name, size, keys, forming));
-        team.members
-            .insert(rank, Member { presence: Presence::Present(id), pending: 0, posted: 0 });
+        let team = self.teams.entry(key).or_insert_with(|| {
+            Team::new(&request.name, size, keys, Phase::Forming(Box::new(forming)))
+        });
+        team.members.insert(rank, Member::new(Presence::Present(id)));
+        self.send_enrolment(key, enrolment);
         Ok(Membership { team: key, rank })
     }
 
-    /// A new team's token and credential, where it meets, and its parent.
-    fn locate(
-        &self,
-        id: SessionId,
-        origin: &Origin,
-    ) -> Result<((Key, Arc<Key>), Peer, Option<Key>)> {
+    fn locate(&self, id: SessionId, origin: &Origin) -> Result<Location> {
         match origin {
             Origin::Id(id) | Origin::Launcher(id) => {
                 Ok(((id.token, self.directory.admit(id.token)), id.agent.as_str().into(), None))
             }
-            Origin::Child { parent, leader, salt } => {
+            Origin::Survivors { .. } => Err(error!(Protocol, "survivors do not meet")),
+            Origin::Child { parent, leader, salt, members } => {
                 let key = self.io.sessions[id.0].membership(*parent)?.team;
                 let parent = &self.teams[&key];
-                parent.fault.clone().map_or(Ok(()), Err)?;
+                parent.hindrance(members).cloned().map_or(Ok(()), Err)?;
                 let group = parent
                     .group()
                     .ok_or_else(|| error!(InvalidArgument, "the parent team has not formed yet"))?;
@@ -113,7 +124,7 @@ impl Engine {
                 Ok((
                     (parent.token.derive("child", &salt.0), parent.credential.clone()),
                     meeting,
-                    Some(key),
+                    Some((key, members.clone())),
                 ))
             }
         }
@@ -140,6 +151,13 @@ impl Engine {
                 self.rendezvous.enrol(key, peer, enrolment, &mut self.io.fabric)
             }
             (Notice::Abandon(cause), _) => self.rendezvous.abandon(key, cause, &mut self.io.fabric),
+            (Notice::Reserve(roster), _) => self.reserve(key, peer, roster),
+            (Notice::Reserved(is_served), _) => {
+                self.rendezvous.conclude(key, is_served.then_some(peer), &mut self.io.fabric)
+            }
+            (Notice::Failed(fault), Some(Phase::Formed(group))) if group.is_aggregator() => {
+                self.fail_team(key, fault)
+            }
             (Notice::Formed(roster), Some(Phase::Forming(forming))) if forming.meeting == *peer => {
                 self.form(key, Ok(roster))
             }
@@ -152,7 +170,9 @@ impl Engine {
                     self.hear_member(key, node, notice);
                 }
             }
-            (Notice::RollCall(_), None) => self.disown(peer, key),
+            (Notice::RollCall(_) | Notice::Shrink(_), None) => {
+                self.disown(peer, key, Notice::Retired)
+            }
             _ => {}
         }
     }
@@ -165,9 +185,9 @@ impl Engine {
         };
         let fabric = &mut self.io.fabric;
         let group = roster.and_then(|roster| {
-            Group::of_team(key, team.credential.clone(), roster, &fabric.address)
+            Group::of_team(key, team.credential.clone(), roster, Some(&fabric.address))
         });
-        let (earlier_fault, doom) = (team.fault.take(), team.doom.take());
+        let earlier_fault = team.fault.take();
         let fault = match group {
             Ok(group) => {
                 // Watching its neighbours from the start lets the team notice any agent's death.
@@ -181,7 +201,7 @@ impl Engine {
             Err(cause) => Some(earlier_fault.unwrap_or(cause)),
         };
         fault.into_iter().for_each(|fault| self.fail_team(key, fault));
-        doom.into_iter().for_each(|(sequence, cause)| self.doom(key, sequence, cause));
+
         forming.waiters.into_iter().for_each(|debt| self.await_team(key, debt));
         forming.posts.into_iter().for_each(|post| self.arrive(post));
         forming.messages.into_iter().for_each(|message| self.hear(message));
@@ -197,8 +217,12 @@ impl Engine {
         }
     }
 
-    pub(super) fn note_completion(&mut self, post: &Post, _succeeded: bool) {
+    pub(super) fn note_completion(&mut self, post: &Post, succeeded: bool) {
         if let Some(member) = self.member(post.team, post.seat.rank) {
+            if !succeeded && post.id.lane == Lane::ORDINARY {
+                member.first_failure =
+                    Some(member.first_failure.unwrap_or(u64::MAX).min(post.id.sequence));
+            }
             member.pending -= 1;
             self.finish_leaving(post.team, post.seat.rank);
         }
@@ -226,7 +250,13 @@ impl Engine {
     pub(super) fn reap_team(&mut self, key: Key) {
         let Some(team) = self.teams.get(&key) else { return };
         let is_done = |member: &Member| member.session().is_none() && member.pending == 0;
-        if !team.operations.is_empty()
+        let is_still_served = |group: &Rc<Group>| {
+            group.is_aggregator()
+                && team.fault.is_none()
+                && team.silent.len() < group.topology.node_count() as usize
+        };
+        if team.group().is_some_and(is_still_served)
+            || !team.operations.is_empty()
             || matches!(team.phase, Phase::Forming(_))
             || !team.members.values().all(is_done)
         {
@@ -238,17 +268,18 @@ impl Engine {
             let notice = Notice::Retired(team.fault.as_ref().unwrap_or(cause).clone());
             group
                 .other_nodes()
+                .chain(group.aggregator())
                 .for_each(|node| self.io.fabric.notify(group.peer(node), key, &notice));
         }
         self.teams.remove(&key);
     }
 
     /// Answers a peer that asks about a team which this agent has forgotten.
-    pub(super) fn disown(&mut self, peer: &Peer, team: Key) {
+    pub(super) fn disown(&mut self, peer: &Peer, team: Key, notice: fn(Error) -> Notice) {
         let cause = error!(
             RankLost,
             "the ranks behind the agent at {} have left the team", self.io.fabric.address
         );
-        self.io.fabric.notify(peer, team, &Notice::Retired(cause));
+        self.io.fabric.notify(peer, team, &notice(cause));
     }
 }

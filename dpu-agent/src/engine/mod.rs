@@ -2,8 +2,11 @@
 //!
 //! An operation's way through it: `intake` reads the descriptor, `matching` pairs it with the other
 //! ranks', `verdict` checks it against the other nodes', `execution` runs it a `task` at a time, and
-//! `matching` completes it. `membership` forms teams, and `failure` ends them.
+//! `matching` completes it. `membership` forms teams, `failure` ends them, and `shrink` makes a new one
+//! of the survivors.
 
+mod aggregation;
+mod election;
 mod execution;
 mod failure;
 mod group;
@@ -17,6 +20,7 @@ mod rendezvous;
 mod report;
 mod scheduling;
 mod session;
+mod shrink;
 mod signature;
 mod staging;
 mod task;
@@ -28,7 +32,9 @@ mod workers;
 pub use poller::{Poller, Source};
 pub use session::Host;
 
-use crate::fabric::{Claim, Dial, Directory, Fabric, FrameKind, Header, Link, Message, Peer};
+use crate::fabric::{
+    Claim, Dial, Directory, Fabric, FrameKind, Header, Link, Message, Notice, Peer,
+};
 use crate::host::{HostLink, Readiness};
 use crate::settings::Settings;
 use crate::telemetry::{Metrics, Record, Recorder, Status};
@@ -92,7 +98,8 @@ pub enum Command {
     Close(SessionId),
     Linked(Claim, Box<dyn Link>),
     Unreachable(Peer, Error),
-    Ping(oneshot::Sender<()>),
+    /// Answers whether the workers are making progress too.
+    Ping(oneshot::Sender<bool>),
     Status(oneshot::Sender<Status>),
     Records(oneshot::Sender<Vec<Record>>),
     /// Answers once no operation is in flight. No team forms from then on.
@@ -137,6 +144,7 @@ struct Engine {
     released: VecDeque<(Post, Result<()>)>,
     finished: Vec<Finished>,
     rendezvous: Rendezvous,
+    uplink: aggregation::Uplink,
     directory: Arc<Directory>,
     settings: Arc<Settings>,
     metrics: Arc<Metrics>,
@@ -205,6 +213,7 @@ impl Engine {
             released: VecDeque::new(),
             finished: Vec::new(),
             rendezvous: Rendezvous::default(),
+            uplink: Default::default(),
             directory,
             settings,
             metrics,
@@ -317,7 +326,9 @@ impl Engine {
                 ),
             },
             _ if self.teams.contains_key(&header.team) => self.hear_of_operation(message),
-            FrameKind::Signature | FrameKind::Counts => self.disown(peer, header.team),
+            FrameKind::Signature | FrameKind::Counts => {
+                self.disown(peer, header.team, Notice::Failed)
+            }
             _ => {}
         }
     }
@@ -341,9 +352,13 @@ impl Engine {
                 let _ = done.send(());
             }
             Command::Close(session) => self.release_session(session),
-            Command::Linked(claim, link) => self.io.fabric.adopt(claim, link, &self.poller),
+            Command::Linked(claim, link) => {
+                let peer = claim.peer().clone();
+                self.io.fabric.adopt(claim, link, &self.poller);
+                self.note_uplink(&peer, None);
+            }
             Command::Unreachable(peer, cause) => self.io.fabric.give_up_dialling(&peer, cause),
-            Command::Ping(reply) => _ = reply.send(()),
+            Command::Ping(reply) => _ = reply.send(!self.io.workers.is_stuck()),
             Command::Status(reply) => drop(reply.send(self.status())),
             Command::Records(reply) => drop(reply.send(self.recorder.records())),
             Command::Drain(drained) => self.life = Life::Draining(Some(drained)),
@@ -376,6 +391,8 @@ impl Engine {
         self.io.fabric.tick(self.now);
         self.rendezvous.expire(self.now, self.settings.limits.join_timeout, &mut self.io.fabric);
         self.check_deadlines();
+        self.advance_shrinks();
+        self.io.workers.tick();
         self.update_gauges();
     }
 

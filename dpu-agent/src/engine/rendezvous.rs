@@ -23,6 +23,8 @@ struct Meeting {
 struct Gathering {
     first: Enrolment,
     chunk_bytes: usize,
+    /// While every rank has offered the same one.
+    aggregator: Option<Peer>,
     agents: BTreeMap<Rank, Peer>,
 }
 
@@ -45,10 +47,15 @@ impl Gathering {
             error!(Mismatch, "two processes joined as {rank}")
         } else {
             self.chunk_bytes = self.chunk_bytes.min(tuning.chunk_bytes);
+            self.aggregator.take_if(|hub| Some(&*hub) != tuning.aggregator.as_ref());
             self.agents.insert(rank, peer.clone());
             return Ok(());
         };
         Err(fault.blaming(rank.0))
+    }
+
+    fn is_whole(&self) -> bool {
+        self.agents.len() == self.first.size as usize
     }
 
     fn roster(&self) -> Roster {
@@ -57,7 +64,11 @@ impl Gathering {
         Roster {
             agents,
             agent_of,
-            tuning: Tuning { chunk_bytes: self.chunk_bytes, ..self.first.tuning.clone() },
+            tuning: Tuning {
+                chunk_bytes: self.chunk_bytes,
+                aggregator: self.aggregator.clone(),
+                ..self.first.tuning.clone()
+            },
         }
     }
 
@@ -98,6 +109,7 @@ impl Rendezvous {
             state: Ok(Gathering {
                 first: enrolment.clone(),
                 chunk_bytes: usize::MAX,
+                aggregator: enrolment.tuning.aggregator.clone(),
                 agents: BTreeMap::new(),
             }),
         });
@@ -111,11 +123,32 @@ impl Rendezvous {
                 fabric.notify(peer, team, &Notice::Refused(cause.clone()));
                 meeting.fail(team, cause, fabric);
             }
-            (Ok(()), Ok(gathering)) if gathering.agents.len() == gathering.first.size as usize => {
+            (Ok(()), Ok(gathering)) if gathering.is_whole() => {
+                let roster = gathering.roster();
+                match gathering
+                    .aggregator
+                    .as_ref()
+                    .filter(|hub| roster.agents.len() > 1 && fabric.is_connected_to(hub))
+                {
+                    Some(hub) => fabric.notify(hub, team, &Notice::Reserve(roster)),
+                    None => self.conclude(team, None, fabric),
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Sends the roster of a whole team, with the aggregator that has taken it on.
+    pub fn conclude(&mut self, team: Key, aggregator: Option<&Peer>, fabric: &mut Fabric) {
+        match self.meetings.get_mut(&team).map(|meeting| &mut meeting.state) {
+            Some(Ok(gathering)) if gathering.is_whole() => {
+                gathering.aggregator.take_if(|hub| Some(&*hub) != aggregator);
                 gathering.tell_all(fabric, team, &Notice::Formed(gathering.roster()));
                 self.meetings.remove(&team);
             }
-            _ => {}
+            _ => aggregator.into_iter().for_each(|hub| {
+                fabric.notify(hub, team, &Notice::Failed(error!(Aborted, "the team did not form")))
+            }),
         }
     }
 
@@ -126,6 +159,14 @@ impl Rendezvous {
     }
 
     pub fn lose(&mut self, peer: &Peer, cause: &Error, fabric: &mut Fabric) {
+        let awaits_it = |gathering: &Gathering| {
+            gathering.is_whole() && gathering.aggregator.as_ref() == Some(peer)
+        };
+        let reserving =
+            self.meetings.iter().filter(|(_, meeting)| meeting.state.as_ref().is_ok_and(awaits_it));
+        for team in reserving.map(|(team, _)| *team).collect::<Vec<_>>() {
+            self.conclude(team, None, fabric);
+        }
         for (team, meeting) in &mut self.meetings {
             let agents = meeting.state.iter().flat_map(|gathering| &gathering.agents);
             let ranks: Vec<Rank> =

@@ -14,21 +14,28 @@ const SHOWN_OPERATIONS: usize = 16;
 impl Engine {
     pub(super) fn record(&mut self, operation: &Operation, fault: Option<&Error>) {
         let posts = operation.posts.iter().flatten();
-        let (Some(first), Some(team)) = (posts.clone().next(), self.teams.get_mut(&operation.team))
-        else {
-            return;
-        };
+
         let running = match &operation.progress {
             Progress::Running(running) => Some(running),
             Progress::Gathering(_) => None,
         };
+        let call = posts
+            .clone()
+            .next()
+            .map(|post| &post.call)
+            .or(running.and_then(|running| running.calls.first()));
+        let (Some(call), Some(team)) = (call, self.teams.get_mut(&operation.team)) else { return };
         let record = Record {
             team: team.name.clone(),
             id: operation.id,
-            collective: first.call.kind,
+            collective: call.kind,
             algorithm: running
                 .map_or("none", |running| running.execution.binding.program.choice.name),
-            bytes: posts.clone().map(|post| post.bytes).max().unwrap_or(0),
+            bytes: posts
+                .clone()
+                .map(|post| post.bytes)
+                .max()
+                .unwrap_or(call.count * call.dtype.size() as u64),
             arrivals: posts.map(|post| (post.seat.rank, post.arrived)).collect(),
             matched: running.and_then(|running| running.matched),
             finished: Instant::now(),

@@ -57,6 +57,26 @@ impl Signature {
         Ok((bytemuck::pod_read_unaligned(head), rest))
     }
 
+    /// The call as an aggregator takes part in it: a barrier, unless the data passes through it.
+    pub fn call_at_aggregator(&self, size: u32) -> Result<Call> {
+        let Arguments { count, root, kind, dtype, op, .. } = self.arguments;
+        let call = match (Kind::from_repr(kind), DataType::from_repr(dtype), Op::from_repr(op)) {
+            (
+                Some(kind @ (Kind::Allreduce | Kind::Reduce | Kind::Broadcast)),
+                Some(dtype),
+                Some(op),
+            ) => Call { op, root, ..Call::new(kind, dtype, count) },
+            (Some(_), Some(_), Some(_)) => Call::new(Kind::Barrier, DataType::U8, 0),
+            _ => {
+                return Err(error!(
+                    Protocol,
+                    "the aggregator does not know this operation; upgrade it"
+                ));
+            }
+        };
+        call.check(Rank(0), size).map(|_| call)
+    }
+
     pub fn compare(&self, other: &Self) -> Result<()> {
         if self.arguments == other.arguments {
             return Ok(());

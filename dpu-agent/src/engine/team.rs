@@ -3,6 +3,7 @@
 use super::group::Group;
 use super::job::Seat;
 use super::session::{Debt, Post};
+use super::shrink::Shrinking;
 use super::{OperationKey, SessionId};
 use crate::fabric::{Message, Peer};
 use crate::host::Region;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 /// Programs kept for each team. Solvers and trainers repeat a few calls.
 const CACHED_PROGRAMS: usize = 8;
 
+#[derive(Clone)]
 pub enum Presence {
     Present(SessionId),
     /// It has freed the team, and goes once its operations have finished.
@@ -33,9 +35,15 @@ pub struct Member {
     pub pending: usize,
     /// How many ordinary operations it has posted.
     pub posted: u64,
+    /// The first of those that failed.
+    pub first_failure: Option<u64>,
 }
 
 impl Member {
+    pub fn new(presence: Presence) -> Self {
+        Self { presence, pending: 0, posted: 0, first_failure: None }
+    }
+
     pub fn session(&self) -> Option<SessionId> {
         match self.presence {
             Presence::Present(session) | Presence::Leaving(session) => Some(session),
@@ -47,7 +55,8 @@ impl Member {
 /// What waits for the roster.
 pub struct Forming {
     pub meeting: Peer,
-    pub parent: Option<Key>,
+    /// With the parent's ranks that it is drawn from, or none for all.
+    pub parent: Option<(Key, Vec<Rank>)>,
     /// From nodes that got the roster sooner.
     pub messages: Vec<Message>,
     pub posts: Vec<Post>,
@@ -81,6 +90,9 @@ pub struct Team {
     pub fault: Option<Error>,
     /// A rank has died, so ordinary operations from this one on cannot finish.
     pub doom: Option<(u64, Error)>,
+    /// Ranks that are known to have died, so that no child waits for them.
+    pub dead: BTreeMap<Rank, Error>,
+    pub shrinking: Option<Box<Shrinking>>,
     /// Nodes that will send nothing more.
     pub silent: HashMap<NodeId, Error>,
     pub last_algorithm: &'static str,
@@ -88,23 +100,20 @@ pub struct Team {
 }
 
 impl Team {
-    pub fn new(
-        name: &str,
-        size: u32,
-        (token, credential): (Key, Arc<Key>),
-        forming: Forming,
-    ) -> Self {
+    pub fn new(name: &str, size: u32, (token, credential): (Key, Arc<Key>), phase: Phase) -> Self {
         Self {
             name: name.into(),
             size,
             token,
             credential,
-            phase: Phase::Forming(Box::new(forming)),
+            phase,
             members: BTreeMap::new(),
             operations: HashMap::default(),
             admitted: BTreeMap::new(),
             fault: None,
             doom: None,
+            dead: BTreeMap::new(),
+            shrinking: None,
             silent: HashMap::default(),
             last_algorithm: "",
             programs: VecDeque::new(),
@@ -116,6 +125,12 @@ impl Team {
             Phase::Formed(group) => Some(group),
             _ => None,
         }
+    }
+
+    /// Why a child of these ranks, or with none listed of all, can never form.
+    pub fn hindrance(&self, members: &[Rank]) -> Option<&Error> {
+        let death = self.dead.iter().find(|(rank, _)| members.is_empty() || members.contains(rank));
+        self.fault.as_ref().or(death.map(|(_, cause)| cause))
     }
 
     pub fn note_post(&mut self, post: &Post) {

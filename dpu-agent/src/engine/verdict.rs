@@ -5,6 +5,9 @@
 //! depends only on the team, so it works whatever the ranks disagree about. It takes half the rounds
 //! of going up and down a tree.
 //!
+//! A team with an aggregator has one round instead: each node sends its signature there, and the
+//! aggregator answers once it has heard and accepted all of them.
+//!
 //! Counts that only two ranks know are first compared between those two ranks' nodes. The next node
 //! always gets that frame too, so that two ranks that both think they are the root are found out.
 
@@ -25,7 +28,8 @@ pub struct Verdict {
     sent: u32,
     /// A bit for each round.
     heard: u32,
-    counts_due: BTreeSet<NodeId>,
+    /// Nodes that must be heard before this one speaks: for their counts or, at an aggregator, at all.
+    due: BTreeSet<NodeId>,
 }
 
 impl Verdict {
@@ -38,9 +42,12 @@ impl Verdict {
         fabric: &mut Fabric,
     ) -> Result<Self> {
         let (topology, node) = (&group.topology, group.node);
-        let rounds = topology.doublings().count() as u32;
-        let mut verdict = Self { id, own, rounds, sent: 0, heard: 0, counts_due: BTreeSet::new() };
-        if calls[0].kind.has_private_counts() {
+        let rounds =
+            if group.tuning.aggregator.is_some() { 1 } else { topology.doublings().count() as u32 };
+        let mut verdict = Self { id, own, rounds, sent: 0, heard: 0, due: BTreeSet::new() };
+        if group.is_aggregator() {
+            (verdict.due, verdict.heard) = (topology.nodes().collect(), 1);
+        } else if calls[0].kind.has_private_counts() {
             check_counts(group, calls, node, &sent_counts(group, calls, node))?;
             for other in group.other_nodes() {
                 let counts = sent_counts(group, calls, other);
@@ -52,7 +59,7 @@ impl Verdict {
                 if pairs(group, &calls[0], [other, node]).next().is_some()
                     || other == topology.before(node, 1)
                 {
-                    verdict.counts_due.insert(other);
+                    verdict.due.insert(other);
                 }
             }
         }
@@ -68,7 +75,12 @@ impl Verdict {
         fabric: &mut Fabric,
     ) -> Result<()> {
         self.own.compare(&Signature::parse(body)?.0)?;
-        let distance = group.topology.distance(from, group.node);
+        let distance = match group.tuning.aggregator {
+            None => group.topology.distance(from, group.node),
+            Some(_) => (Some(from) == group.aggregator()
+                || (group.is_aggregator() && self.due.remove(&from)))
+            .into(),
+        };
         ensure!(
             distance.is_power_of_two(),
             Protocol,
@@ -89,38 +101,50 @@ impl Verdict {
     ) -> Result<()> {
         let (theirs, counts) = Signature::parse(body)?;
         self.own.compare(&theirs)?;
+        ensure!(
+            calls[0].kind.has_private_counts() && from != group.topology.aggregator(),
+            Protocol,
+            "the agent at {} sent counts out of turn",
+            group.peer(from)
+        );
         check_counts(group, calls, from, &bytemuck::pod_collect_to_vec(counts))?;
-        self.counts_due.remove(&from);
+        self.due.remove(&from);
         self.send_rounds(group, fabric);
         Ok(())
     }
 
     fn send_rounds(&mut self, group: &Group, fabric: &mut Fabric) {
-        while self.counts_due.is_empty()
+        while self.due.is_empty()
             && self.sent < self.rounds
             && self.heard.trailing_ones() >= self.sent
         {
-            let peer = group.reach(fabric, group.topology.after(group.node, 1 << self.sent));
-            fabric.send(
-                peer,
-                group.header(FrameKind::Signature, self.id),
-                bytemuck::bytes_of(&self.own),
-            );
+            let mut tell = |node| {
+                let peer = group.reach(fabric, node);
+                fabric.send(
+                    peer,
+                    group.header(FrameKind::Signature, self.id),
+                    bytemuck::bytes_of(&self.own),
+                );
+            };
+            match group.aggregator() {
+                None if group.is_aggregator() => group.topology.nodes().for_each(tell),
+                hub => tell(hub.unwrap_or(group.topology.after(group.node, 1 << self.sent))),
+            }
             self.sent += 1;
         }
     }
 
     pub fn has_passed(&self) -> bool {
-        self.counts_due.is_empty() && self.heard.trailing_ones() == self.rounds
+        self.due.is_empty() && self.heard.trailing_ones() == self.rounds
     }
 
     /// The nodes that have yet to be heard, the one that holds this node up first.
     pub fn awaited<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = NodeId> + 'a {
-        let unheard = group.topology.doublings().filter(|distance| self.heard & distance == 0);
-        self.counts_due
-            .iter()
-            .copied()
-            .chain(unheard.map(|distance| group.topology.before(group.node, distance)))
+        let unheard =
+            (0..self.rounds).map(|round| 1 << round).filter(|distance| self.heard & distance == 0);
+        self.due.iter().copied().chain(unheard.map(|distance| {
+            group.aggregator().unwrap_or_else(|| group.topology.before(group.node, distance))
+        }))
     }
 }
 

@@ -9,15 +9,21 @@ use dpucoll_common::memory::{Mapping, Window};
 use dpucoll_common::{ErrorKind, Result};
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 const QUEUE_JOBS: usize = 256;
+const STUCK_TICKS: u64 = 50;
 
 struct Queues {
     jobs: ArrayQueue<Job>,
     finished: ArrayQueue<Finished>,
     alarm: Arc<Alarm>,
+    /// For each worker, the tick in which it took its present job, or zero.
+    busy_since: Box<[AtomicU64]>,
+    /// The engine's ticks, from one.
+    clock: AtomicU64,
 }
 
 pub struct Workers {
@@ -35,12 +41,14 @@ impl Workers {
             jobs: ArrayQueue::new(QUEUE_JOBS),
             finished: ArrayQueue::new(QUEUE_JOBS),
             alarm,
+            busy_since: (0..helpers).map(|_| AtomicU64::new(0)).collect(),
+            clock: AtomicU64::new(1),
         });
         let start = |index| {
             let (queues, scratch) = (queues.clone(), Mapping::anonymous(SCRATCH_BYTES)?.into());
             let thread = thread::Builder::new()
                 .name(format!("worker-{index}"))
-                .spawn(move || work(&queues, &scratch, spin));
+                .spawn(move || work(&queues, index, &scratch, spin));
             Ok(thread.or_fail(ErrorKind::System, "cannot start a worker")?.thread().clone())
         };
         let threads = (0..helpers).map(start).collect::<Result<_>>()?;
@@ -82,16 +90,28 @@ impl Workers {
         own.is_some()
     }
 
+    /// Whether a job has held a worker for seconds, as a read of memory that never arrives would.
+    pub fn is_stuck(&self) -> bool {
+        let long_ago = self.queues.clock.load(Relaxed).saturating_sub(STUCK_TICKS);
+        self.queues.busy_since.iter().any(|since| (1..long_ago).contains(&since.load(Relaxed)))
+    }
+
+    pub fn tick(&self) {
+        self.queues.clock.fetch_add(1, Relaxed);
+    }
+
     pub fn has_news(&self) -> bool {
         !(self.backlog.is_empty() && self.queues.jobs.is_empty() && self.queues.finished.is_empty())
     }
 }
 
-fn work(queues: &Queues, scratch: &Window, spin: Duration) {
+fn work(queues: &Queues, index: usize, scratch: &Window, spin: Duration) {
     let mut last_job = Instant::now();
     loop {
         if let Some(job) = queues.jobs.pop() {
+            queues.busy_since[index].store(queues.clock.load(Relaxed), Relaxed);
             let finished = Finished { ticket: job.ticket, outcome: job.run(scratch) };
+            queues.busy_since[index].store(0, Relaxed);
             drop(job);
             let _ = queues.finished.push(finished);
             queues.alarm.ring();

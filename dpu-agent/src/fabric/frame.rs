@@ -1,6 +1,6 @@
 //! What agents send each other: a fixed little-endian header, and a body.
 
-use crate::schedule::Tuning;
+use crate::schedule::{NodeId, Tuning};
 use bytemuck::{Pod, Zeroable};
 use dpucoll_common::auth::Key;
 use dpucoll_common::descriptor::OperationId;
@@ -122,4 +122,24 @@ pub enum Notice {
     /// Asks which of the receiver's ranks have not posted an operation.
     RollCall(OperationId),
     Absent(OperationId, Vec<Rank>),
+    /// From the meeting agent to an aggregator, and its answer: whether it serves the team.
+    Reserve(Roster),
+    Reserved(bool),
+    Shrink(Ballot),
+}
+
+/// Some of a team's ranks, and how many ordinary operations all of them completed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Survivors {
+    pub ranks: Vec<Rank>,
+    pub completed: u64,
+}
+
+/// The three things that each node says, once each, as a team shrinks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Ballot {
+    /// Its own survivors, and the nodes that it cannot reach.
+    Vote(Survivors, Vec<NodeId>),
+    Proposal(Survivors),
+    Ready,
 }

@@ -17,11 +17,11 @@ use crate::host::Readiness;
 use crate::telemetry::Metrics;
 use dpucoll_common::auth::Key;
 use dpucoll_common::memory::Window;
-use dpucoll_common::{Error, Result, ensure, error};
+use dpucoll_common::{Error, Result, ensure, error, lock};
 use foldhash::HashMap;
 use slab::Slab;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -63,10 +63,22 @@ fn check_backlog(bytes: usize) -> Result<()> {
 /// Asks the control plane for a connection.
 pub struct Dial {
     pub peer: Peer,
-    /// Proves this agent's right to connect where there is no cluster secret.
-    pub credential: Arc<Key>,
-    /// The peer may not have started yet.
-    pub patient: bool,
+    pub wishes: Wishes,
+}
+
+/// The credentials of the teams that wait for a connection. Where there is no cluster secret, any one
+/// that the peer knows will do, so a team that it has forgotten holds up no other.
+pub type Wishes = Arc<Mutex<Vec<(Arc<Key>, Expectation)>>>;
+
+/// What a team knows of a peer that it dials.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Expectation {
+    /// It has known the team.
+    Member,
+    /// It runs, but its ranks may not have joined yet.
+    Running,
+    /// It may not have started yet.
+    Starting,
 }
 
 enum Queued {
@@ -75,7 +87,7 @@ enum Queued {
 }
 
 enum Contact {
-    Dialling(Vec<Queued>),
+    Dialling(Vec<Queued>, Wishes),
     Connected(usize),
 }
 
@@ -112,15 +124,23 @@ impl Fabric {
         Self { address, contacts, connections, dials, timeout, metrics, messages, finished, lost }
     }
 
-    pub fn connect(&mut self, peer: &Peer, credential: &Arc<Key>, patient: bool) {
-        if *peer != self.address && !self.contacts.contains_key(peer) {
-            self.contacts.insert(peer.clone(), Contact::Dialling(Vec::new()));
-            let _ = self.dials.send(Dial {
-                peer: peer.clone(),
-                credential: credential.clone(),
-                patient,
-            });
+    pub fn connect(&mut self, peer: &Peer, credential: &Arc<Key>, expectation: Expectation) {
+        let wish = || (credential.clone(), expectation);
+        match self.contacts.get(peer) {
+            Some(Contact::Dialling(_, wishes)) if !lock(wishes).contains(&wish()) => {
+                lock(wishes).push(wish())
+            }
+            None if *peer != self.address => {
+                let wishes = Arc::new(Mutex::new(vec![wish()]));
+                self.contacts.insert(peer.clone(), Contact::Dialling(Vec::new(), wishes.clone()));
+                let _ = self.dials.send(Dial { peer: peer.clone(), wishes });
+            }
+            _ => {}
         }
+    }
+
+    pub fn is_connected_to(&self, peer: &Peer) -> bool {
+        matches!(self.contacts.get(peer), Some(Contact::Connected(_)))
     }
 
     /// Sends to a peer that is connected, or being dialled. To any other, nothing is sent.
@@ -128,7 +148,7 @@ impl Fabric {
         header.len = body.len() as u32;
         match self.contacts.get_mut(peer) {
             Some(Contact::Connected(index)) => self.connections[*index].link.send(&header, body),
-            Some(Contact::Dialling(queue)) => queue.push(Queued::Message(header, body.into())),
+            Some(Contact::Dialling(queue, _)) => queue.push(Queued::Message(header, body.into())),
             None => {}
         }
     }
@@ -139,7 +159,7 @@ impl Fabric {
             Some(Contact::Connected(index)) => {
                 self.connections[*index].link.send_bulk(&header, window, ticket)
             }
-            Some(Contact::Dialling(queue)) => queue.push(Queued::Bulk(header, window, ticket)),
+            Some(Contact::Dialling(queue, _)) => queue.push(Queued::Bulk(header, window, ticket)),
             None => self.finished.push(Finished {
                 ticket,
                 outcome: Err(error!(NodeLost, "lost the agent at {peer}")),
@@ -165,7 +185,7 @@ impl Fabric {
         {
             return self.give_up_dialling(&peer, error);
         }
-        if let Some(Contact::Dialling(queue)) =
+        if let Some(Contact::Dialling(queue, _)) =
             self.contacts.insert(peer.clone(), Contact::Connected(index))
         {
             for queued in queue {
@@ -180,7 +200,7 @@ impl Fabric {
     }
 
     pub fn give_up_dialling(&mut self, peer: &Peer, cause: Error) {
-        if let Some(Contact::Dialling(_)) = self.contacts.get(peer) {
+        if let Some(Contact::Dialling(..)) = self.contacts.get(peer) {
             self.lose(peer, cause);
         }
     }
@@ -191,7 +211,7 @@ impl Fabric {
                 self.metrics.peers.dec();
                 self.connections.remove(index).link.close()
             }
-            Some(Contact::Dialling(queue)) => queue.iter().filter_map(Queued::ticket).collect(),
+            Some(Contact::Dialling(queue, _)) => queue.iter().filter_map(Queued::ticket).collect(),
             None => return,
         };
         let fail = |ticket| Finished {

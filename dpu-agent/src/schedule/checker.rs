@@ -33,7 +33,7 @@ struct Trace {
 
 pub fn check(topology: &Topology, calls: &[Call], programs: &[Program]) -> Result<(), String> {
     let mut flows: BTreeMap<u64, Vec<(NodeId, &Routine)>> = BTreeMap::new();
-    for (node, program) in topology.nodes().zip(programs) {
+    for (node, program) in (0..).map(NodeId).zip(programs) {
         if !program.routines.is_sorted_by(|a, b| a.id < b.id) {
             return Err(format!("{node:?} repeats a flow id"));
         }

@@ -2,7 +2,8 @@
 //!
 //! The time is that of the busiest resource, or of the longest chain of messages if that is longer,
 //! plus the rounds that come before the data. Only a few nodes are added up: the root's, its
-//! neighbour and the last, which between them have every role that an algorithm gives out.
+//! neighbour and the last, which between them have every role that an algorithm gives out. An aggregator
+//! is taken to keep up with all its links, as a switch does.
 
 use super::builder::{Flow, Step};
 use super::lower::{Action, Routine};
@@ -90,7 +91,7 @@ struct Model<'a> {
 
 impl Model<'_> {
     fn describe(&self, node: NodeId, only: Option<u64>, consume: &mut dyn FnMut(Flow<'_>)) {
-        let calls = &self.calls[..self.topology.ranks_on(node).len()];
+        let calls = &self.calls[..self.topology.ranks_on(node).len().max(1)];
         self.choice.describe((self.topology, node), calls, only, &mut |flow| consume(flow));
     }
 
@@ -196,7 +197,8 @@ fn time<'a>(
         .into_iter()
         .fold(("latency", 0.0), |worst, term| if term.1 > worst.1 { term } else { worst });
 
-    let rounds = model.topology.doublings().count() as f64;
+    let rounds =
+        if model.choice.is_aggregated { 2.0 } else { model.topology.doublings().count() as f64 };
     let verdict = rounds * hardware.link_latency;
     let waiting = match model.choice.eager {
         true => verdict.max(path),

@@ -59,6 +59,7 @@ impl FromStr for Overrides {
 pub struct Tuning {
     pub chunk_bytes: usize,
     pub overrides: Overrides,
+    pub aggregator: Option<Arc<str>>,
 }
 
 #[derive(Clone, Copy)]
@@ -73,6 +74,7 @@ pub struct Choice {
     pub chunk: u64,
     /// Every flow is one small chunk, which travels beside the verdict and needs no credit.
     pub eager: bool,
+    pub is_aggregated: bool,
 }
 
 impl Tuning {
@@ -95,16 +97,32 @@ impl Tuning {
         };
         // A swap in place cannot be relayed.
         let for_latency = for_latency && !(call.kind == Kind::Alltoall && call.in_place);
-        let algorithm = if for_latency { pair.latency } else { pair.bandwidth };
-        reducer.wide = for_latency;
+        let may_aggregate = self.aggregator.is_some()
+            && topology.node_count() > 1
+            && !self.overrides.0.contains_key(&call.kind);
+        let aggregated = algorithms::aggregated(call.kind).filter(|_| may_aggregate);
+        let algorithm =
+            aggregated.unwrap_or(if for_latency { pair.latency } else { pair.bandwidth });
+        reducer.wide = for_latency && aggregated.is_none();
         let name = if topology.node_count() == 1 { "single-pass" } else { algorithm.name };
 
         // Several chunks of every flow that must move at once have to fit in the window.
-        let fitting = (WINDOW_BYTES / 4 / breadth(topology, call.kind)).max(MIN_CHUNK_BYTES);
+        let breadth = aggregated.map_or(breadth(topology, call.kind), |_| {
+            topology.widest().max(topology.node_count() as usize) + 2
+        });
+        let fitting = (WINDOW_BYTES / 4 / breadth).max(MIN_CHUNK_BYTES);
         let chunk_bytes =
             if eager { EAGER_BYTES as usize } else { self.chunk_bytes.min(1 << fitting.ilog2()) };
         let widest = width(&reducer);
-        Choice { algorithm, name, reducer, widest, chunk: (chunk_bytes / widest) as u64, eager }
+        Choice {
+            algorithm,
+            name,
+            reducer,
+            widest,
+            chunk: (chunk_bytes / widest) as u64,
+            eager,
+            is_aggregated: aggregated.is_some(),
+        }
     }
 
     /// Whether a message has enough chunks for a ring's pipeline to beat a tree's repeated sends.
@@ -158,6 +176,8 @@ impl Choice {
         consume: &mut dyn FnMut(Flow<'a>),
     ) {
         let site = Site { topology, node, calls, reducer: self.reducer };
-        (self.algorithm.describe)(&mut Builder { site, only, consume });
+        if self.is_aggregated || node != topology.aggregator() {
+            (self.algorithm.describe)(&mut Builder { site, only, consume });
+        }
     }
 }

@@ -1,3 +1,4 @@
+use super::algorithms::Algorithm;
 use super::checker::check;
 use super::*;
 use dpucoll_common::call::{Block, Call};
@@ -65,13 +66,17 @@ fn programs(
     overrides: &str,
     mapped: impl Fn(usize, Side) -> bool,
 ) -> Vec<Program> {
-    let tuning = Tuning { chunk_bytes: 4096, overrides: overrides.parse().unwrap() };
+    let aggregator = overrides.ends_with("=aggregator").then(|| "switch:1".into());
+    let overrides = if aggregator.is_some() { "" } else { overrides };
+    let tuning = Tuning { chunk_bytes: 4096, overrides: overrides.parse().unwrap(), aggregator };
     let program = |node| {
-        let local: Vec<_> =
+        let mut local: Vec<_> =
             topology.ranks_on(node).iter().map(|rank| calls[rank.index()].clone()).collect();
+        local.resize(local.len().max(1), calls[0].clone());
         Program::new(tuning.choose(topology, &local[0]), (topology, node), &local, &mapped)
     };
-    topology.nodes().map(program).collect()
+    let hub = tuning.choose(topology, &calls[0]).is_aggregated.then(|| topology.aggregator());
+    topology.nodes().chain(hub).map(program).collect()
 }
 
 #[test]
@@ -83,7 +88,9 @@ fn every_algorithm_passes_the_checker_for_1_to_64_ranks() {
         for topology in [Topology::blocks(size, 1), Topology::blocks(size, size), interleaved] {
             for &kind in Kind::VARIANTS.iter().filter(|kind| !kind.is_point_to_point()) {
                 let pair = algorithms::of(kind);
-                for name in [pair.latency.name, pair.bandwidth.name] {
+                for Algorithm { name, .. } in
+                    [pair.latency, pair.bandwidth].into_iter().chain(algorithms::aggregated(kind))
+                {
                     let calls = random_calls(&mut rng, kind, size);
                     let bits = *rng.choice(&[0, u64::MAX, 0x9e37_79b9_7f4a_7c15]).unwrap();
                     let mapped =

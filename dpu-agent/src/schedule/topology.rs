@@ -54,6 +54,11 @@ impl Topology {
         self.ranks_on.len() as u32
     }
 
+    /// The number of a team's aggregator, if it has one. It is not among [`Self::nodes`], and has no ranks.
+    pub fn aggregator(&self) -> NodeId {
+        NodeId(self.node_count())
+    }
+
     pub fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
         (0..self.size()).map(Rank)
     }

@@ -18,6 +18,7 @@ use std::time::Duration;
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    pub role: Role,
     pub host: Host,
     pub fabric: Fabric,
     pub rdma: dpucoll_common::rdma::Selection,
@@ -25,6 +26,14 @@ pub struct Settings {
     pub engine: Engine,
     pub limits: Limits,
     pub log: Log,
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[default]
+    Node,
+    Aggregator,
 }
 
 #[derive(Debug, Deserialize)]
@@ -65,6 +74,7 @@ pub struct Fabric {
     pub listen: String,
     pub advertise: Option<String>,
     pub transport: Transport,
+    pub aggregator: Option<String>,
     pub secret: Option<Secret>,
     #[serde(deserialize_with = "values::duration")]
     pub timeout: Duration,
@@ -76,6 +86,7 @@ impl Default for Fabric {
             listen: "127.0.0.1:7460".into(),
             advertise: None,
             transport: Transport::Tcp,
+            aggregator: None,
             secret: None,
             timeout: Duration::from_secs(8),
         }
@@ -126,6 +137,7 @@ pub struct Limits {
     pub sessions_per_user: usize,
     pub teams_per_session: usize,
     pub operations_per_session: usize,
+    pub aggregated_teams: usize,
     #[serde(deserialize_with = "values::size")]
     pub registered_per_session: usize,
     #[serde(deserialize_with = "values::duration")]
@@ -140,6 +152,7 @@ impl Default for Limits {
             sessions: 1024,
             sessions_per_user: 512,
             teams_per_session: 16384,
+            aggregated_teams: 256,
             operations_per_session: MAX_IN_FLIGHT as usize,
             registered_per_session: 64 << 30,
             join_timeout: Duration::from_secs(600),
@@ -188,10 +201,14 @@ impl Settings {
                 sources = sources
                     .add_source(File::from_str(&std::fs::read_to_string(file)?, FileFormat::Toml));
             }
-            let settings: Self = sources
+            let mut settings: Self = sources
                 .add_source(environment.source(Some(variables.collect())))
                 .build()?
                 .try_deserialize()?;
+            // Ranks on an aggregator's machine must not take it for their agent.
+            if settings.role == Role::Aggregator && settings.host.listen == SYSTEM_SOCKET {
+                settings.host.listen = format!("@dpucoll-aggregator-{}", std::process::id());
+            }
             settings.check().map(|()| settings)
         };
         load().with_context(|| match file {
@@ -227,6 +244,7 @@ impl Settings {
         ensure!(!same_secret, "fabric.secret must differ from host.secret, which hosts hold");
         check_address(&fabric.listen).context("fabric.listen")?;
         fabric.advertise.as_deref().map(check_address).transpose().context("fabric.advertise")?;
+        fabric.aggregator.as_deref().map(check_address).transpose().context("fabric.aggregator")?;
         if http.listen != "off" {
             check_address(&http.listen).context("http.listen (or \"off\")")?;
         }
@@ -253,6 +271,7 @@ impl Settings {
             limits.operations_per_session,
             1..=MAX_IN_FLIGHT as usize,
         )?;
+        within("limits.aggregated_teams", limits.aggregated_teams, 0..=1 << 16)?;
         within("limits.join_timeout", limits.join_timeout, seconds(1)..=seconds(86400))?;
         within("limits.drain_timeout", limits.drain_timeout, Duration::ZERO..=seconds(86400))
     }

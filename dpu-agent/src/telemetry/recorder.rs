@@ -48,9 +48,9 @@ pub struct Recorder {
 impl Recorder {
     pub fn add(&mut self, record: Record, metrics: &Metrics) {
         let times = record.arrivals.iter().map(|(_, time)| *time);
-        if let (None, Some(first), Some(last), Some(matched)) =
-            (&record.error, times.clone().min(), times.max(), record.matched)
-        {
+        if let (None, Some(matched)) = (&record.error, record.matched) {
+            let (first, last) =
+                (times.clone().min().unwrap_or(matched), times.max().unwrap_or(matched));
             let labels = [record.collective.into(), record.algorithm];
             let series =
                 self.series.entry((record.collective, record.algorithm)).or_insert_with(|| {

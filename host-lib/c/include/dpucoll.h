@@ -173,6 +173,11 @@ uint32_t dpucoll_team_size(const dpucoll_team *team);
 dpucoll_status dpucoll_team_set_timeout(dpucoll_team *team, uint32_t timeout_ms);
 /* Fails the team on every rank. */
 dpucoll_status dpucoll_team_abort(dpucoll_team *team);
+/* After a loss, every rank that is left calls this or frees the team. They get a new team, in their old
+ * order, and how many of the old team's collectives all of them completed. old_ranks is NULL, or has
+ * room for the old team's size. If the new team has failed already, shrink that. */
+dpucoll_status dpucoll_team_shrink(dpucoll_team *team, dpucoll_team **survivors, uint32_t *old_ranks,
+                                   uint64_t *completed);
 void dpucoll_team_free(dpucoll_team *team);
 
 /* The buffers belong to the agent until dpucoll_wait() has returned. */

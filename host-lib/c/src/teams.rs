@@ -100,3 +100,21 @@ pub extern "C" fn dpucoll_team_abort(team: Option<&Team>) -> Status {
 pub extern "C" fn dpucoll_team_free(team: Option<Box<Team>>) {
     free(team);
 }
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn dpucoll_team_shrink(
+    team: Option<&Team>,
+    survivors: Out<'_, Team>,
+    old_ranks: *mut u32,
+    completed: Option<&mut MaybeUninit<u64>>,
+) -> Status {
+    make(survivors, || {
+        let shrunk = given(team, "team")?.shrink()?;
+        completed.map(|completed| completed.write(shrunk.completed));
+        if !old_ranks.is_null() {
+            // SAFETY: the caller has room for the old team, which is no smaller.
+            unsafe { old_ranks.copy_from(shrunk.ranks.as_ptr(), shrunk.ranks.len()) };
+        }
+        Ok(shrunk.team)
+    })
+}

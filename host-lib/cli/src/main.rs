@@ -11,7 +11,8 @@ mod run;
 mod units;
 mod workload;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use std::io::Write;
 use std::process::ExitCode;
 
 /// Collectives that an agent finishes while the host computes.
@@ -30,6 +31,8 @@ enum Command {
     Trace(inspect::TraceArguments),
     /// Check this host's RDMA, limits and agents, and say how to fix each fault
     Doctor,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
     /// A job's own agent, so that this one file is all that a job needs
     #[command(hide = true)]
     Agent(dpucoll_agent::Arguments),
@@ -43,6 +46,11 @@ fn main() -> ExitCode {
         Command::Status(arguments) => inspect::status(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Trace(arguments) => inspect::trace(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Doctor => doctor::main(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "dpucoll", &mut script);
+            std::io::stdout().write_all(&script).map(|()| ExitCode::SUCCESS).map_err(Into::into)
+        }
         Command::Agent(arguments) => Ok(dpucoll_agent::main(arguments)),
     };
     outcome.unwrap_or_else(|error| {

@@ -38,6 +38,9 @@ pub struct Arguments {
     /// For the estimate without offload
     #[arg(long, value_parser = units::rate, default_value = "200GB/s")]
     host_memory_rate: f64,
+    /// With an aggregator that keeps up with every link, as a switch does
+    #[arg(long)]
+    aggregator: bool,
     /// Print a line of JSON for each size
     #[arg(long)]
     json: bool,
@@ -53,6 +56,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         Tuning {
             chunk_bytes: Tuning::DEFAULT_CHUNK_BYTES,
             overrides: workload.overrides().parse()?,
+            aggregator: arguments.aggregator.then(|| "aggregator".into()),
         },
     );
     let host = Hardware {

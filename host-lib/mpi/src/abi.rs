@@ -14,21 +14,26 @@ pub type Word = usize;
 pub type Code = i32;
 pub const SUCCESS: Code = 0;
 
-const LIBRARIES: [&CStr; 4] = [c"libmpi.so.40", c"libmpich.so.12", c"libmpi.so.12", c"libmpi_cray.so.12"];
+const LIBRARIES: [&CStr; 4] =
+    [c"libmpi.so.40", c"libmpich.so.12", c"libmpi.so.12", c"libmpi_cray.so.12"];
 
 /// Python loads its MPI late and privately, where only its name finds it.
 fn library() -> *mut libc::c_void {
     static FOUND: OnceLock<usize> = OnceLock::new();
     // SAFETY: this loads nothing.
-    let loaded = |name: &&CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-    let find = || LIBRARIES.iter().map(loaded).find(|library| !library.is_null()).unwrap_or(libc::RTLD_NEXT);
+    let loaded =
+        |name: &&CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+    let find = || {
+        LIBRARIES.iter().map(loaded).find(|library| !library.is_null()).unwrap_or(libc::RTLD_NEXT)
+    };
     with_exposed_provenance_mut(*FOUND.get_or_init(|| find().expose_provenance()))
 }
 
 pub fn symbol(scope: *mut libc::c_void, name: &str) -> Option<Word> {
     let name = CString::new(name).ok()?;
     // SAFETY: the scope is a loaded library or one of the linker's own.
-    Some(unsafe { libc::dlsym(scope, name.as_ptr()) }.expose_provenance()).filter(|address| *address != 0)
+    Some(unsafe { libc::dlsym(scope, name.as_ptr()) }.expose_provenance())
+        .filter(|address| *address != 0)
 }
 
 /// The host MPI's own function. Open MPI 4 has persistent collectives only as an extension.
@@ -51,13 +56,15 @@ pub fn invoke<const N: usize>(function: Option<Word>, arguments: [Word; N]) -> C
 
 #[inline(always)]
 pub fn call<const N: usize>(function: Word, arguments: [Word; N]) -> Word {
-    type Widest = extern "C" fn(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) -> Word;
-    
+    type Widest =
+        extern "C" fn(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) -> Word;
+
     let mut all = [0; 11];
     all[..N].copy_from_slice(&arguments);
     let [a, b, c, d, e, f, g, h, i, j, k] = all;
     // SAFETY: in C's convention the caller clears the stack, so arguments beyond a function's own are ignored.
-    let function = unsafe { std::mem::transmute::<*const (), Widest>(with_exposed_provenance(function)) };
+    let function =
+        unsafe { std::mem::transmute::<*const (), Widest>(with_exposed_provenance(function)) };
     function(a, b, c, d, e, f, g, h, i, j, k)
 }
 
@@ -126,7 +133,10 @@ pub struct Abi {
 
 pub static ABI: LazyLock<Abi> = LazyLock::new(|| {
     let families = [("ompi_mpi_comm_world", Family::OpenMpi), ("MPIR_Dup_fn", Family::Mpich)];
-    let family = families.iter().find(|(mark, _)| symbol(library(), mark).is_some()).map_or(Family::Unknown, |found| found.1);
+    let family = families
+        .iter()
+        .find(|(mark, _)| symbol(library(), mark).is_some())
+        .map_or(Family::Unknown, |found| found.1);
     let (in_place, no_status, status_layout, named, other_error) = match family {
         Family::OpenMpi => (1, 0, (6, 2), 0, 16),
         _ => (Word::MAX, 1, (5, 4), 1, 15),
@@ -154,7 +164,9 @@ impl Family {
     pub fn predefined(self, name: &str, number: u32) -> Word {
         let name = format!("ompi_mpi_{name}");
         match self {
-            Self::OpenMpi => symbol(libc::RTLD_DEFAULT, &name).or_else(|| symbol(library(), &name)).unwrap_or(0),
+            Self::OpenMpi => {
+                symbol(libc::RTLD_DEFAULT, &name).or_else(|| symbol(library(), &name)).unwrap_or(0)
+            }
             _ => number as Word,
         }
     }
@@ -167,6 +179,10 @@ impl Abi {
     }
 
     pub fn handle_at(&self, array: Word, index: usize) -> Word {
-        if self.family == Family::OpenMpi { load(array, index) } else { load::<u32>(array, index) as Word }
+        if self.family == Family::OpenMpi {
+            load(array, index)
+        } else {
+            load::<u32>(array, index) as Word
+        }
     }
 }

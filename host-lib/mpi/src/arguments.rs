@@ -74,14 +74,22 @@ impl Arguments {
     }
 
     pub fn significant(&self, rank: u32, size: u32) -> Result<Sides, Reason> {
-        let Some([send, receive]) = self.sides else { return Ok(Sides::Apart { input: None, output: None }) };
+        let Some([send, receive]) = self.sides else {
+            return Ok(Sides::Apart { input: None, output: None });
+        };
         let is_in_place = |side: Side| side.0 == ABI.in_place;
         let sides = match (self.kind, self.call().uses(Rank(rank))) {
             (Kind::Broadcast, (true, _)) => Sides::InPlace(send),
-            (Kind::Scatter | Kind::Scatterv, (true, _)) if is_in_place(receive) => Sides::InPlace(send),
-            (Kind::ReduceScatter | Kind::ReduceScatterv, _) if is_in_place(send) => Sides::InPlace(Side(receive.0, send.1, send.2)),
+            (Kind::Scatter | Kind::Scatterv, (true, _)) if is_in_place(receive) => {
+                Sides::InPlace(send)
+            }
+            (Kind::ReduceScatter | Kind::ReduceScatterv, _) if is_in_place(send) => {
+                Sides::InPlace(Side(receive.0, send.1, send.2))
+            }
             (_, (true, true)) if is_in_place(send) => Sides::InPlace(receive),
-            (_, (sends, receives)) => Sides::Apart { input: sends.then_some(send), output: receives.then_some(receive) },
+            (_, (sends, receives)) => {
+                Sides::Apart { input: sends.then_some(send), output: receives.then_some(receive) }
+            }
         };
         let is_valid = (self.root as u32) < size && !sides.all().any(is_in_place);
         is_valid.then_some(sides).ok_or(Reason::Invalid)
@@ -91,11 +99,17 @@ impl Arguments {
         let count = |count: i64| u64::try_from(count).map_err(|_| Reason::Invalid);
         let (width, ranks) = (self.width, 0..size as usize);
         match shape {
-            Shape::Listed(0, _) | Shape::Listed(_, 0) | Shape::Packed(0) | Shape::Own(0) => Err(Reason::Invalid),
+            Shape::Listed(0, _) | Shape::Listed(_, 0) | Shape::Packed(0) | Shape::Own(0) => {
+                Err(Reason::Invalid)
+            }
             Shape::One(one) => Ok(smallvec![(0, count(width.value(one))?)]),
-            Shape::Each(each) => Ok(smallvec![(0, count(width.value(each))?.saturating_mul(size.into()))]),
+            Shape::Each(each) => {
+                Ok(smallvec![(0, count(width.value(each))?.saturating_mul(size.into()))])
+            }
             Shape::Own(counts) => Ok(smallvec![(0, count(width.at(counts, rank as usize))?)]),
-            Shape::Listed(counts, places) => ranks.map(|peer| Ok((width.at(places, peer), count(width.at(counts, peer))?))).collect(),
+            Shape::Listed(counts, places) => ranks
+                .map(|peer| Ok((width.at(places, peer), count(width.at(counts, peer))?)))
+                .collect(),
             Shape::Packed(counts) => {
                 let mut end = 0i64;
                 let piece = |own: i64| {
@@ -111,10 +125,25 @@ impl Arguments {
     /// Bytes in the whole message, which are the same on every rank; or zero where they are not known to all.
     pub fn bytes(&self, sides: Sides, rank: u32, size: u32) -> Result<u64, Reason> {
         let is_divided = |side: &Side| !matches!(side.1, Shape::One(_) | Shape::Own(_));
-        let Some(side) = sides.all().max_by_key(is_divided).filter(|_| !self.kind.has_private_counts()) else { return Ok(0) };
-        let blocks = if matches!(self.kind, Kind::Gather | Kind::Scatter) && !is_divided(&side) { size.into() } else { 1 };
-        let count = self.pieces(side, rank, size)?.iter().fold(0u64, |total, piece| total.saturating_add(piece.1));
-        Ok(if count == 0 { 0 } else { count.saturating_mul(blocks).saturating_mul(datatypes::size(side.2)?) })
+        let Some(side) =
+            sides.all().max_by_key(is_divided).filter(|_| !self.kind.has_private_counts())
+        else {
+            return Ok(0);
+        };
+        let blocks = if matches!(self.kind, Kind::Gather | Kind::Scatter) && !is_divided(&side) {
+            size.into()
+        } else {
+            1
+        };
+        let count = self
+            .pieces(side, rank, size)?
+            .iter()
+            .fold(0u64, |total, piece| total.saturating_add(piece.1));
+        Ok(if count == 0 {
+            0
+        } else {
+            count.saturating_mul(blocks).saturating_mul(datatypes::size(side.2)?)
+        })
     }
 }
 

@@ -71,5 +71,15 @@ every_form!("Alltoallw", "Ialltoallw", (from, n, from_places, s, to, m, to_place
 every_form!("Neighbor_allgather", "Ineighbor_allgather", (from, n, s, to, m, r), pass);
 every_form!("Neighbor_allgatherv", "Ineighbor_allgatherv", (from, n, s, to, m, to_places, r), pass);
 every_form!("Neighbor_alltoall", "Ineighbor_alltoall", (from, n, s, to, m, r), pass);
-every_form!("Neighbor_alltoallv", "Ineighbor_alltoallv", (from, n, from_places, s, to, m, to_places, r), pass);
-every_form!("Neighbor_alltoallw", "Ineighbor_alltoallw", (from, n, from_places, s, to, m, to_places, r), pass);
+every_form!(
+    "Neighbor_alltoallv",
+    "Ineighbor_alltoallv",
+    (from, n, from_places, s, to, m, to_places, r),
+    pass
+);
+every_form!(
+    "Neighbor_alltoallw",
+    "Ineighbor_alltoallw",
+    (from, n, from_places, s, to, m, to_places, r),
+    pass
+);

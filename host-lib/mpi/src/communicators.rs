@@ -21,7 +21,12 @@ type Known = Result<Arc<Communicator>, Reason>;
 static KNOWN: LazyLock<RwLock<HashMap<Word, Known>>> = LazyLock::new(RwLock::default);
 
 pub fn find(handle: Word) -> Known {
-    KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(&ABI.handle(handle)).cloned().unwrap_or(Err(Reason::Communicator))
+    KNOWN
+        .read()
+        .unwrap_or_else(PoisonError::into_inner)
+        .get(&ABI.handle(handle))
+        .cloned()
+        .unwrap_or(Err(Reason::Communicator))
 }
 
 fn change<T>(action: impl FnOnce(&mut HashMap<Word, Known>) -> T) -> T {
@@ -59,7 +64,8 @@ pub fn form(layer: &Layer, handle: Word) -> Result<()> {
     let mut id = layer.session.new_team_id()?.to_string().into_bytes();
     id.resize(33 + MAX_ADDRESS_BYTES, b' ');
     host!("Bcast", id.as_mut_ptr().expose_provenance(), id.len(), ABI.byte, 0, handle);
-    let options = JoinOptions::new(rank, size).name(variable("DPUCOLL_JOB_NAME").unwrap_or("mpi".into()));
+    let options =
+        JoinOptions::new(rank, size).name(variable("DPUCOLL_JOB_NAME").unwrap_or("mpi".into()));
     let team = layer.session.join(&String::from_utf8_lossy(&id).parse()?, options)?;
     // The broadcast may need this rank to poll before it reaches the others.
     waiting::finish(layer, team.post(Collective::barrier(), ())?, 0)?;
@@ -134,7 +140,9 @@ fn duplicate_later(parent: Word, made: Word, host: impl FnOnce() -> Code) -> Cod
 }
 
 wrap!("Comm_idup", (parent, made, request), |host| duplicate_later(parent, made, host));
-wrap!("Comm_idup_with_info", (parent, info, made, request), |host| duplicate_later(parent, made, host));
+wrap!("Comm_idup_with_info", (parent, info, made, request), |host| duplicate_later(
+    parent, made, host
+));
 
 fn free(place: Word, host: impl FnOnce() -> Code) -> Code {
     if place == 0 || LAYER.get().is_none() {
@@ -144,7 +152,9 @@ fn free(place: Word, host: impl FnOnce() -> Code) -> Code {
     let handle = ABI.handle_at(place, 0);
     let forgotten = change(|known| known.remove(&handle));
     let code = host();
-    change(|known| known.extend(forgotten.filter(|_| code != SUCCESS).map(|entry| (handle, entry))));
+    change(|known| {
+        known.extend(forgotten.filter(|_| code != SUCCESS).map(|entry| (handle, entry)))
+    });
     code
 }
 

@@ -28,25 +28,44 @@ impl Requests {
     fn awaits_host(self, ours: &Ours) -> bool {
         let is_pending = |index| {
             let mut is_done = 0i32;
-            host!("Request_get_status", ABI.handle_at(self.0, index), out(&mut is_done), ABI.no_status) == SUCCESS && is_done == 0
+            host!(
+                "Request_get_status",
+                ABI.handle_at(self.0, index),
+                out(&mut is_done),
+                ABI.no_status
+            ) == SUCCESS
+                && is_done == 0
         };
-        (0..self.len()).filter(|index| ours.binary_search_by_key(index, |own| own.0).is_err()).any(is_pending)
+        (0..self.len())
+            .filter(|index| ours.binary_search_by_key(index, |own| own.0).is_err())
+            .any(is_pending)
     }
 
     /// `test` is the host MPI's test call, which sets the flag that it is given.
-    fn wait(self, outcome: Outcome, host: impl FnOnce() -> Code, test: impl Fn(Word) -> Code) -> Code {
+    fn wait(
+        self,
+        outcome: Outcome,
+        host: impl FnOnce() -> Code,
+        test: impl Fn(Word) -> Code,
+    ) -> Code {
         if !any_active() {
             return host();
         }
         let (ours, mut backoff) = (requests::among(self.0, self.len()), None);
-        while let Some((_, running)) = ours.iter().filter(|(_, entry)| entry.advance()).min_by_key(|own| own.0) {
+        while let Some((_, running)) =
+            ours.iter().filter(|(_, entry)| entry.advance()).min_by_key(|own| own.0)
+        {
             let mut flag = 0i32;
             let code = test(out(&mut flag));
             if code != SUCCESS || outcome.has_come(out(&mut flag)) {
                 return self.report(code, outcome, &ours);
             }
             // The host MPI's own requests move only while it is polled, so they get no pause.
-            if self.awaits_host(&ours) { std::thread::yield_now() } else { running.sleep(&mut backoff) }
+            if self.awaits_host(&ours) {
+                std::thread::yield_now()
+            } else {
+                running.sleep(&mut backoff)
+            }
         }
         self.report(host(), outcome, &ours)
     }
@@ -76,10 +95,18 @@ impl Requests {
                     ((0..count).find(|position| is_it(indices, *position)), Some((statuses, count)))
                 }
             };
-            let Some((position, error)) = position.and_then(|position| Some((position, entry.report()?))) else { continue };
-            if let Some((statuses, count)) = statuses.filter(|(statuses, _)| *statuses != ABI.no_status) {
+            let Some((position, error)) =
+                position.and_then(|position| Some((position, entry.report()?)))
+            else {
+                continue;
+            };
+            if let Some((statuses, count)) =
+                statuses.filter(|(statuses, _)| *statuses != ABI.no_status)
+            {
                 let (stride, field) = ABI.status_layout;
-                (0..count).filter(|_| code == SUCCESS).for_each(|other| store(statuses, other * stride + field, SUCCESS));
+                (0..count)
+                    .filter(|_| code == SUCCESS)
+                    .for_each(|other| store(statuses, other * stride + field, SUCCESS));
                 store(statuses, position * stride + field, error);
             }
             code = if statuses.is_some() { ABI.error_in_status } else { error };
@@ -98,18 +125,28 @@ wrap!("Wait", (request, status), |host| {
     Requests(request, 1).wait(Outcome::One, host, |flag| host!("Test", request, flag, status))
 });
 wrap!("Waitany", (n, array, index, status), |host| {
-    Requests(array, n).wait(Outcome::Any { index }, host, |flag| host!("Testany", n, array, index, flag, status))
+    Requests(array, n)
+        .wait(Outcome::Any { index }, host, |flag| host!("Testany", n, array, index, flag, status))
 });
 wrap!("Waitall", (n, array, statuses), |host| {
-    Requests(array, n).wait(Outcome::All { statuses }, host, |flag| host!("Testall", n, array, flag, statuses))
+    Requests(array, n)
+        .wait(Outcome::All { statuses }, host, |flag| host!("Testall", n, array, flag, statuses))
 });
 wrap!("Waitsome", (n, array, count, indices, statuses), |host| {
     let test = |_| host!("Testsome", n, array, count, indices, statuses);
     Requests(array, n).wait(Outcome::Some { count, indices, statuses }, host, test)
 });
 wrap!("Test", (request, flag, status), |host| Requests(request, 1).test(Outcome::One, flag, host));
-wrap!("Testany", (n, array, index, flag, status), |host| Requests(array, n).test(Outcome::Any { index }, flag, host));
-wrap!("Testall", (n, array, flag, statuses), |host| Requests(array, n).test(Outcome::All { statuses }, flag, host));
+wrap!("Testany", (n, array, index, flag, status), |host| Requests(array, n).test(
+    Outcome::Any { index },
+    flag,
+    host
+));
+wrap!("Testall", (n, array, flag, statuses), |host| Requests(array, n).test(
+    Outcome::All { statuses },
+    flag,
+    host
+));
 wrap!("Testsome", (n, array, count, indices, statuses), |host| {
     Requests(array, n).test(Outcome::Some { count, indices, statuses }, 0, host)
 });
@@ -117,12 +154,23 @@ wrap!("Testsome", (n, array, count, indices, statuses), |host| {
 /// For the calls that look at requests without completing them.
 fn peek(requests: Requests, host: impl FnOnce() -> Code) -> Code {
     if any_active() {
-        requests::among(requests.0, requests.len()).iter().for_each(|(_, entry)| _ = entry.advance());
+        requests::among(requests.0, requests.len())
+            .iter()
+            .for_each(|(_, entry)| _ = entry.advance());
     }
     host()
 }
 
-wrap!("Request_get_status", (request, flag, status), |host| peek(Requests(out(&mut { request }), 1), host));
-wrap!("Request_get_status_any", (n, array, index, flag, status), |host| peek(Requests(array, n), host));
+wrap!("Request_get_status", (request, flag, status), |host| peek(
+    Requests(out(&mut { request }), 1),
+    host
+));
+wrap!("Request_get_status_any", (n, array, index, flag, status), |host| peek(
+    Requests(array, n),
+    host
+));
 wrap!("Request_get_status_all", (n, array, flag, statuses), |host| peek(Requests(array, n), host));
-wrap!("Request_get_status_some", (n, array, count, indices, statuses), |host| peek(Requests(array, n), host));
+wrap!("Request_get_status_some", (n, array, count, indices, statuses), |host| peek(
+    Requests(array, n),
+    host
+));

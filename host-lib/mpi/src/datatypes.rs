@@ -64,12 +64,18 @@ impl Element {
 }
 
 static ELEMENTS: LazyLock<HashMap<Word, Element>> = LazyLock::new(|| {
-    let handles = |(element, names): (Element, &'static [(&str, u32)])| names.iter().map(move |(name, number)| (ABI.family.predefined(name, *number), element));
+    let handles = |(element, names): (Element, &'static [(&str, u32)])| {
+        names.iter().map(move |(name, number)| (ABI.family.predefined(name, *number), element))
+    };
     NAMED.into_iter().flat_map(handles).collect()
 });
 
-static OPERATORS: LazyLock<HashMap<Word, Op>> =
-    LazyLock::new(|| OPS.into_iter().zip(0x5800_0001..).map(|((name, op), number)| (ABI.family.predefined(&format!("op_{name}"), number), op)).collect());
+static OPERATORS: LazyLock<HashMap<Word, Op>> = LazyLock::new(|| {
+    OPS.into_iter()
+        .zip(0x5800_0001..)
+        .map(|((name, op), number)| (ABI.family.predefined(&format!("op_{name}"), number), op))
+        .collect()
+});
 
 /// Bytes of data in one.
 pub fn size(datatype: Word) -> Result<u64, Reason> {
@@ -99,7 +105,9 @@ fn contents(datatype: Word, wants_parts: bool) -> (i32, Vec<Word>) {
     let (mut counts, mut combiner) = ([0usize; 4], ABI.named);
     let [ints, addresses, large, types] = counts.each_mut().map(out);
     // Where there are large counts, only the calls for them accept every type.
-    let has_large_counts = host!("Type_get_envelope_c", datatype, ints, addresses, large, types, out(&mut combiner)) == SUCCESS;
+    let has_large_counts =
+        host!("Type_get_envelope_c", datatype, ints, addresses, large, types, out(&mut combiner))
+            == SUCCESS;
     if !has_large_counts {
         host!("Type_get_envelope", datatype, ints, addresses, types, out(&mut combiner));
     }
@@ -107,10 +115,31 @@ fn contents(datatype: Word, wants_parts: bool) -> (i32, Vec<Word>) {
         return (combiner, Vec::new());
     }
     let mut arrays = counts.map(|count| vec![0usize; count + 1]);
-    let [ints, addresses, large, types] = arrays.each_mut().map(|array| array.as_mut_ptr().expose_provenance());
+    let [ints, addresses, large, types] =
+        arrays.each_mut().map(|array| array.as_mut_ptr().expose_provenance());
     match has_large_counts {
-        true => host!("Type_get_contents_c", datatype, counts[0], counts[1], counts[2], counts[3], ints, addresses, large, types),
-        false => host!("Type_get_contents", datatype, counts[0], counts[1], counts[3], ints, addresses, types),
+        true => host!(
+            "Type_get_contents_c",
+            datatype,
+            counts[0],
+            counts[1],
+            counts[2],
+            counts[3],
+            ints,
+            addresses,
+            large,
+            types
+        ),
+        false => host!(
+            "Type_get_contents",
+            datatype,
+            counts[0],
+            counts[1],
+            counts[3],
+            ints,
+            addresses,
+            types
+        ),
     };
     (combiner, (0..counts[3]).map(|index| ABI.handle_at(types, index)).collect())
 }
@@ -118,7 +147,10 @@ fn contents(datatype: Word, wants_parts: bool) -> (i32, Vec<Word>) {
 pub fn dissect(datatype: Word) -> Anatomy {
     let datatype = ABI.handle(datatype);
     if let Some(element) = ELEMENTS.get(&datatype) {
-        return Anatomy { is_dense: !matches!(element, Element::ShortIndex(_)), leaf: Some(datatype) };
+        return Anatomy {
+            is_dense: !matches!(element, Element::ShortIndex(_)),
+            leaf: Some(datatype),
+        };
     }
     let (combiner, parts) = contents(datatype, true);
     let dissect_and_free = |mut part: Word| {
@@ -130,7 +162,9 @@ pub fn dissect(datatype: Word) -> Anatomy {
     };
     let parts: Vec<_> = parts.into_iter().map(dissect_and_free).collect();
     Anatomy {
-        is_dense: combiner <= ABI.named + 2 && parts.iter().all(|part| part.is_dense) && size(datatype) == Ok(extent(datatype) as u64),
+        is_dense: combiner <= ABI.named + 2
+            && parts.iter().all(|part| part.is_dense)
+            && size(datatype) == Ok(extent(datatype) as u64),
         leaf: parts.iter().map(|part| part.leaf).reduce(|a, b| a.filter(|_| a == b)).flatten(),
     }
 }
@@ -140,6 +174,8 @@ pub fn reduction(datatype: Word, op: Word) -> Result<(Element, Op), Reason> {
     let leaf = dissect(datatype).leaf.ok_or(Reason::Datatype)?;
     // Fortran's default kinds depend on how the MPI was built.
     let element = ELEMENTS.get(&leaf).filter(|element| size(leaf) == Ok(element.sizes().1));
-    let is_defined = |element: &&Element| element.dtype().supports(op) && (op == Op::Sum || !matches!(element, Element::Complex(_)));
+    let is_defined = |element: &&Element| {
+        element.dtype().supports(op) && (op == Op::Sum || !matches!(element, Element::Complex(_)))
+    };
     Ok((*element.filter(is_defined).ok_or(Reason::Datatype)?, op))
 }

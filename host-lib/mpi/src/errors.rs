@@ -13,11 +13,12 @@ pub fn contain(call: impl FnOnce() -> Code) -> Code {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| host!("Abort", ABI.world, 70))
 }
 
-/// A code of class `MPI_ERR_OTHER`, whose `MPI_Error_string` is the latest error's text.
+/// A code in a class of our own, whose `MPI_Error_string` is the latest error's text.
 pub fn code_of(error: &Error) -> Code {
     static CODE: LazyLock<Option<Code>> = LazyLock::new(|| {
-        let mut code = 0;
-        (host!("Add_error_code", ABI.other_error, out(&mut code)) == SUCCESS).then_some(code)
+        let (mut class, mut code): (Code, Code) = (0, 0);
+        host!("Add_error_class", out(&mut class));
+        (host!("Add_error_code", class, out(&mut code)) == SUCCESS).then_some(code)
     });
     let Some(code) = *CODE else { return ABI.other_error };
     let mut text = format!("dpucoll: {error}");

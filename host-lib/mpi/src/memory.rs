@@ -12,7 +12,9 @@ static BUFFERS: Mutex<BTreeMap<Word, Buffer<u8>>> = Mutex::new(BTreeMap::new());
 wrap!("Alloc_mem", (bytes, info, place), |host| {
     // Hints, such as an alignment, are the host MPI's to honour.
     let layer = LAYER.get().filter(|_| ABI.handle(info) == ABI.no_info && place != 0);
-    let Some(mut buffer) = layer.and_then(|layer| layer.session.alloc::<u8>(bytes).ok()) else { return host() };
+    let Some(mut buffer) = layer.and_then(|layer| layer.session.alloc::<u8>(bytes).ok()) else {
+        return host();
+    };
     let address = buffer.as_mut_ptr().expose_provenance();
     lock(&BUFFERS).insert(address, buffer);
     store(place, 0, address);

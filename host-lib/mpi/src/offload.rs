@@ -43,13 +43,21 @@ pub struct Offload {
     views: [Option<(View, bool, bool)>; 2],
 }
 
-pub fn route(function: &'static str, form: Form, communicator: Word, arguments: &Arguments, host: impl FnOnce() -> Code) -> Code {
+pub fn route(
+    function: &'static str,
+    form: Form,
+    communicator: Word,
+    arguments: &Arguments,
+    host: impl FnOnce() -> Code,
+) -> Code {
     let accepted = accept(form, communicator, arguments);
     report::count(function, accepted.as_ref().err().copied());
     let Ok(accepted) = accepted else { return host() };
     let (layer, communicator) = (accepted.layer, accepted.communicator.clone());
     let outcome = Offload::new(accepted, arguments).and_then(|mut offload| match form {
-        Form::Blocking => waiting::finish(layer, offload.start()?, offload.bytes).and_then(|()| offload.deliver()),
+        Form::Blocking => {
+            waiting::finish(layer, offload.start()?, offload.bytes).and_then(|()| offload.deliver())
+        }
         Form::Immediate(place) => requests::start_once(layer, offload, place),
         Form::Persistent(place) => {
             // SAFETY: MPI has the program keep the buffers until it frees the request.
@@ -73,7 +81,8 @@ fn accept(form: Form, handle: Word, arguments: &Arguments) -> Result<Accepted, R
 
     let (mut pieces, mut reduction) = ([None, None], (Element::Plain(DataType::U8), Op::Sum));
     for (side, pieces) in sides.all().zip(&mut pieces) {
-        let is_empty = pieces.insert(arguments.pieces(side, rank, size)?).iter().all(|piece| piece.1 == 0);
+        let is_empty =
+            pieces.insert(arguments.pieces(side, rank, size)?).iter().all(|piece| piece.1 == 0);
         if kind.reduces() || !is_empty {
             datatypes::size(side.2)?;
         }
@@ -86,28 +95,46 @@ fn accept(form: Form, handle: Word, arguments: &Arguments) -> Result<Accepted, R
 
 impl Offload {
     fn new(accepted: Accepted, arguments: &Arguments) -> Result<Self> {
-        let Accepted { layer, communicator, sides, pieces, reduction: (element, op), bytes } = accepted;
+        let Accepted { layer, communicator, sides, pieces, reduction: (element, op), bytes } =
+            accepted;
         let (kind, root) = (arguments.kind, arguments.call().root.0);
         // The output comes first, so that an input which lies among its blocks can be set aside.
         let mut pieces = pieces.into_iter().flatten().rev();
-        let mut view = |side: Side, taken| View::new(&layer.session, side, pieces.next().unwrap_or_default(), element, taken);
-        let operation = |lists| Operation::new(Collective::from_parts(kind, op, (root, 0), lists), element.dtype());
+        let mut view = |side: Side, taken| {
+            View::new(&layer.session, side, pieces.next().unwrap_or_default(), element, taken)
+        };
+        let operation = |lists| {
+            Operation::new(Collective::from_parts(kind, op, (root, 0), lists), element.dtype())
+        };
 
         let (operation, views) = match sides {
             Sides::InPlace(side) => {
                 let both = view(side, 0..0)?;
-                let (lists_input, lists_output) = arguments.call().lists(Rank(communicator.team.rank()));
-                let lists = [lists_input, lists_output].map(|is_listed| both.blocks.as_deref().filter(|_| is_listed));
+                let (lists_input, lists_output) =
+                    arguments.call().lists(Rank(communicator.team.rank()));
+                let lists = [lists_input, lists_output]
+                    .map(|is_listed| both.blocks.as_deref().filter(|_| is_listed));
                 let is_written = !matches!(kind, Kind::Broadcast | Kind::Scatter | Kind::Scatterv);
-                (operation(lists).in_place(pointer(both.start), both.len), [Some((both, true, is_written)), None])
+                (
+                    operation(lists).in_place(pointer(both.start), both.len),
+                    [Some((both, true, is_written)), None],
+                )
             }
             Sides::Apart { input, output } => {
                 let output = output.map(|side| view(side, 0..0)).transpose()?;
-                let input = input.map(|side| view(side, output.as_ref().map_or(0..0, View::bytes))).transpose()?;
-                let [(from, from_len), (to, to_len)] = [&input, &output].map(|view| view.as_ref().map_or((0, 0), |view| (view.start, view.len)));
-                let operation = operation([&input, &output].map(|view| view.as_ref()?.blocks.as_deref()));
-                let operation = operation.input(pointer(from), from_len).output(pointer(to), to_len);
-                (operation, [input.map(|view| (view, true, false)), output.map(|view| (view, false, true))])
+                let input = input
+                    .map(|side| view(side, output.as_ref().map_or(0..0, View::bytes)))
+                    .transpose()?;
+                let [(from, from_len), (to, to_len)] = [&input, &output]
+                    .map(|view| view.as_ref().map_or((0, 0), |view| (view.start, view.len)));
+                let operation =
+                    operation([&input, &output].map(|view| view.as_ref()?.blocks.as_deref()));
+                let operation =
+                    operation.input(pointer(from), from_len).output(pointer(to), to_len);
+                (
+                    operation,
+                    [input.map(|view| (view, true, false)), output.map(|view| (view, false, true))],
+                )
             }
         };
         Ok(Self { communicator, bytes, operation, persistent: None, views })
@@ -115,7 +142,11 @@ impl Offload {
 
     /// The caller keeps `self` until it has waited for the request.
     pub fn start(&mut self) -> Result<Request<()>> {
-        self.views.iter_mut().flatten().filter(|(_, is_read, _)| *is_read).try_for_each(|(view, ..)| view.pack())?;
+        self.views
+            .iter_mut()
+            .flatten()
+            .filter(|(_, is_read, _)| *is_read)
+            .try_for_each(|(view, ..)| view.pack())?;
         // SAFETY: MPI has the program leave its buffers alone until the operation completes.
         unsafe {
             match &mut self.persistent {
@@ -126,7 +157,11 @@ impl Offload {
     }
 
     pub fn deliver(&mut self) -> Result<()> {
-        self.views.iter_mut().flatten().filter(|(.., is_written)| *is_written).try_for_each(|(view, ..)| view.unpack())
+        self.views
+            .iter_mut()
+            .flatten()
+            .filter(|(.., is_written)| *is_written)
+            .try_for_each(|(view, ..)| view.unpack())
     }
 
     pub fn is_persistent(&self) -> bool {

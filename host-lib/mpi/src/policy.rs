@@ -44,12 +44,19 @@ pub enum Reason {
 }
 
 /// `bytes` is the whole message, or zero where only some ranks know it.
-pub fn weigh(layer: &Layer, communicator: &Communicator, (kind, is_blocking): (Kind, bool), bytes: u64) -> Result<(), Reason> {
+pub fn weigh(
+    layer: &Layer,
+    communicator: &Communicator,
+    (kind, is_blocking): (Kind, bool),
+    bytes: u64,
+) -> Result<(), Reason> {
     match communicator.nodes {
         _ if layer.mode == Mode::Always => Ok(()),
         1 if layer.has_remote_agents => Err(Reason::OneNode),
         1 if bytes < SMALLEST_ON_ONE_NODE => Err(Reason::Small),
-        _ if is_blocking && (kind != Kind::Allreduce || bytes < SMALLEST_BLOCKING) => Err(Reason::Blocking),
+        _ if is_blocking && (kind != Kind::Allreduce || bytes < SMALLEST_BLOCKING) => {
+            Err(Reason::Blocking)
+        }
         _ => Ok(()),
     }
 }

@@ -25,7 +25,13 @@ pub fn count(function: &'static str, passed: Option<Reason>) {
 
 pub fn print() {
     let Some(counts) = COUNTS.get().map(lock) else { return };
-    let total = |passed: bool| counts.iter().filter(|((reason, _), _)| reason.is_some() == passed).map(|(_, count)| count).sum::<u64>();
+    let total = |passed: bool| {
+        counts
+            .iter()
+            .filter(|((reason, _), _)| reason.is_some() == passed)
+            .map(|(_, count)| count)
+            .sum::<u64>()
+    };
     let mut text = format!("dpucoll: offloaded {}, passed {}\n", total(false), total(true));
     for ((reason, function), count) in counts.iter() {
         let fate = reason.map_or("on the agent".into(), |reason| format!("left to MPI: {reason}"));

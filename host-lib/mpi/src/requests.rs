@@ -46,24 +46,32 @@ pub fn among(array: Word, count: usize) -> SmallVec<[(usize, Arc<Entry>); 4]> {
         return SmallVec::new();
     }
     let table = lock(&TABLE);
-    (0..count).filter_map(|index| Some((index, table.entries.get(&ABI.handle_at(array, index))?.clone()))).collect()
+    (0..count)
+        .filter_map(|index| Some((index, table.entries.get(&ABI.handle_at(array, index))?.clone())))
+        .collect()
 }
 
 fn enter(offload: Offload, place: Word, receive: impl FnOnce(usize) -> Code) -> Result<Arc<Entry>> {
     // Tag 0 is never sent, so that `waiting` can poll for it.
     let tag = lock(&TABLE).tags.insert(()) + 1;
     ensure!(receive(tag) == SUCCESS, System, "MPI cannot make a request");
-    let entry = Arc::new(Entry { handle: ABI.handle_at(place, 0), tag, work: Mutex::new((offload, State::Idle)) });
+    let entry = Arc::new(Entry {
+        handle: ABI.handle_at(place, 0),
+        tag,
+        work: Mutex::new((offload, State::Idle)),
+    });
     lock(&TABLE).entries.insert(entry.handle, entry.clone());
     Ok(entry)
 }
 
 pub fn start_once(layer: &Layer, offload: Offload, place: Word) -> Result<()> {
-    enter(offload, place, |tag| host!("Irecv", 0, 0, ABI.byte, 0, tag, layer.private, place)).map(|entry| entry.start())
+    enter(offload, place, |tag| host!("Irecv", 0, 0, ABI.byte, 0, tag, layer.private, place))
+        .map(|entry| entry.start())
 }
 
 pub fn set_up(layer: &Layer, offload: Offload, place: Word) -> Result<()> {
-    enter(offload, place, |tag| host!("Recv_init", 0, 0, ABI.byte, 0, tag, layer.private, place)).map(drop)
+    enter(offload, place, |tag| host!("Recv_init", 0, 0, ABI.byte, 0, tag, layer.private, place))
+        .map(drop)
 }
 
 impl Entry {

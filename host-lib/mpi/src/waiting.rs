@@ -24,7 +24,8 @@ impl Backoff {
     /// Returns whether the operation has finished. If not, the caller polls the host MPI.
     pub fn sleep_on(&mut self, request: &Request<()>) -> bool {
         if let Some(woke) = self.woke {
-            self.pause = if woke.elapsed() > BUSY_POLL { SHORTEST } else { LONGEST.min(2 * self.pause) };
+            self.pause =
+                if woke.elapsed() > BUSY_POLL { SHORTEST } else { LONGEST.min(2 * self.pause) };
         }
         let has_finished = request.wait_for(self.pause);
         self.woke = Some(Instant::now());
@@ -38,7 +39,9 @@ pub fn finish(layer: &Layer, request: Request<()>, bytes: u64) -> Result<()> {
         // Testing a receive that never matches is the one call that makes every MPI progress.
         let mut idle: Word = 0;
         host!("Irecv", 0, 0, ABI.byte, 0, 0, layer.private, out(&mut idle));
-        while host!("Test", out(&mut idle), out(&mut 0i32), ABI.no_status) == SUCCESS && !backoff.sleep_on(&request) {}
+        while host!("Test", out(&mut idle), out(&mut 0i32), ABI.no_status) == SUCCESS
+            && !backoff.sleep_on(&request)
+        {}
         host!("Cancel", out(&mut idle));
         host!("Wait", out(&mut idle), ABI.no_status);
     }

@@ -10,7 +10,10 @@ use std::time::Duration;
 pub const SLICE: Duration = Duration::from_millis(100);
 
 /// Runs a call that waits for other ranks in a thread, which is left behind on Ctrl-C.
-pub fn interruptible<T: Send + 'static>(py: Python<'_>, call: impl FnOnce() -> dpucoll::Result<T> + Send + 'static) -> PyResult<T> {
+pub fn interruptible<T: Send + 'static>(
+    py: Python<'_>,
+    call: impl FnOnce() -> dpucoll::Result<T> + Send + 'static,
+) -> PyResult<T> {
     let (sender, receiver) = mpsc::channel();
     let receiver = Mutex::new(receiver);
     std::thread::Builder::new().spawn(move || sender.send(call()))?;
@@ -18,7 +21,9 @@ pub fn interruptible<T: Send + 'static>(py: Python<'_>, call: impl FnOnce() -> d
         match py.detach(|| dpucoll_common::lock(&receiver).recv_timeout(SLICE)) {
             Ok(outcome) => return outcome.map_err(crate::raise),
             Err(mpsc::RecvTimeoutError::Timeout) => py.check_signals()?,
-            Err(_) => return Err(crate::raise(dpucoll_common::error!(System, "dpucoll has a bug"))),
+            Err(_) => {
+                return Err(crate::raise(dpucoll_common::error!(System, "dpucoll has a bug")));
+            }
         }
     }
 }
@@ -39,9 +44,11 @@ pub fn count_interrupts() -> u64 {
     PYTHONS_HANDLER.get_or_init(|| unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(libc::SIGINT, std::ptr::null(), &mut action);
-        let is_plain = action.sa_flags & libc::SA_SIGINFO == 0 && ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction);
+        let is_plain = action.sa_flags & libc::SA_SIGINFO == 0
+            && ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction);
         is_plain.then(|| {
-            let previous = std::mem::replace(&mut action.sa_sigaction, on_interrupt as *const () as usize);
+            let previous =
+                std::mem::replace(&mut action.sa_sigaction, on_interrupt as *const () as usize);
             libc::sigaction(libc::SIGINT, &action, std::ptr::null_mut());
             std::mem::transmute::<usize, extern "C" fn(i32)>(previous)
         })

@@ -31,8 +31,15 @@ impl Request {
 
     /// Returns the owners if this call was the one to collect the outcome, to be dropped with the GIL.
     fn settle(&self, patience: std::time::Duration) -> Option<Py<PyAny>> {
-        let has_finished = self.pending.read().unwrap_or_else(PoisonError::into_inner).as_ref()?.0.wait_for(patience);
-        let mut pending = has_finished.then(|| self.pending.write().unwrap_or_else(PoisonError::into_inner))?;
+        let has_finished = self
+            .pending
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .as_ref()?
+            .0
+            .wait_for(patience);
+        let mut pending =
+            has_finished.then(|| self.pending.write().unwrap_or_else(PoisonError::into_inner))?;
         let (request, owners) = pending.take()?;
         self.outcome.get_or_init(|| Ok(request.wait()?));
         Some(owners)
@@ -43,9 +50,11 @@ impl Request {
 impl Request {
     /// Returns whether it has finished, or raises its error.
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
-        let deadline = crate::team::duration(seconds).and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline =
+            crate::team::duration(seconds).and_then(|timeout| Instant::now().checked_add(timeout));
         loop {
-            let left = deadline.map_or(SLICE, |deadline| deadline.saturating_duration_since(Instant::now()));
+            let left = deadline
+                .map_or(SLICE, |deadline| deadline.saturating_duration_since(Instant::now()));
             drop(py.detach(|| self.settle(left.min(SLICE))));
             if let Some(outcome) = self.outcome.get() {
                 reap_orphans();
@@ -61,6 +70,7 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        lock(&ORPHANS).extend(self.pending.get_mut().unwrap_or_else(PoisonError::into_inner).take());
+        lock(&ORPHANS)
+            .extend(self.pending.get_mut().unwrap_or_else(PoisonError::into_inner).take());
     }
 }

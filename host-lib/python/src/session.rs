@@ -20,7 +20,10 @@ pub struct Memory {
 impl Session {
     #[new]
     fn new(py: Python<'_>, agent: Option<String>) -> PyResult<Self> {
-        interruptible(py, move || agent.as_deref().map_or_else(dpucoll::Session::connect, dpucoll::Session::connect_to)).map(Self)
+        interruptible(py, move || {
+            agent.as_deref().map_or_else(dpucoll::Session::connect, dpucoll::Session::connect_to)
+        })
+        .map(Self)
     }
 
     fn alloc(&self, py: Python<'_>, bytes: usize) -> PyResult<Memory> {
@@ -38,6 +41,9 @@ impl Session {
     }
 
     fn join(&self, id: &str, rank: u32, size: u32, name: &str) -> PyResult<Team> {
-        id.parse().and_then(|id| self.0.join(&id, JoinOptions::new(rank, size).name(name))).map(Team).map_err(raise)
+        id.parse()
+            .and_then(|id| self.0.join(&id, JoinOptions::new(rank, size).name(name)))
+            .map(Team)
+            .map_err(raise)
     }
 }

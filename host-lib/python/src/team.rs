@@ -56,14 +56,38 @@ impl Team {
         interruptible(py, move || team.subset(&ranks)).map(Self)
     }
 
+    fn shrink(&self, py: Python<'_>) -> PyResult<(Self, Vec<u32>, u64)> {
+        let team = self.0.clone();
+        interruptible(py, move || team.shrink())
+            .map(|shrunk| (Self(shrunk.team), shrunk.ranks, shrunk.completed))
+    }
+
     /// `owners` keeps the memory alive. With no `input`, the operation is in place.
-    fn post(&self, call: (String, String, String, u32, u64), input: Option<Side>, output: Side, timeout: Option<f64>, owners: Py<PyAny>) -> PyResult<Request> {
+    fn post(
+        &self,
+        call: (String, String, String, u32, u64),
+        input: Option<Side>,
+        output: Side,
+        timeout: Option<f64>,
+        owners: Py<PyAny>,
+    ) -> PyResult<Request> {
         let (kind, dtype, op, root, tag) = call;
-        let [inputs, outputs] = [input.as_ref().unwrap_or(&output), &output].map(|side| side.2.clone().map(Block::packed));
-        let collective = Collective::from_parts(named("collective", &kind)?, named("op", &op)?, (root, tag), [inputs.as_deref(), outputs.as_deref()]);
-        let operation = Operation::new(duration(timeout).into_iter().fold(collective, Collective::timeout), named("type", &dtype)?);
+        let [inputs, outputs] = [input.as_ref().unwrap_or(&output), &output]
+            .map(|side| side.2.clone().map(Block::packed));
+        let collective = Collective::from_parts(
+            named("collective", &kind)?,
+            named("op", &op)?,
+            (root, tag),
+            [inputs.as_deref(), outputs.as_deref()],
+        );
+        let operation = Operation::new(
+            duration(timeout).into_iter().fold(collective, Collective::timeout),
+            named("type", &dtype)?,
+        );
         let operation = match input {
-            Some(input) => operation.input(pointer(input.0), input.1).output(pointer(output.0), output.1),
+            Some(input) => {
+                operation.input(pointer(input.0), input.1).output(pointer(output.0), output.1)
+            }
             None => operation.in_place(pointer(output.0), output.1),
         };
         // SAFETY: the request keeps `owners` until the agent is done, even if Python drops it.

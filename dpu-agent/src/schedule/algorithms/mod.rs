@@ -1,5 +1,6 @@
 //! The algorithms of each collective. In their costs, n is the number of nodes and S the message.
 
+mod aggregator;
 mod allgather;
 mod alltoall;
 mod broadcast;
@@ -28,6 +29,12 @@ pub struct Pair {
 
 fn named(name: &'static str, describe: fn(&mut Builder<'_, '_>)) -> Algorithm {
     Algorithm { name, describe }
+}
+
+/// The algorithm of a team that has an aggregator, for the collectives that gain from one.
+pub fn aggregated(kind: Kind) -> Option<Algorithm> {
+    matches!(kind, Kind::Allreduce | Kind::Reduce | Kind::Broadcast | Kind::Barrier)
+        .then(|| named("aggregator", aggregator::describe))
 }
 
 pub fn of(kind: Kind) -> Pair {

@@ -57,8 +57,16 @@ impl JobAgent {
     }
 
     /// Starts the agent as a child, and returns its address once it answers.
-    pub fn start(self, is_public: bool, adopt: &mut dyn FnMut(&Child)) -> Result<String> {
-        let mut agent = self.command(is_public)?.spawn().context("cannot start an agent")?;
+    pub fn start(
+        self,
+        settings: &[(&str, String)],
+        adopt: &mut dyn FnMut(&Child),
+    ) -> Result<String> {
+        let mut agent = self
+            .command(false)?
+            .envs(settings.iter().cloned())
+            .spawn()
+            .context("cannot start an agent")?;
         adopt(&agent);
         self.await_answer(|| Ok(agent.try_wait()?.is_some()))
     }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use super::OnFailure;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
@@ -58,31 +59,37 @@ impl Family {
         Ok(())
     }
 
-    /// Waits until every rank has succeeded, one has failed, or a signal has come.
-    pub fn supervise(&mut self) -> Result<ExitCode> {
-        while !self.ranks.is_empty() {
+    /// Waits until every rank has ended or a signal has come. To keep going, one success is enough.
+    pub fn supervise(&mut self, on_failure: OnFailure) -> Result<ExitCode> {
+        let (mut failures, mut code) = (0, 0);
+        while !self.ranks.is_empty() && (failures == 0 || on_failure == OnFailure::KeepGoing) {
             let signal = self.next_signal(Duration::from_secs(3600));
             if STOP_SIGNALS.contains(&signal) {
                 return Ok(ExitCode::from(128 + signal as u8));
             }
             // A rank that was killed is the cause, and those that then got an error are not.
-            if let Some((rank, status)) = self
-                .reap()
-                .into_iter()
-                .min_by_key(|(_, status)| status.terminating_signal().is_none())
-            {
+            let mut failed = self.reap();
+            failed.sort_by_key(|(_, status)| status.terminating_signal().is_none());
+            if on_failure == OnFailure::EndAll && !failed.is_empty() {
+                failed.truncate(1);
                 self.await_exit(REPORT_WITHIN, |family| family.ranks.is_empty());
-                let (how, code) = match status.terminating_signal() {
-                    Some(signal) => (format!("was killed by signal {signal}"), 128 + signal),
-                    None => status.exit_status().map_or((String::new(), 1), |code| {
-                        (format!("exited with status {code}"), code)
-                    }),
-                };
-                eprintln!("dpucoll: rank {rank} {how}");
-                return Ok(ExitCode::from(code as u8));
+            }
+            for (rank, status) in failed {
+                code = status
+                    .terminating_signal()
+                    .map_or(status.exit_status().unwrap_or(1), |signal| 128 + signal);
+                failures += 1;
+                match status.terminating_signal() {
+                    Some(signal) => eprintln!("dpucoll: rank {rank} was killed by signal {signal}"),
+                    None => eprintln!("dpucoll: rank {rank} exited with status {code}"),
+                }
             }
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(ExitCode::from(if on_failure == OnFailure::KeepGoing && failures < self.started {
+            0
+        } else {
+            code as u8
+        }))
     }
 
     fn next_signal(&self, timeout: Duration) -> i32 {

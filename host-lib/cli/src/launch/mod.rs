@@ -20,10 +20,25 @@ pub struct Layout {
     /// Spread them over this many agents of the job's own, joined by loopback
     #[arg(long, value_name = "K", requires = "ranks", value_parser = clap::value_parser!(u32).range(1..))]
     pub nodes: Option<u32>,
+    /// Also start an aggregator for those agents
+    #[arg(long, requires = "nodes")]
+    pub aggregator: bool,
 }
 
-/// Runs `ranks` copies of a program to their end, or to the first failure or signal.
-pub fn job(ranks: u32, nodes: Option<u32>, program: impl Fn() -> Command) -> Result<ExitCode> {
+/// What one rank's failure does to the others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnFailure {
+    EndAll,
+    KeepGoing,
+}
+
+/// Runs copies of a program to their end, or to a signal.
+pub fn job(
+    layout: &Layout,
+    on_failure: OnFailure,
+    program: impl Fn() -> Command,
+) -> Result<ExitCode> {
+    let (ranks, nodes) = (layout.ranks.unwrap_or(2), layout.nodes);
     ensure!(nodes.unwrap_or(1) <= ranks, "{ranks} ranks cannot fill {} nodes", nodes.unwrap_or(1));
     let settings = HostSettings::load()?;
     // From here on, returning ends every process that has been started.
@@ -32,10 +47,23 @@ pub fn job(ranks: u32, nodes: Option<u32>, program: impl Fn() -> Command) -> Res
         (None, Some(only)) if settings.agents.is_empty() => vec![only],
         (None, Some(_)) => settings.agents.clone(),
         _ => {
-            let start = |_| {
-                JobAgent::named(Key::random()?).start(false, &mut |agent| family.adopt_agent(agent))
+            let mut start = |settings: &[_]| {
+                JobAgent::named(Key::random()?)
+                    .start(settings, &mut |agent| family.adopt_agent(agent))
             };
-            (0..nodes.unwrap_or(1)).map(start).collect::<Result<_>>()?
+            let mut shared = Vec::new();
+            if layout.aggregator {
+                shared.push((
+                    "DPUCOLL_FABRIC__SECRET",
+                    format!("{:032x}", u128::from_le_bytes(Key::random()?.0)),
+                ));
+                let hub = start(&[shared[0].clone(), ("DPUCOLL_ROLE", "aggregator".into())])?;
+                shared.push((
+                    "DPUCOLL_FABRIC__AGGREGATOR",
+                    Connection::open(&hub, &settings)?.welcome.fabric_address,
+                ));
+            }
+            (0..nodes.unwrap_or(1)).map(|_| start(&shared)).collect::<Result<_>>()?
         }
     };
     let id = TeamId {
@@ -55,7 +83,7 @@ pub fn job(ranks: u32, nodes: Option<u32>, program: impl Fn() -> Command) -> Res
         let name = command.get_program().to_owned();
         family.start_rank(command).with_context(|| format!("cannot run {name:?}"))?;
     }
-    family.supervise()
+    family.supervise(on_failure)
 }
 
 /// Under another launcher: the agent that this job's ranks on this machine share, which stays for as

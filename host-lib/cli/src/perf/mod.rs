@@ -65,7 +65,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
             .envs(launch::shared_agent(false)?.map(|agent| ("DPUCOLL_AGENT", agent)))
             .exec()
             .into()),
-        (ranks, _) => launch::job(ranks.unwrap_or(2), arguments.layout.nodes, again),
+        _ => launch::job(&arguments.layout, launch::OnFailure::EndAll, again),
     }
 }
 

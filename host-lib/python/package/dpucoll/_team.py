@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from . import _core
 from ._arrays import Array, elements, reduction
@@ -60,6 +61,11 @@ class Team:
         """A team of the listed ranks, which alone call it."""
         return Team(self._core.subset(ranks))
 
+    def shrink(self) -> Shrunk:
+        """After a loss, forms a team of the ranks that are left, each of which must call it."""
+        core, ranks, completed = self._core.shrink()
+        return Shrunk(Team(core), ranks, completed)
+
     def barrier(self, *, timeout: float | None = None) -> Request:
         return Request(self._core.post(("barrier", "u8", "sum", 0, 0), None, (0, 0, None), timeout, None))
 
@@ -112,6 +118,15 @@ class Team:
         ]
         call = (kind, dtype, op, root, tag)
         return Request(self._core.post(call, sides[0] if is_apart else None, sides[1], None, (source.owner, output.owner)))
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    """The survivors' team, their old ranks, and how many of the old team's collectives all of them completed."""
+
+    team: Team
+    ranks: list[int]
+    completed: int
 
 
 def _v(counts: Counts) -> str:
