@@ -4,17 +4,13 @@
 //! Either side may be hostile, so every access is an atomic word and every index is reduced to the
 //! board's own bounds. Each side keeps its own position privately and only publishes it.
 
+use crate::atomic::{AtomicU64, fence};
 use crate::descriptor::{Completion, Descriptor, Receipt};
 use crate::limits::MAX_IN_FLIGHT;
 use crate::{Result, ensure};
 use bytemuck::Zeroable;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-
-#[cfg(loom)]
-pub use loom::sync::atomic::{AtomicU64, fence};
-#[cfg(not(loom))]
-pub use std::sync::atomic::{AtomicU64, fence};
 
 // Word indices, 128 bytes apart so that no two share a cache line on either architecture.
 const PUBLISHED: usize = 0;

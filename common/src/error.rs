@@ -108,6 +108,14 @@ impl<T, E: fmt::Display> Context<T> for Result<T, E> {
     }
 }
 
+/// A TOML error without the line that it quotes, which may hold a secret.
+pub fn without_excerpt(error: impl fmt::Display) -> String {
+    let is_excerpt = |line: &str| {
+        line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()).starts_with('|')
+    };
+    error.to_string().lines().filter(|line| !is_excerpt(line)).collect::<Vec<_>>().join(": ")
+}
+
 /// Makes an [`Error`] of the named kind from a format string.
 #[macro_export]
 macro_rules! error {

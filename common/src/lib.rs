@@ -20,6 +20,8 @@ pub mod types;
 
 pub use error::{Error, ErrorKind, Result};
 
+// `tests/loom.rs` builds the board on loom's instead.
+use std::sync::atomic;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Locks a mutex whose data is whole between statements, so that poisoning means nothing.

@@ -6,6 +6,7 @@ mod control;
 mod engine;
 mod fabric;
 mod host;
+pub mod parsers;
 mod reduce;
 pub mod schedule;
 mod settings;

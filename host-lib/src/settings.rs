@@ -3,7 +3,7 @@
 use config::{Config, File, FileFormat};
 use dpucoll_common::auth::Secret;
 use dpucoll_common::control::SYSTEM_SOCKET;
-use dpucoll_common::error::Context;
+use dpucoll_common::error::{Context, without_excerpt};
 use dpucoll_common::launcher::{Placement, variable};
 use dpucoll_common::{ErrorKind, Result};
 use serde::Deserialize;
@@ -42,7 +42,7 @@ impl HostSettings {
                 .build()?
                 .try_deserialize()
         };
-        load().or_fail(ErrorKind::InvalidArgument, context)
+        load().map_err(without_excerpt).or_fail(ErrorKind::InvalidArgument, context)
     }
 
     /// This rank's agent, if any is set or the system's is running.

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 from harness.lab import CACHE, Layout, in_lab, quoted
@@ -39,11 +40,16 @@ def test_petsc_takes_the_same_steps_with_every_iallreduce_offloaded():
 
 
 @pytest.mark.parametrize(
-    ("python", "mpi"),
-    [("/usr/bin/python3", OPEN_MPI_4), (sys.executable, OPEN_MPI_4), (sys.executable, MPICH_4)],
-    ids=["Debian", "PyPI on Open MPI", "PyPI on MPICH"],
+    ("python", "mpi", "mode"),
+    [
+        ("/usr/bin/python3", OPEN_MPI_4, "always"),
+        (sys.executable, OPEN_MPI_4, "always"),
+        (sys.executable, OPEN_MPI_4, "auto"),
+        (sys.executable, MPICH_4, "always"),
+    ],
+    ids=["Debian", "PyPI on Open MPI", "PyPI on Open MPI, passed on", "PyPI on MPICH"],
 )
-def test_mpi4py_passes_its_own_collective_tests(python, mpi, tmp_path):
+def test_mpi4py_passes_its_own_collective_tests(python, mpi, mode, tmp_path):
     version = subprocess.check_output([python, "-c", "import mpi4py; print(mpi4py.__version__)"], text=True).strip()
     archive = CACHE / f"mpi4py-{version}.tar.gz"
     if not archive.exists():
@@ -52,8 +58,10 @@ def test_mpi4py_passes_its_own_collective_tests(python, mpi, tmp_path):
     with tarfile.open(archive) as source:
         source.extractall(tmp_path, [member for member in source if "/test/" in member.name])
     # MPICH's ranks spin, so it gets no more of them than there are cores.
-    layout, library = (Layout(), "libmpich.so.12") if mpi == MPICH_4 else (Layout(ranks=3), "libmpi.so.40")
+    layout, library = (Layout(), "libmpi.so.12") if mpi == MPICH_4 else (Layout(ranks=3), "libmpi.so.40")
+    # PyPI's wheel knows MPICH by another name than Debian's.
+    (tmp_path / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
     tests = f"{python} -m unittest discover -s {quoted(tmp_path / f'mpi4py-{version}/test')} -p 'test_cco_*.py'"
-    printed = in_lab(layout, f"MPI4PY_LIBMPI={library} {mpi.offloaded(layout, 'always')} {tests}")
+    printed = in_lab(layout, f"LD_LIBRARY_PATH={tmp_path} MPI4PY_LIBMPI={library} {mpi.offloaded(layout, mode)} {tests}")
     print(re.findall(r"Ran \d+ tests|OK \(.*\)|offloaded.*", printed))
-    assert next(counts(printed)) > 10_000
+    assert list(counts(printed))[mode == "auto"] > 10_000

@@ -33,5 +33,5 @@ def in_lab(layout: Layout, line: str) -> str:
     """Like `attempt`, for a line that must succeed. Returns what it printed."""
     done = attempt(layout, line)
     if done.returncode:
-        raise RuntimeError(f"{line} failed:\n{done.stdout[-6000:]}")
+        raise RuntimeError(f"{line} failed:\n{done.stdout[-20000:]}")
     return done.stdout

@@ -131,6 +131,22 @@ impl Cluster {
         cluster
     }
 
+    /// The settings of the agents, and those of their aggregator, which is returned beside them.
+    pub fn aggregated(
+        nodes: usize,
+        settings: &[(&str, &str)],
+        of_aggregator: &[(&str, &str)],
+    ) -> (Self, Agent) {
+        let secret = [("FABRIC__SECRET", "a-secret-of-this-cluster")];
+        let own = [&secret, settings, &[("ROLE", "aggregator")], of_aggregator].concat();
+        let hub =
+            Agent::start(&mut Agent::command(&built("dpucoll-agent"), Path::new(""), 0, &own));
+        (
+            Self::new(nodes, &[&secret, settings, &[("FABRIC__AGGREGATOR", &hub.fabric)]].concat()),
+            hub,
+        )
+    }
+
     pub fn socket(&self, node: usize) -> std::path::PathBuf {
         self.folder.path().join(format!("{node}.sock"))
     }
@@ -194,4 +210,12 @@ pub fn each<I: Sync, T: Send>(items: &[I], work: impl Fn(&I) -> T + Sync) -> Vec
         let threads: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
+}
+
+/// Gives this thread, and the processes that it starts, a network of their own.
+#[allow(unsafe_code)]
+pub fn enter_private_network() {
+    // SAFETY: a network namespace changes nothing that Rust relies on.
+    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }.unwrap();
+    crate::process::success(Command::new("ip").args(["link", "set", "lo", "up"]));
 }

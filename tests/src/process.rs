@@ -135,6 +135,10 @@ impl Process {
         });
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
     pub fn is_stopped(&self) -> bool {
         state_of(self.pid) == Some('T')
     }

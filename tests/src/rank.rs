@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use dpucoll::{Collective, Op, Result, Session};
-use dpucoll_tests::case::{Memory, frozen_cases};
+use dpucoll_tests::case::{Case, Memory, collectives, frozen_cases};
 use dpucoll_tests::cluster::Rank;
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -38,6 +38,58 @@ fn repeat(Rank { team, .. }: &Rank, len: usize) -> Result<()> {
     Ok(())
 }
 
+/// Runs seeded collectives of every kind, and checks each against the reference, until one fails.
+fn mixed(rank: &Rank, seed: u64) -> Result<()> {
+    let (rng, own) = (&mut fastrand::Rng::with_seed(seed), rank.team.rank() as usize);
+    for round in 0.. {
+        let mut case = || {
+            let (kind, count) = (
+                rng.choice(collectives().collect::<Vec<_>>()).unwrap(),
+                [3, 500, 20_000][rng.usize(..3)],
+            );
+            Case::random(kind, rank.team.size() as usize, count, rng)
+        };
+        let cases = [case(), case()];
+        let parts = cases.map(|case| case.prepare(&rank.session, own));
+        let outcomes = parts.each_ref().map(|part| part.post(rank)).map(|request| request.wait());
+        for ((case, part), outcome) in cases.iter().zip(&parts).zip(outcomes) {
+            outcome?;
+            assert_eq!(case.fault(&case.inputs(), own, part.output()), None);
+        }
+        if round == 0 {
+            println!("running");
+        }
+    }
+    Ok(())
+}
+
+/// Sums the members' first ranks over and over, shrinking after each failure, and prints each new team.
+fn survive(rank: Rank) -> Result<()> {
+    let (own, mut members, mut team) =
+        (rank.team.rank(), (0..rank.team.size()).collect::<Vec<_>>(), rank.team);
+    loop {
+        for completed in 0.. {
+            let mut values = vec![1u64 << own; [1, 30_000][completed % 2]];
+            if team.run(Collective::allreduce(Op::Sum), &mut values).is_err() {
+                let shrunk = team.shrink()?;
+                assert!((shrunk.completed..=shrunk.completed + 1).contains(&(completed as u64)));
+                (members, team) =
+                    (shrunk.ranks.iter().map(|old| members[*old as usize]).collect(), shrunk.team);
+                println!("{members:?} after {}", shrunk.completed);
+                break;
+            }
+            assert!(
+                values
+                    .iter()
+                    .all(|value| *value == members.iter().map(|member| 1 << member).sum::<u64>())
+            );
+            if completed == 0 {
+                println!("running {members:?}");
+            }
+        }
+    }
+}
+
 /// Forks with an operation in flight: one child tries the session and exits, and one stays.
 fn fork(Rank { team, .. }: &Rank) -> Result<()> {
     let request = team.post(Collective::allreduce(Op::Sum), vec![1u32; 100_000])?;
@@ -68,6 +120,13 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["freeze", what, "library"] => freeze(&rank, what, Memory::Library),
         ["freeze", what, "heap"] => freeze(&rank, what, Memory::Heap),
         ["fork"] => fork(&rank),
+        ["mixed", seed] => mixed(&rank, seed.parse().unwrap()),
+        ["survive"] => survive(rank),
+        ["duplicate"] => {
+            println!("running");
+            await_word();
+            rank.team.duplicate()?.ready()
+        }
         ["repeat", len] => repeat(&rank, len.parse().unwrap()),
         _ => panic!("no scenario {arguments:?}"),
     }

@@ -1,17 +1,24 @@
 //! Whole-system tests, in one binary so that it links once.
 
+mod aggregator;
 mod arm_dpu;
 mod bad_input;
 mod c_api;
 mod collectives;
 mod command_line;
 mod deaths;
+mod disagreement;
+mod faults;
 mod frozen;
+mod hostile;
 mod hostless;
 mod memory;
+mod operator;
 mod progress;
 #[cfg(feature = "verbs")]
 mod rdma;
 mod reductions;
 mod requests;
+mod shrink;
 mod teams;
+mod tenants;

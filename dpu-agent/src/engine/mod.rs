@@ -29,8 +29,10 @@ mod timeouts;
 mod verdict;
 mod workers;
 
+pub use group::Group;
 pub use poller::{Poller, Source};
 pub use session::Host;
+pub use signature::Signature;
 
 use crate::fabric::{
     Claim, Dial, Directory, Fabric, FrameKind, Header, Link, Message, Notice, Peer,
@@ -60,7 +62,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// How long a stopping agent waits for its last frames to be delivered.
 const LINGER: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SessionId(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use config::{Config, Environment, File, FileFormat};
 use dpucoll_common::auth::Secret;
 use dpucoll_common::control::{HostAddress, SYSTEM_SOCKET};
+use dpucoll_common::error::without_excerpt;
 use dpucoll_common::limits::{MAX_IN_FLIGHT, MAX_RING_ENTRIES};
 use dpucoll_common::team::check_address;
 use serde::Deserialize;
@@ -43,6 +44,7 @@ pub struct Host {
     pub secret: Option<Secret>,
     #[serde(deserialize_with = "values::mode")]
     pub socket_mode: u32,
+    #[serde(deserialize_with = "values::whole")]
     pub ring_entries: u32,
     pub cross_memory_attach: bool,
     pub emulate_dpu_seed: Option<u64>,
@@ -109,6 +111,7 @@ impl Default for Http {
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Engine {
+    #[serde(deserialize_with = "values::whole")]
     pub threads: usize,
     #[serde(deserialize_with = "values::size")]
     pub chunk_size: usize,
@@ -133,10 +136,15 @@ impl Default for Engine {
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    #[serde(deserialize_with = "values::whole")]
     pub sessions: usize,
+    #[serde(deserialize_with = "values::whole")]
     pub sessions_per_user: usize,
+    #[serde(deserialize_with = "values::whole")]
     pub teams_per_session: usize,
+    #[serde(deserialize_with = "values::whole")]
     pub operations_per_session: usize,
+    #[serde(deserialize_with = "values::whole")]
     pub aggregated_teams: usize,
     #[serde(deserialize_with = "values::size")]
     pub registered_per_session: usize,
@@ -203,7 +211,8 @@ impl Settings {
             }
             let mut settings: Self = sources
                 .add_source(environment.source(Some(variables.collect())))
-                .build()?
+                .build()
+                .map_err(|error| anyhow::anyhow!(without_excerpt(error)))?
                 .try_deserialize()?;
             // Ranks on an aggregator's machine must not take it for their agent.
             if settings.role == Role::Aggregator && settings.host.listen == SYSTEM_SOCKET {

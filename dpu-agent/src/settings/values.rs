@@ -34,3 +34,13 @@ pub fn mode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error>
         ))),
     }
 }
+
+/// The `config` crate would round a fraction, and take `true` for 1.
+pub fn whole<'de, D: Deserializer<'de>, T: std::str::FromStr>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    text.trim()
+        .parse()
+        .map_err(|_| D::Error::custom(format!("expected a whole number, found {text:?}")))
+}

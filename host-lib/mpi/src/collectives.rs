@@ -1,38 +1,43 @@
 //! MPI's collectives, each blocking, non-blocking and persistent, with `int` and with large counts.
 
+use crate::abi::{Code, Word};
 use crate::arguments::Shape::{Each, Listed, One, Own, Packed};
 use crate::arguments::{Arguments, Side, Width};
 use crate::offload::{Form, route};
 use crate::policy::Reason;
-use crate::report;
+use crate::{narrowing, report};
 use dpucoll_common::types::Kind;
 
-/// Calls `$body` with each function's name, form, width and communicator, and the way to pass it on.
+/// Calls `$body` with each function's name, form and communicator, and two ways to pass it on: as it
+/// is, or to the function with `int` counts after mapping its arguments.
 macro_rules! every_form {
-    ($blocking:literal, $immediate:literal, $arguments:tt, $body:expr) => {
-        every_form!(@ $blocking, $immediate, "", Width::Int, $arguments, $body);
-        every_form!(@ $blocking, $immediate, "_c", Width::Large, $arguments, $body);
+    ($blocking:literal, $immediate:literal, $suffix:literal, ($($argument:ident),*), $body:expr) => {
+        every_form!(@ ["MPI_", "PMPI_"], $blocking, $suffix, ($($argument,)* communicator), Form::Blocking, communicator, $body);
+        every_form!(@ ["MPI_", "PMPI_"], $immediate, $suffix, ($($argument,)* communicator, request),
+            Form::Immediate(request), communicator, $body);
+        every_form!(@ ["MPI_", "PMPI_"], concat!($blocking, "_init"), $suffix, ($($argument,)* communicator, info, request),
+            Form::Persistent(request), communicator, $body);
+        every_form!(@ ["MPIX_", "PMPIX_"], concat!($blocking, "_init"), $suffix, ($($argument,)* communicator, info, request),
+            Form::Persistent(request), communicator, $body);
     };
-    (@ $blocking:literal, $immediate:literal, $suffix:literal, $width:expr, ($($argument:ident),*), $body:expr) => {
-        wrap!(concat!($blocking, $suffix), ($($argument,)* communicator),
-            |host| $body($blocking, Form::Blocking, $width, communicator, host));
-        wrap!(concat!($immediate, $suffix), ($($argument,)* communicator, request),
-            |host| $body($immediate, Form::Immediate(request), $width, communicator, host));
-        every_form!(@persistent ["MPI_", "PMPI_"], $blocking, $suffix, $width, ($($argument),*), $body);
-        every_form!(@persistent ["MPIX_", "PMPIX_"], $blocking, $suffix, $width, ($($argument),*), $body);
-    };
-    (@persistent $prefixes:tt, $blocking:literal, $suffix:literal, $width:expr, ($($argument:ident),*), $body:expr) => {
-        wrap!($prefixes, concat!($blocking, "_init", $suffix), ($($argument,)* communicator, info, request),
-            |host| $body(concat!($blocking, "_init"), Form::Persistent(request), $width, communicator, host));
+    (@ $prefixes:tt, $name:expr, $suffix:literal, ($($argument:ident),*), $form:expr, $communicator:ident, $body:expr) => {
+        wrap!($prefixes, concat!($name, $suffix), ($($argument),*), |host| {
+            $body($name, $form, $communicator, host, |map: &dyn Fn(Word) -> Word| host!($name $(, map($argument))*))
+        });
     };
 }
 
 macro_rules! offloaded {
     ($($kind:ident $blocking:literal $immediate:literal $arguments:tt => $sides:expr, $op:expr, $root:expr;)*) => {$(
-        every_form!($blocking, $immediate, $arguments, (|name, form, width, communicator, host| {
-            route(name, form, communicator, &Arguments { kind: Kind::$kind, width, sides: $sides.into(), op: $op, root: $root }, host)
-        }));
+        offloaded!(@ $kind $blocking $immediate "" Int $arguments $sides, $op, $root);
+        offloaded!(@ $kind $blocking $immediate "_c" Large $arguments $sides, $op, $root);
     )*};
+    (@ $kind:ident $blocking:literal $immediate:literal $suffix:literal $width:ident $arguments:tt $sides:expr, $op:expr, $root:expr) => {
+        every_form!($blocking, $immediate, $suffix, $arguments, (|name, form, communicator, host, with_ints| {
+            let arguments = Arguments { kind: Kind::$kind, width: Width::$width, sides: $sides.into(), op: $op, root: $root };
+            route(name, form, communicator, &arguments, || narrowing::pass(&arguments, form, communicator, host, with_ints))
+        }));
+    };
 }
 
 // A call sends `n` of type `s` from buffer `from`, and receives `m` of type `r` in buffer `to`.
@@ -59,27 +64,35 @@ offloaded! {
         => [Side(from, Listed(n, from_places), s), Side(to, One(m), r)], 0, root;
 }
 
-fn pass(name: &'static str, _: Form, _: Width, _: usize, host: impl FnOnce() -> i32) -> i32 {
+fn pass<T>(name: &'static str, _: Form, _: Word, host: impl FnOnce() -> Code, _: T) -> Code {
     report::count(name, Some(Reason::Collective));
     host()
 }
 
 // These are wrapped only to be counted.
-every_form!("Scan", "Iscan", (from, to, m, r, op), pass);
-every_form!("Exscan", "Iexscan", (from, to, m, r, op), pass);
-every_form!("Alltoallw", "Ialltoallw", (from, n, from_places, s, to, m, to_places, r), pass);
-every_form!("Neighbor_allgather", "Ineighbor_allgather", (from, n, s, to, m, r), pass);
-every_form!("Neighbor_allgatherv", "Ineighbor_allgatherv", (from, n, s, to, m, to_places, r), pass);
-every_form!("Neighbor_alltoall", "Ineighbor_alltoall", (from, n, s, to, m, r), pass);
+every_form!("Scan", "Iscan", "", (from, to, m, r, op), pass);
+every_form!("Exscan", "Iexscan", "", (from, to, m, r, op), pass);
+every_form!("Alltoallw", "Ialltoallw", "", (from, n, from_places, s, to, m, to_places, r), pass);
+every_form!("Neighbor_allgather", "Ineighbor_allgather", "", (from, n, s, to, m, r), pass);
+every_form!(
+    "Neighbor_allgatherv",
+    "Ineighbor_allgatherv",
+    "",
+    (from, n, s, to, m, to_places, r),
+    pass
+);
+every_form!("Neighbor_alltoall", "Ineighbor_alltoall", "", (from, n, s, to, m, r), pass);
 every_form!(
     "Neighbor_alltoallv",
     "Ineighbor_alltoallv",
+    "",
     (from, n, from_places, s, to, m, to_places, r),
     pass
 );
 every_form!(
     "Neighbor_alltoallw",
     "Ineighbor_alltoallw",
+    "",
     (from, n, from_places, s, to, m, to_places, r),
     pass
 );

@@ -140,9 +140,13 @@ fn duplicate_later(parent: Word, made: Word, host: impl FnOnce() -> Code) -> Cod
 }
 
 wrap!("Comm_idup", (parent, made, request), |host| duplicate_later(parent, made, host));
-wrap!("Comm_idup_with_info", (parent, info, made, request), |host| duplicate_later(
-    parent, made, host
-));
+wrap!("Comm_idup_with_info", (parent, info, made, request), |host| {
+    // Hints may be ignored, and mpi4py takes this name to mean that MPI has the function.
+    let is_missing = crate::abi::function("Comm_idup_with_info").is_none();
+    duplicate_later(parent, made, || {
+        if is_missing { host!("Comm_idup", parent, made, request) } else { host() }
+    })
+});
 
 fn free(place: Word, host: impl FnOnce() -> Code) -> Code {
     if place == 0 || LAYER.get().is_none() {

@@ -17,6 +17,7 @@ mod datatypes;
 mod errors;
 mod lifecycle;
 mod memory;
+mod narrowing;
 mod offload;
 mod policy;
 mod report;

@@ -1,0 +1,60 @@
+//! Survivors agree on a new team, and go on.
+
+use dpucoll::{Collective, ErrorKind, Op};
+use dpucoll_tests::cluster::{Cluster, each};
+use dpucoll_tests::process::assert_says;
+use rustix::process::Signal;
+use std::time::Duration;
+
+#[test]
+fn survivors_agree_though_a_second_rank_or_agent_dies_meanwhile() {
+    let rng = &mut fastrand::Rng::with_seed(11);
+    for _ in 0..25 {
+        let (cluster, layout) = (Cluster::new(6, &[]), [0, 1, 2, 3, 4, 5, 0, 3]);
+        let ranks = cluster.spawn(&layout, &["survive"]);
+        ranks.iter().for_each(|rank| assert_says(rank.line(), &["running"]));
+        let mut alive: Vec<_> = (0..ranks.len()).collect();
+        for _ in 0..2 {
+            let (victim, with_its_agent) = (*rng.choice(&alive).unwrap(), rng.bool());
+            (if with_its_agent { &cluster.agents[layout[victim]].process } else { &ranks[victim] })
+                .signal(Signal::KILL);
+            alive.retain(|rank| {
+                *rank != victim && !(with_its_agent && layout[*rank] == layout[victim])
+            });
+            std::thread::sleep(Duration::from_micros(rng.u64(..12_000)));
+        }
+        let teams_formed = |rank: &usize| {
+            let lines = std::iter::repeat_with(|| ranks[*rank].line())
+                .take_while(|line| *line != format!("running {alive:?}"));
+            lines
+                .filter(|line| !line.starts_with("running"))
+                .inspect(|line| assert_says(line, &["] after"]))
+                .collect::<Vec<_>>()
+        };
+        let histories: Vec<_> = alive.iter().map(teams_formed).collect();
+        assert!(histories.iter().all(|history| *history == histories[0]), "{histories:?}");
+    }
+}
+
+#[test]
+fn they_learn_what_all_completed_and_wait_for_each_other() {
+    let cluster = Cluster::new(2, &[]);
+    let mut ranks = cluster.team(&[0, 1, 1]);
+    each(&ranks, |rank| (0..3).for_each(|_| rank.team.run(Collective::barrier(), ()).unwrap()));
+    let unmatched = ranks[0].team.post(Collective::allreduce(Op::Sum), vec![1]).unwrap();
+    ranks.remove(1);
+    ranks[0].team.set_timeout(Some(Duration::from_millis(200)));
+    assert_eq!(ranks[0].team.shrink().unwrap_err().kind(), ErrorKind::TimedOut);
+    assert!(unmatched.wait().is_err());
+    ranks[0].team.set_timeout(None);
+    each(&ranks, |rank| {
+        let (shrunk, mut old_ranks) = (rank.team.shrink().unwrap(), [9; 2]);
+        shrunk
+            .team
+            .duplicate()
+            .unwrap()
+            .run(Collective::allgather(), (&[rank.team.rank()], &mut old_ranks))
+            .unwrap();
+        assert_eq!((shrunk.ranks, old_ranks, shrunk.completed), (vec![0, 2], [0, 2], 3));
+    });
+}
