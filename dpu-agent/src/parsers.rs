@@ -4,12 +4,13 @@
 use crate::engine::{Group, SessionId, Signature, Ticket};
 use crate::fabric::{FrameKind, Header, Inbound, Link, Message, Notice, TcpLink};
 use crate::schedule::{Action, Place, Program, Side, Span, Topology, Tuning};
+use dpucoll_common::call::Call;
 use dpucoll_common::control::{Inbox, Reply, Request};
 use dpucoll_common::descriptor::{Completion, Descriptor};
 use dpucoll_common::limits::MAX_REQUEST_BYTES;
 use dpucoll_common::memory::{Mapping, Window};
 use dpucoll_common::team::{JoinRequest, TeamId};
-use dpucoll_common::types::Rank;
+use dpucoll_common::types::{Kind, Rank};
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
@@ -29,12 +30,16 @@ pub fn descriptor(bytes: &[u8]) -> bool {
     let descriptor: Descriptor = bytemuck::pod_read_unaligned(head);
     let Ok(call) = descriptor.call(side, Rank(0), 2) else { return false };
     let Ok(extent) = call.check(Rank(0), 2) else { return false };
-    if call.kind.is_point_to_point() {
+    // The verdict refuses a rank that disagrees with itself, before any program is made.
+    let sends_itself =
+        |call: &Call| call.input_block(Rank(0)).count == call.output_block(Rank(0)).count;
+    if call.kind.is_point_to_point() || (call.kind == Kind::Alltoallv && !sends_itself(&call)) {
         return true;
     }
+    let aggregator = (descriptor.team % 2 == 0).then(|| "hub:1".into());
     let (topology, tuning) = (
         Topology::blocks(2, 2),
-        Tuning { chunk_bytes: 4096, overrides: Default::default(), aggregator: None },
+        Tuning { chunk_bytes: 4096, overrides: Default::default(), aggregator },
     );
     let program = Program::new(
         tuning.choose(&topology, &call),
@@ -122,8 +127,8 @@ fn is_sound(message: &Message) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use dpucoll_common::call::{Block, Call};
-    use dpucoll_common::types::{DataType, Kind};
+    use dpucoll_common::call::Block;
+    use dpucoll_common::types::DataType;
     use strum::VariantArray;
 
     /// Each sample must be accepted, and of its damaged copies some must be and some not.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .lab import ROOT, quoted
+from .lab import CACHE, ROOT, quoted
 
 
 def petsc(side: int) -> str:
@@ -12,5 +12,5 @@ def petsc(side: int) -> str:
 
 def hpcc(launch: str) -> str:
     """It prints the results file. The sample input's grid is 2 by 2."""
-    sample = 'dpkg-deb --fsys-tarfile "$DPUCOLL_CACHE"/hpcc_*.deb | tar -xO --wildcards "*/_hpccinf.txt"'
-    return f"mount -t tmpfs tmpfs /mnt && cd /mnt && {sample} >hpccinf.txt && OPENBLAS_NUM_THREADS=1 {launch} hpcc && cat hpccoutf.txt"
+    sample = quoted(CACHE / "hpcc/usr/share/doc/hpcc/examples/_hpccinf.txt")
+    return f"mount -t tmpfs tmpfs /mnt && cd /mnt && cp {sample} hpccinf.txt && OPENBLAS_NUM_THREADS=1 {launch} hpcc && cat hpccoutf.txt"

@@ -3,7 +3,7 @@
 # Source common.sh and arm.sh first.
 
 EMULATORS=$DPUCOLL_CACHE/emulators
-GUEST_MODULES=(virtio_pci virtio_net 9pnet_virtio 9p veth sch_netem crc32_generic rdma_rxe)
+GUEST_MODULES=(virtio_pci virtio_net 9pnet_virtio 9p veth sch_netem crc32_generic rdma_rxe virtio_blk crc32c_generic ext4)
 
 # QEMU and the x86 kernel are unpacked, not installed: that leaves the machine's boot files alone, and
 # cannot clash with another version of QEMU.
@@ -27,6 +27,7 @@ need_emulators() {
 }
 
 # make_initrd KERNEL_ROOT FOLDER <JOB: its init mounts the shared root, and runs the job there.
+# With a disk it starts the systemd on that instead, and leaves the job in /job.
 make_initrd() {
   local root=$1 tree=$2/initrd file name
   mkdir -p "$tree"/{modules,root}
@@ -38,6 +39,13 @@ make_initrd() {
   cat >"$tree/init" <<'INIT'
 #!/busybox sh
 for module in /modules/*; do /busybox insmod "$module" 2>&-; done
+/busybox mkdir -p /dev
+/busybox mount -t devtmpfs dev /dev
+if [ -e /dev/vda ]; then
+  /busybox mount -t ext4 /dev/vda /root
+  /busybox cp /job /root/job
+  exec /busybox switch_root /root /lib/systemd/systemd --show-status=false
+fi
 /busybox mount -t 9p -o ro,trans=virtio,msize=512000,cache=loose root /root
 /busybox mount -t proc proc /root/proc
 /busybox mount -t sysfs sysfs /root/sys

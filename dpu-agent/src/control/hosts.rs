@@ -172,8 +172,9 @@ fn reads_back(memory: &ProcessMemory, (address, probe): (u64, Key)) -> bool {
         && memory.read(address, &window).is_ok()
     {
         window.read(&mut seen.0);
+        return seen == probe;
     }
-    seen == probe
+    false
 }
 
 /// Any other file could block the engine, or be written with the agent's rights.
@@ -234,7 +235,10 @@ async fn answer_requests(
         let (len, was) = (window.as_ref().map(Window::len), shared.remove(&key));
         shared.extend(len.map(|len| (key, len)));
         agent.metrics.registered_bytes.add(len.unwrap_or(0) as i64 - was.unwrap_or(0) as i64);
-        agent.engine.ask(|done| Command::Share { session, key, window, done }).await?;
+        agent
+            .engine
+            .ask(|done| Command::Share { session, key, window, total: shared.values().sum(), done })
+            .await?;
         if len.is_some() {
             channel.send(&Reply::Done, &[]).await?;
         }

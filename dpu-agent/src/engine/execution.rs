@@ -73,7 +73,7 @@ pub struct Execution {
 impl Execution {
     pub fn new(key: OperationKey, id: OperationId, binding: Binding, group: &Group) -> Self {
         let program = &binding.program;
-        let nodes = if program.choice.eager { 0 } else { group.topology.node_count() as usize };
+        let nodes = if program.choice.eager { 0 } else { group.topology.aggregator().index() + 1 };
         Self {
             key,
             id,

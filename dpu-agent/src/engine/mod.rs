@@ -95,6 +95,8 @@ pub enum Command {
         session: SessionId,
         key: u32,
         window: Option<Window>,
+        /// All that the session shares from now on.
+        total: usize,
         done: oneshot::Sender<()>,
     },
     Close(SessionId),
@@ -349,7 +351,8 @@ impl Engine {
             Command::Open { link, host, opened, ended } => {
                 drop(opened.send(self.open_session(link, host, ended)))
             }
-            Command::Share { session, key, window, done } => {
+            Command::Share { session, key, window, total, done } => {
+                self.io.sessions[session.0].registered_bytes = total;
                 self.io.sessions[session.0].link.share(key, window);
                 let _ = done.send(());
             }

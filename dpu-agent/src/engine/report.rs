@@ -2,7 +2,9 @@
 
 use super::Engine;
 use super::operation::{Operation, Progress};
+use super::session::Session;
 use super::team::{Phase, Team};
+use crate::settings::Role;
 use crate::telemetry::{MemberStatus, OperationStatus, Record, Status, TeamStatus};
 use dpucoll_common::Error;
 use rustix::time::{ClockId, clock_gettime};
@@ -60,6 +62,40 @@ impl Engine {
             .operations_in_flight
             .set(self.io.sessions.iter().map(|(_, session)| session.pending as i64).sum());
         self.metrics.staging_bytes.set(self.io.staging.bytes_in_use() as i64);
+
+        let (limits, sessions) = (&self.settings.limits, &self.io.sessions);
+        let heaviest = |of: fn(&Session) -> usize| {
+            sessions.iter().map(|(_, session)| of(session)).max().unwrap_or(0)
+        };
+        let quotas = [
+            ("sessions", sessions.len(), limits.sessions),
+            (
+                "teams_per_session",
+                heaviest(|session| session.teams.len()),
+                limits.teams_per_session,
+            ),
+            (
+                "operations_per_session",
+                heaviest(|session| session.pending),
+                limits.operations_per_session,
+            ),
+            (
+                "registered_per_session",
+                heaviest(|session| session.registered_bytes),
+                limits.registered_per_session,
+            ),
+            (
+                "aggregated_teams",
+                if self.settings.role == Role::Aggregator { self.teams.len() } else { 0 },
+                limits.aggregated_teams,
+            ),
+        ];
+        for (quota, used, most) in quotas {
+            self.metrics
+                .quota_usage
+                .with_label_values(&[quota])
+                .set(used as f64 / most.max(1) as f64);
+        }
     }
 
     pub(super) fn status(&self) -> Status {

@@ -95,6 +95,7 @@ pub struct Session {
     pub teams: HashMap<u32, Result<Membership>>,
     pub slots: Vec<Slot>,
     pub pending: usize,
+    pub registered_bytes: usize,
     /// A descriptor whose side area is being read. Later ones wait behind it.
     pub fetching: Option<(Descriptor, Lease)>,
     /// Posts that wait for their triggers, by slot.
@@ -114,6 +115,7 @@ impl Session {
             teams: HashMap::default(),
             slots: Vec::new(),
             pending: 0,
+            registered_bytes: 0,
             fetching: None,
             triggered: BTreeMap::new(),
             cubbies: Mapping::anonymous(MAX_IN_FLIGHT as usize * CUBBY_BYTES)?.into(),

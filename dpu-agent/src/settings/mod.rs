@@ -19,6 +19,7 @@ use std::time::Duration;
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    #[serde(deserialize_with = "values::named")]
     pub role: Role,
     pub host: Host,
     pub fabric: Fabric,
@@ -75,6 +76,7 @@ pub enum Transport {
 pub struct Fabric {
     pub listen: String,
     pub advertise: Option<String>,
+    #[serde(deserialize_with = "values::named")]
     pub transport: Transport,
     pub aggregator: Option<String>,
     pub secret: Option<Secret>,
@@ -181,6 +183,7 @@ pub enum LogFormat {
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
     pub level: String,
+    #[serde(deserialize_with = "values::named")]
     pub format: LogFormat,
 }
 

@@ -44,3 +44,12 @@ pub fn whole<'de, D: Deserializer<'de>, T: std::str::FromStr>(
         .parse()
         .map_err(|_| D::Error::custom(format!("expected a whole number, found {text:?}")))
 }
+
+/// One of an enum's names. Unlike the `config` crate's error, serde's lists them.
+pub fn named<'de, D: Deserializer<'de>, T: serde::de::DeserializeOwned>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    T::deserialize(serde::de::value::StringDeserializer::new(
+        String::deserialize(deserializer)?.trim().to_lowercase(),
+    ))
+}

@@ -3,8 +3,8 @@
 use dpucoll_common::ErrorKind;
 use prometheus::core::Collector;
 use prometheus::{
-    Counter, CounterVec, Gauge, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
-    IntGaugeVec,
+    Counter, CounterVec, Gauge, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec,
+    IntGauge, IntGaugeVec,
 };
 use prometheus::{Opts, Registry, Result, exponential_buckets};
 use strum::VariantArray;
@@ -26,6 +26,7 @@ pub struct Metrics {
     pub fabric_received_bytes: IntCounter,
     rdma_work_requests: IntCounterVec,
     rdma_doorbells: IntCounterVec,
+    pub quota_usage: GaugeVec,
     pub sessions: IntGauge,
     pub teams: IntGauge,
     pub peers: IntGauge,
@@ -118,6 +119,16 @@ impl Metrics {
                 "rdma_doorbells_total",
                 "Batches in which they were posted.",
                 &["link"],
+            )?,
+            quota_usage: add(
+                &registry,
+                GaugeVec::new(
+                    Opts::new(
+                        "quota_usage_ratio",
+                        "The share of each limit that its heaviest user takes.",
+                    ),
+                    &["quota"],
+                ),
             )?,
             sessions: gauge("sessions", "Connected host processes.")?,
             teams: gauge("teams", "Teams with a member on this node.")?,

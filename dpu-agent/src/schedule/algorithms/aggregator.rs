@@ -18,7 +18,7 @@ pub fn describe(builder: &mut Builder<'_, '_>) {
     };
     let form = if call.kind.reduces() { Form::Partial } else { Form::Element };
 
-    builder.flow(0, call.count, |flow| {
+    builder.flow(0, if call.kind == Kind::Barrier { 0 } else { call.count }, |flow| {
         if site.node == hub {
             let parts: Vec<_> =
                 site.topology.nodes().filter(sends).map(|node| flow.receive(node, form)).collect();

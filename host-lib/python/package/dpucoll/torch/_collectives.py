@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -41,8 +40,9 @@ class Collectives:
         seconds = opts.timeout.total_seconds() if opts else 0
         return self._work(Staging(), [], self.team.barrier(timeout=seconds if seconds > 0 else None))
 
-    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """Its error always names every rank that did not arrive."""
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """Its error always names every rank that did not arrive. torch passes a time, or options that hold one."""
+        timeout = getattr(timeout, "timeout", timeout)
         self.team.barrier(timeout=timeout.total_seconds() if timeout else None).wait()
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Work:

@@ -1,0 +1,7 @@
+# Leave this file out if Grafana has a Prometheus already.
+apiVersion: 1
+datasources:
+  - name: Prometheus
+    type: prometheus
+    access: proxy
+    url: http://127.0.0.1:9090

@@ -1,0 +1,61 @@
+# shellcheck shell=bash
+# What tests/service-lab runs in its guest.
+export SYSTEMD_PAGER='' SYSTEMD_COLORS=0
+trap 'echo "failed at line $LINENO"; journalctl -u dpucoll-agent -n 30' ERR
+set -E
+
+show() { systemctl show --value -p "$1" dpucoll-agent; }
+job() {
+  setpriv --reuid nobody --regid nogroup --clear-groups env "$@" \
+    dpucoll perf allreduce -n 2 --sizes 8,1M --iterations 1 --memory heap --json | grep -c '"wrong":0' | grep -qx 2
+  setpriv --reuid nobody --regid nogroup --clear-groups env "$@" dpucoll trace | grep -q allreduce
+}
+# returns_after SIGNAL
+returns_after() {
+  local before
+  before=$(show MainPID)
+  kill "-$1" "$before"
+  for _ in {1..120}; do
+    [[ $(show MainPID) != "$before" && $(show SubState) == running ]] && return
+    sleep 1
+  done
+  false
+}
+
+echo "== it installs, starts and serves an unprivileged user"
+dpkg -i /opt/*.deb >/dev/null
+[[ $(show SubState) == running && $(stat -c %U "/proc/$(show MainPID)") == dpucoll ]]
+[[ $(stat -c %a:%G /etc/dpucoll/agent.toml) == 640:dpucoll && -s /usr/share/bash-completion/completions/dpucoll ]]
+job
+dpucoll run --mpi -- printenv LD_PRELOAD | grep -q libdpucoll_mpi.so
+systemd-analyze security --threshold 25 dpucoll-agent | tail -1
+systemd-analyze security --threshold 25 dpucoll-agent >/dev/null
+
+echo "== it returns after kill -9, and after the watchdog finds it stopped"
+mkdir /etc/systemd/system/dpucoll-agent.service.d
+printf '[Service]\nWatchdogSec=5\nTimeoutAbortSec=1\n' >/etc/systemd/system/dpucoll-agent.service.d/test.conf
+systemctl daemon-reload
+returns_after KILL
+job
+sleep 6
+[[ $(show NRestarts) == 1 ]]
+returns_after STOP
+journalctl -u dpucoll-agent | grep -q 'Watchdog timeout'
+
+echo "== an upgrade keeps the settings, and the sandbox allows RDMA"
+ip link add net0 type veth peer name net1
+ip address add 198.18.0.1/24 dev net0
+ip link set net0 up
+ip link set net1 up
+rdma link add rxe0 type rxe netdev net0
+sed -i 's|^#listen = "/run.*|listen = "198.18.0.1:7461"\nsecret = "a-secret-for-the-lab-alone"|' /etc/dpucoll/agent.toml
+dpkg -i --force-confdef /later.deb >/dev/null 2>&1
+grep -q '^secret' /etc/dpucoll/agent.toml
+ulimit -l unlimited 2>/dev/null
+job DPUCOLL_AGENT=198.18.0.1:7461 DPUCOLL_HOST__SECRET=a-secret-for-the-lab-alone
+
+echo "== it stops cleanly, and is purged"
+systemctl stop dpucoll-agent
+[[ $(show Result) == success && $(show ExecMainStatus) == 0 && ! -e /run/dpucoll ]]
+dpkg --purge dpucoll dpucoll-agent >/dev/null
+[[ ! -e /etc/dpucoll/agent.toml ]]
