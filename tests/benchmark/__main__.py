@@ -3,10 +3,12 @@
 import argparse
 import sys
 
-from . import native
+from . import examples, native, sweep, unmodified
 from .report import Report
 
-SUITES = {suite.__name__: suite for suite in (native.allreduce, native.agent, native.collectives, native.plan)}
+NATIVE = native.allreduce, native.network, native.agent, native.collectives, native.aggregator, native.growth, native.plan
+PROGRAMS = unmodified.mpi, unmodified.applications, unmodified.pytorch, examples.cg, examples.summa, examples.kernels
+SUITES = {suite.__name__: suite for suite in (*NATIVE, *PROGRAMS, sweep.sweep)}
 
 parser = argparse.ArgumentParser("tests/bench", description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from harness.lab import CACHE, DPUCOLL, ROOT, Layout, in_lab, quoted
-from harness.mpi import MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5, Mpi
+from harness.mpi import MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5, Mpi, build
 
 MIB = 1 << 20
 
@@ -44,15 +45,15 @@ Contender = Callable[[Case], Figures | None]
 
 def figures(layout: Layout, line: str) -> Figures:
     printed = [text for text in in_lab(layout, line).splitlines() if text.startswith("{")]
-    return {name: value for name, value in json.loads(printed[-1]).items() if not isinstance(value, str)}
+    return {name: value for name, value in json.loads(printed[-1]).items() if value is not None and not isinstance(value, str)}
 
 
-def probe(mpi: Mpi, offload: str | None = None) -> Contender:
+def probe(mpi: Mpi, offload: str | None = None, most_iterations: int = 999) -> Contender:
     def run(case: Case) -> Figures | None:
         if not mpi.tool("mpirun").exists() or (mpi == MPICH_4 and case.nodes > 1):
             return None
         launch = mpi.offloaded(case, offload) if offload else mpi.launch(case)
-        arguments = f"{case.collective} {case.size} {case.iterations} {case.memory} {case.steps} {'blocking' * case.blocking}"
+        arguments = f"{case.collective} {case.size} {min(case.iterations, most_iterations)} {case.memory} {case.steps} {'blocking' * case.blocking}"
         return figures(case, f"{launch} {mpi.compiled('tests/peers/probe.c')} {arguments}")
 
     return run
@@ -82,7 +83,16 @@ def torch(backend: str) -> Contender:
     return run
 
 
+def one_pass(case: Case) -> Figures | None:
+    if (case.collective, case.ranks, case.nodes) != ("allreduce", 2, 1) or case.size < 64:
+        return None
+    program = build(Path("/usr/bin/gcc"), "tests/peers/one_pass.c", "-O3 -mavx2 -pthread")
+    return figures(case, f"{quoted(program)} {case.size} {case.iterations}")
+
+
 UCC = replace(OPEN_MPI_5, name="UCC", options="--mca coll_ucc_enable 1 --mca coll_ucc_priority 100")
 MPICH_THREAD = replace(MPICH_5, name="MPICH 5 thread", options="-genv MPIR_CVAR_ASYNC_PROGRESS 1")
 MPIS = {mpi.name: probe(mpi) for mpi in (OPEN_MPI_4, OPEN_MPI_5, UCC, MPICH_4, MPICH_5)}
 PEERS = MPIS | {"Gloo": torch("gloo")}
+# MPICH's ranks spin, so with four or more nodes on two cores it is far behind these, and slow to measure.
+YIELDING = {name: peer for name, peer in PEERS.items() if "MPICH" not in name}

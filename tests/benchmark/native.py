@@ -2,15 +2,18 @@
 
 import json
 import os
+import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from harness.lab import DPUCOLL
+from harness.lab import DPUCOLL, in_lab, quoted
 
-from .contenders import MIB, Case, ours
-from .report import Report
+from .contenders import MIB, PEERS, YIELDING, Case, Figures, across_nodes, figures, one_pass, ours
+from .report import COLUMNS, LIMIT, Report
 
 # About as long as the fastest peer takes for a 16 MiB allreduce on one node.
 STEPS = 4_000_000
@@ -19,24 +22,63 @@ STEPS = 4_000_000
 def allreduce(report: Report) -> None:
     for ranks, target in (2, 1.5), (4, 1.3):
         for size in 16 * MIB, 64 * MIB:
-            race = report.race(case := Case(size=size, ranks=ranks))
+            race = report.race(case := Case(size=size, ranks=ranks), others=PEERS | {LIMIT: one_pass})
             report.at_least(f"{case}: speed-up", race.gain(), target)
             report.at_least(f"{case}: overlap %", race.own["overlap_pct"], 95)
+            if race.limit:
+                report.at_least(f"{case}: % of the one-pass loop's speed", 100 * race.limit["time_us"] / race.own["time_us"], 90)
             if case == Case():
-                report.at_least(f"{case}: times less host CPU", race.gain("host_cpu_us"), 50)
+                report.at_least(f"{case}: times less host CPU", race.gain("host_cpu_us"), 100)
                 both = ranks * race.own["host_cpu_us"] + race.own["agent_cpu_us"]
                 report.show(f"{case}: times less CPU, host plus agent", ranks * race.best("host_cpu_us") / both)
-    report.at_least(f"{(case := Case(size=MIB))}: speed-up", report.race(case).gain(), 1)
-    report.at_most(f"{(case := Case(memory='heap'))}: times slower", 1 / report.race(case).gain(), 1.3)
-    report.show(f"{(case := Case(size=8))}: times slower", 1 / report.race(case).gain())
+    for case in Case(size=MIB), Case(memory="heap"):
+        report.at_least(f"{case}: speed-up", report.race(case).gain(), 1)
+    race = report.race(case := Case(size=8))
+    report.show(f"{case}: times slower", 1 / race.gain())
+    mpich = min(figures["time_us"] for name, figures in race.others.items() if "MPICH" in name)
+    report.at_most(f"{case}: times slower than the faster MPICH", race.own["time_us"] / mpich, 3)
     report.show(f"{(case := Case(steps=STEPS))}: speed-up with computation", report.race(case).gain("total_us"))
 
-    race = report.race(case := Case(nodes=2, mbit=2000))
+
+def network(report: Report) -> None:
+    report.at_least(f"{(case := Case(nodes=2))}, unshaped: speed-up", report.race(case).gain(), 1.2)
+    race = report.race(case := Case(nodes=2, mbit=2000, steps=10 * STEPS))
     report.at_least(f"{case}: % of the wire", 100 * case.wire_us / race.own["time_us"], 95)
     report.at_least(f"{case}: overlap %", race.own["overlap_pct"], 95)
     report.show(f"{case}: speed-up", race.gain())
-    race = report.race(case := Case(nodes=2, mbit=2000, steps=10 * STEPS))
     report.show(f"{case}: speed-up with computation", race.gain("total_us"))
+
+
+def through_aggregator(case: Case) -> Figures:
+    secret = "DPUCOLL_FABRIC__SECRET=a-secret-for-the-lab-alone"
+    hub = f"{secret} DPUCOLL_ROLE=aggregator DPUCOLL_FABRIC__LISTEN=198.18.0.254:7460 {quoted(DPUCOLL)}-agent"
+    perf = f"{quoted(DPUCOLL)} perf allreduce --sizes {case.size} --iterations {case.iterations} --json"
+    # The lab's first process is on the bridge. perf warms up three times, and then times two ways.
+    lines = in_lab(
+        case,
+        f"nsenter -t 1 -n env {hub} & sleep 1; {across_nodes(case)} {secret} DPUCOLL_FABRIC__AGGREGATOR=198.18.0.254:7460 {perf};"
+        "cat /sys/class/net/eth0/statistics/tx_bytes",
+    ).splitlines()
+    measured = json.loads(lines[-2])
+    assert measured["algorithm"] == "aggregator"
+    return {name: measured[name] for name in COLUMNS[:4]} | {"sent": int(lines[-1]) / (3 + 2 * case.iterations) / case.size}
+
+
+def aggregator(report: Report) -> None:
+    for nodes, mbit, target in (4, 1000, 1.4), (8, 500, 1.6):
+        race = report.race(case := Case(ranks=nodes, nodes=nodes, mbit=mbit), through_aggregator, YIELDING)
+        report.at_least(f"{case}, aggregator: speed-up", race.gain(), target)
+        report.at_most(f"{case}, aggregator: times that a node's interface sends the message", race.own["sent"], 1.05)
+
+
+def growth(report: Report) -> None:
+    def ratio(small: Callable[[], Figures], large: Callable[[], Figures]) -> float:
+        return statistics.median(large()["time_us"] / small()["time_us"] for _ in range(report.rounds))
+
+    report.at_most("1,280 MiB against 128 MiB: times the time", ratio(*(partial(ours, Case(size=size * MIB)) for size in (128, 1280))), 11)
+    for what in "teams", "operations":
+        line = f"{quoted(DPUCOLL)} run -n 2 --nodes 2 -- {quoted(DPUCOLL.parent)}/test-rank flood {what}"
+        report.at_most(f"10,000 {what} in flight against 1,000: times the time", ratio(*(partial(figures, Case(), f"{line} {n}") for n in (1000, 10000))), 11)
 
 
 def agent(report: Report) -> None:
@@ -73,7 +115,7 @@ def collectives(report: Report) -> None:
         race = report.race(case := Case(collective))
         report.at_least(f"{case}: speed-up", race.gain(), 1)
         report.at_least(f"{case}: overlap %", race.own["overlap_pct"], 95)
-        race = report.race(case := Case(collective, ranks=4, nodes=4, mbit=1000))
+        race = report.race(case := Case(collective, ranks=4, nodes=4, mbit=1000), others=YIELDING)
         report.at_least(f"{case}: % of the wire", 100 * case.wire_us / race.own["time_us"], 90)
         report.at_least(f"{case}: overlap %", race.own["overlap_pct"], 95)
         report.show(f"{case}: speed-up", race.gain())

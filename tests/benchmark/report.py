@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 
 from .contenders import PEERS, Case, Contender, Figures, ours
 
-COLUMNS = ["time_us", "host_cpu_us", "agent_cpu_us", "overlap_pct", "total_us"]
+LIMIT = "one-pass loop"
+COLUMNS = ["time_us", "host_cpu_us", "agent_cpu_us", "overlap_pct", "total_us", "reduction_wait_us", "broadcast_wait_us"]
 
 
 @dataclass
 class Race:
     own: Figures
     others: dict[str, Figures]
+    limit: Figures | None
 
     def best(self, figure: str) -> float:
         return min(figures[figure] for figures in self.others.values() if figure in figures)
@@ -26,7 +28,7 @@ class Report:
     rounds: int
     verdicts: list[tuple[str, str, str, str]] = field(default_factory=list)
 
-    def race(self, case: Case, own: Contender = ours, others: dict[str, Contender] = PEERS) -> Race:
+    def race(self, case: Case, own: Contender = ours, others: dict[str, Contender] = PEERS, title: str = "") -> Race:
         """Each round runs every contender once, so that noise falls on all alike."""
         samples: dict[str, list[Figures]] = {}
         for _ in range(self.rounds):
@@ -34,12 +36,13 @@ class Report:
                 if figures := contender(case):
                     samples.setdefault(name, []).append(figures)
         medians = {name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]} for name, runs in samples.items()}
-        columns = COLUMNS if case.steps else COLUMNS[:-1]
-        print(f"\n{case}\n{'':14}" + "".join(f"{column:>14}" for column in columns))
+        columns = [column for column in COLUMNS if column in medians["dpucoll"] and (column != "total_us" or case.steps)]
+        print(f"\n{title or case}\n{'':14}" + "".join(f"{column:>18}" for column in columns))
         for name, row in medians.items():
-            cells = (f"{row[column]:14.1f}" if column in row else " " * 14 for column in columns)
+            cells = (f"{row[column]:18.1f}" if column in row else " " * 18 for column in columns)
             print(f"{name:14}" + "".join(cells), flush=True)
-        return Race(medians.pop("dpucoll"), medians)
+        limit = medians.pop(LIMIT, None)
+        return Race(medians.pop("dpucoll"), medians, limit)
 
     def at_least(self, what: str, value: float, target: float) -> None:
         self.verdicts.append((what, f"{value:.2f}", f"≥ {target:g}", "met" if value >= target else "MISSED"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CACHE = Path(os.environ["DPUCOLL_CACHE"])
+os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
 ROOT = Path(__file__).parents[2]
 DPUCOLL = ROOT / "target/release/dpucoll"
 

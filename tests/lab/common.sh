@@ -4,7 +4,6 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 export DPUCOLL_CACHE=${DPUCOLL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/dpucoll}
-export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 mkdir -p "$DPUCOLL_CACHE"
 
 need_root() {

@@ -73,7 +73,7 @@ static void compute(uint64_t steps) {
 static struct times once(double sleep_us, uint64_t steps) {
   round_number++;
   for (size_t i = 0; i < inputs; i++) input[i] = element(rank, i);
-  PMPI_Barrier(MPI_COMM_WORLD);
+  MPI_Barrier(MPI_COMM_WORLD);
 
   MPI_Request request;
   double cpu = now_us(CLOCK_PROCESS_CPUTIME_ID), wall = now_us(CLOCK_MONOTONIC);
@@ -110,7 +110,7 @@ static struct times medians(int n, double sleep_us, uint64_t steps) {
     struct times times = once(sleep_us, steps);
     wall[i] = times.wall_us, cpu[i] = times.cpu_us;
   }
-  PMPI_Allreduce(MPI_IN_PLACE, wall, 2 * n, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  MPI_Allreduce(MPI_IN_PLACE, wall, 2 * n, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   qsort(wall, n, sizeof *wall, ascending);
   qsort(cpu, n, sizeof *cpu, ascending);
   struct times middle = {wall[n / 2], cpu[n / 2]};
@@ -146,9 +146,13 @@ int main(int argc, char **argv) {
   struct times alone = medians(iterations, 0, 0);
   double exposed = is_blocking ? alone.wall_us : medians(iterations, alone.wall_us, 0).wall_us;
   double total = steps ? medians(iterations, 0, steps).wall_us : alone.wall_us;
+  double computing = -now_us(CLOCK_MONOTONIC);
+  compute(steps);
+  computing += now_us(CLOCK_MONOTONIC);
   if (rank == 0)
-    printf("{\"time_us\": %.3f, \"host_cpu_us\": %.3f, \"overlap_pct\": %.1f, \"total_us\": %.3f}\n",
+    printf("{\"time_us\": %.3f, \"host_cpu_us\": %.3f, \"overlap_pct\": %.1f, \"total_us\": %.3f, "
+           "\"compute_us\": %.3f}\n",
            alone.wall_us, alone.cpu_us, exposed < alone.wall_us ? 100 - 100 * exposed / alone.wall_us : 0,
-           total);
+           total, computing);
   return MPI_Finalize();
 }

@@ -6,6 +6,28 @@ use dpucoll::{Collective, Op, Result, Session};
 use dpucoll_tests::case::{Case, Memory, collectives, frozen_cases};
 use dpucoll_tests::cluster::Rank;
 use rustix::process::{Signal, getpid, kill_process};
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+#[global_allocator]
+static COUNTING: Counting = Counting;
+struct Counting;
+
+// SAFETY: it passes every call to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: as above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
 
 fn await_word() {
     std::io::stdin().read_line(&mut String::new()).unwrap();
@@ -90,6 +112,45 @@ fn survive(rank: Rank) -> Result<()> {
     }
 }
 
+/// Prints the median time of that many operations in flight, on one team or each on a new one.
+fn flood(Rank { team, .. }: &Rank, what: &str, count: usize) -> Result<()> {
+    let once = |_| {
+        team.run(Collective::barrier(), ())?;
+        let since = std::time::Instant::now();
+        let post = |_| {
+            Ok(if what == "teams" { team.duplicate()? } else { team.clone() }
+                .post(Collective::allreduce(Op::Sum), vec![1; 64])?)
+        };
+        (0..count)
+            .map(post)
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .try_for_each(|request| request.wait().map(drop))?;
+        Ok(since.elapsed().as_micros())
+    };
+    let mut times = (0..9).map(once).collect::<Result<Vec<_>>>()?;
+    times.sort_unstable();
+    println!("{{\"time_us\": {}}}", times[4]);
+    Ok(())
+}
+
+/// Posts between two marks that strace shows, and prints how many allocations that took.
+fn post_quietly(Rank { team, session }: &Rank) -> Result<()> {
+    let (buffers, mut requests) = (
+        (0..100).map(|index| session.alloc::<f32>(1 + index * 99)).collect::<Result<Vec<_>>>()?,
+        Vec::with_capacity(100),
+    );
+    team.run(Collective::barrier(), ())?;
+    let before = ALLOCATIONS.load(Relaxed);
+    let _ = rustix::fs::access(c"first-mark", rustix::fs::Access::EXISTS);
+    requests.extend(
+        buffers.into_iter().map(|buffer| team.post(Collective::allreduce(Op::Sum), buffer)),
+    );
+    let _ = rustix::fs::access(c"second-mark", rustix::fs::Access::EXISTS);
+    println!("{} allocations", ALLOCATIONS.load(Relaxed) - before);
+    requests.into_iter().try_for_each(|request| Ok(request?.wait().map(drop)?))
+}
+
 /// Forks with an operation in flight: one child tries the session and exits, and one stays.
 fn fork(Rank { team, .. }: &Rank) -> Result<()> {
     let request = team.post(Collective::allreduce(Op::Sum), vec![1u32; 100_000])?;
@@ -121,6 +182,8 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["freeze", what, "heap"] => freeze(&rank, what, Memory::Heap),
         ["fork"] => fork(&rank),
         ["mixed", seed] => mixed(&rank, seed.parse().unwrap()),
+        ["flood", what, count] => flood(&rank, what, count.parse().unwrap()),
+        ["post-quietly"] => post_quietly(&rank),
         ["survive"] => survive(rank),
         ["duplicate"] => {
             println!("running");

@@ -2,7 +2,7 @@
 
 use dpucoll::{Collective, ErrorKind, Op};
 use dpucoll_tests::cluster::{Cluster, each};
-use dpucoll_tests::process::eventually;
+use dpucoll_tests::process::{built, eventually, success};
 use std::time::Duration;
 
 fn sum() -> Collective {
@@ -82,4 +82,13 @@ fn posting_past_the_limit_in_flight_is_refused_and_harms_nothing() {
         ranks[1].team.run(Collective::barrier(), ()).unwrap();
         request.wait().unwrap();
     }
+}
+
+#[test]
+fn posting_to_an_engine_that_is_awake_makes_no_system_call_and_no_allocation() {
+    let cluster = Cluster::new(1, &[("ENGINE__SPIN", "1h"), ("ENGINE__THREADS", "1")]);
+    let mut strace = cluster.commands("strace".as_ref(), &[0], &["-qq"]).remove(0);
+    let printed = success(strace.arg(built("test-rank")).arg("post-quietly"));
+    let between = printed.split_once("first-mark").unwrap().1.split_once("second-mark").unwrap().0;
+    assert!(between.lines().count() == 2 && printed.contains("\"0 allocations"), "{printed}");
 }
