@@ -38,11 +38,23 @@ def slowest(name: str, by: str) -> str:
 WAIT = f"{rate('straggler_wait_seconds_sum')} / {rate('straggler_wait_seconds_count')}"
 UP = 'up{job="dpucoll", instance=~"$instance"}'
 ERRORS = Panel("Errors", "ops", rate("errors_total", "cause"), "The agent's journal names the team and the rank.")
-OLDEST = Panel("Oldest operation", "s", gauge("oldest_operation_seconds"), "If it climbs, a job is stuck: run dpucoll status there.")
+OLDEST = Panel(
+    "Oldest operation",
+    "s",
+    gauge("oldest_operation_seconds"),
+    "If it climbs, a job is stuck: run dpucoll status there.",
+)
 ENGINE = Panel("Engine use", "percentunit", rate("engine_busy_seconds_total"), "Near 100%, the agent is the limit.")
-SENT = Panel("Sent to other agents", "Bps", rate("fabric_sent_bytes_total"), "Near the link's rate, the network is the limit.")
+SENT = Panel(
+    "Sent to other agents", "Bps", rate("fabric_sent_bytes_total"), "Near the link's rate, the network is the limit."
+)
 QUOTAS = Panel("Quota use", "percentunit", gauge("quota_usage_ratio", "quota"))
-PHASES = Panel("Time by phase", "short", rate("operation_phase_seconds_total", "phase"), "Waits are late ranks; transfer is the data moving.")
+PHASES = Panel(
+    "Time by phase",
+    "short",
+    rate("operation_phase_seconds_total", "phase"),
+    "Waits are late ranks; transfer is the data moving.",
+)
 QUEUE = Panel("Operations in flight", "short", gauge("operations_in_flight"))
 
 # Each has a title, a row of single figures, and graphs.
@@ -97,17 +109,28 @@ def drawn(builder: Any, panel: Panel) -> Any:
     grouping = re.search(r"by \((.*?)(, le)?\)", panel.query)
     legend = " ".join(f"{{{{{label}}}}}" for label in grouping[1].split(", ")) if grouping else panel.title
     query = prometheus.Dataquery().ref_id("A").expr(panel.query).legend_format(legend)
-    return builder.title(panel.title).description(panel.description).unit(panel.unit).min(0).datasource(SOURCE).with_target(query)
+    return (
+        builder.title(panel.title)
+        .description(panel.description)
+        .unit(panel.unit)
+        .min(0)
+        .datasource(SOURCE)
+        .with_target(query)
+    )
 
 
 def main(folder: Path) -> None:
     for name, (title, figures, graphs) in DASHBOARDS.items():
         is_of_many = name != "agent"
-        instances = dashboard.QueryVariable("instance").datasource(SOURCE).query('label_values(up{job="dpucoll"}, instance)')
+        instances = (
+            dashboard.QueryVariable("instance").datasource(SOURCE).query('label_values(up{job="dpucoll"}, instance)')
+        )
         board = dashboard.Dashboard(title).uid(f"dpucoll-{name}").tags(["dpucoll"]).refresh("30s").time("now-1h", "now")
         board.link(dashboard.DashboardLink("dpucoll").type("dashboards").tags(["dpucoll"]).keep_time(True))  # type: ignore[arg-type]
         board.with_variable(dashboard.DatasourceVariable("datasource").type("prometheus"))
-        board.with_variable(instances.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED).multi(is_of_many).include_all(is_of_many))
+        board.with_variable(
+            instances.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED).multi(is_of_many).include_all(is_of_many)
+        )
         for panel in figures:
             board.with_panel(drawn(stat.Panel().span(6).height(4), panel))
         for panel in graphs:

@@ -6,7 +6,15 @@ import sys
 from . import examples, native, sweep, unmodified
 from .report import Report
 
-NATIVE = native.allreduce, native.network, native.agent, native.collectives, native.aggregator, native.growth, native.plan
+NATIVE = (
+    native.allreduce,
+    native.network,
+    native.agent,
+    native.collectives,
+    native.aggregator,
+    native.growth,
+    native.plan,
+)
 PROGRAMS = unmodified.mpi, unmodified.applications, unmodified.pytorch, examples.cg, examples.summa, examples.kernels
 SUITES = {suite.__name__: suite for suite in (*NATIVE, *PROGRAMS, sweep.sweep)}
 

@@ -23,7 +23,11 @@ class Case(Layout):
 
     @property
     def iterations(self) -> int:
-        return 5 if (self.mbit and self.size > MIB) or self.size > 64 * MIB else min(401, max(9, 256 * MIB // self.size)) | 1
+        return (
+            5
+            if (self.mbit and self.size > MIB) or self.size > 64 * MIB
+            else min(401, max(9, 256 * MIB // self.size)) | 1
+        )
 
     @property
     def wire_us(self) -> float:
@@ -45,14 +49,18 @@ Contender = Callable[[Case], Figures | None]
 
 def figures(layout: Layout, line: str) -> Figures:
     printed = [text for text in in_lab(layout, line).splitlines() if text.startswith("{")]
-    return {name: value for name, value in json.loads(printed[-1]).items() if value is not None and not isinstance(value, str)}
+    return {
+        name: value
+        for name, value in json.loads(printed[-1]).items()
+        if value is not None and not isinstance(value, str)
+    }
 
 
 def probe(mpi: Mpi, offload: str | None = None, most_iterations: int = 999) -> Contender:
     def run(case: Case) -> Figures | None:
         if not mpi.tool("mpirun").exists() or (mpi == MPICH_4 and case.nodes > 1):
             return None
-        launch = mpi.offloaded(case, offload) if offload else mpi.launch(case)
+        launch = mpi.offloaded(case, offload, reports=False) if offload else mpi.launch(case)
         arguments = f"{case.collective} {case.size} {min(case.iterations, most_iterations)} {case.memory} {case.steps} {'blocking' * case.blocking}"
         return figures(case, f"{launch} {mpi.compiled('tests/peers/probe.c')} {arguments}")
 
@@ -70,9 +78,9 @@ def ours(case: Case) -> Figures:
     return figures(case, f"{line} -n {case.ranks}" if case.nodes == 1 else f"{across_nodes(case)} {line}")
 
 
-def torch(backend: str) -> Contender:
+def torch(backend: str, folder: str = "torch") -> Contender:
     def run(case: Case) -> Figures | None:
-        python = CACHE / "torch/bin/python"
+        python = CACHE / folder / "bin/python"
         if case.collective not in ("allreduce", "ddp") or case.steps or not python.exists():
             return None
         wrapper = f"{quoted(DPUCOLL)} run --" if backend == "dpucoll" else ""

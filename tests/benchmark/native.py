@@ -26,7 +26,9 @@ def allreduce(report: Report) -> None:
             report.at_least(f"{case}: speed-up", race.gain(), target)
             report.at_least(f"{case}: overlap %", race.own["overlap_pct"], 95)
             if race.limit:
-                report.at_least(f"{case}: % of the one-pass loop's speed", 100 * race.limit["time_us"] / race.own["time_us"], 90)
+                report.at_least(
+                    f"{case}: % of the one-pass loop's speed", 100 * race.limit["time_us"] / race.own["time_us"], 90
+                )
             if case == Case():
                 report.at_least(f"{case}: times less host CPU", race.gain("host_cpu_us"), 100)
                 both = ranks * race.own["host_cpu_us"] + race.own["agent_cpu_us"]
@@ -61,7 +63,9 @@ def through_aggregator(case: Case) -> Figures:
     ).splitlines()
     measured = json.loads(lines[-2])
     assert measured["algorithm"] == "aggregator"
-    return {name: measured[name] for name in COLUMNS[:4]} | {"sent": int(lines[-1]) / (3 + 2 * case.iterations) / case.size}
+    return {name: measured[name] for name in COLUMNS[:4]} | {
+        "sent": int(lines[-1]) / (3 + 2 * case.iterations) / case.size
+    }
 
 
 def aggregator(report: Report) -> None:
@@ -75,25 +79,45 @@ def growth(report: Report) -> None:
     def ratio(small: Callable[[], Figures], large: Callable[[], Figures]) -> float:
         return statistics.median(large()["time_us"] / small()["time_us"] for _ in range(report.rounds))
 
-    report.at_most("1,280 MiB against 128 MiB: times the time", ratio(*(partial(ours, Case(size=size * MIB)) for size in (128, 1280))), 11)
+    report.at_most(
+        "1,280 MiB against 128 MiB: times the time",
+        ratio(*(partial(ours, Case(size=size * MIB)) for size in (128, 1280))),
+        11,
+    )
     for what in "teams", "operations":
         line = f"{quoted(DPUCOLL)} run -n 2 --nodes 2 -- {quoted(DPUCOLL.parent)}/test-rank flood {what}"
-        report.at_most(f"10,000 {what} in flight against 1,000: times the time", ratio(*(partial(figures, Case(), f"{line} {n}") for n in (1000, 10000))), 11)
+        report.at_most(
+            f"10,000 {what} in flight against 1,000: times the time",
+            ratio(*(partial(figures, Case(), f"{line} {n}") for n in (1000, 10000))),
+            11,
+        )
 
 
 def agent(report: Report) -> None:
     """What an agent costs: its memory after the largest messages, and its CPU with nothing to do."""
     with tempfile.TemporaryDirectory() as folder:
         sockets = [f"{folder}/{node}.sock" for node in range(2)]
-        settings = {"DPUCOLL_FABRIC__LISTEN": "127.0.0.1:0", "DPUCOLL_HTTP__LISTEN": "off", "DPUCOLL_LOG__LEVEL": "warn"}
-        agents = [subprocess.Popen([f"{DPUCOLL}-agent"], env={**settings, "DPUCOLL_HOST__LISTEN": socket}) for socket in sockets]
+        settings = {
+            "DPUCOLL_FABRIC__LISTEN": "127.0.0.1:0",
+            "DPUCOLL_HTTP__LISTEN": "off",
+            "DPUCOLL_LOG__LEVEL": "warn",
+        }
+        agents = [
+            subprocess.Popen([f"{DPUCOLL}-agent"], env={**settings, "DPUCOLL_HOST__LISTEN": socket})
+            for socket in sockets
+        ]
         try:
             while not all(map(os.path.exists, sockets)):
                 time.sleep(0.01)
             Path(folder, "host.toml").write_text(f"agents = {json.dumps(sockets)}")
             # With heap buffers, all that an agent has mapped is its own.
             perf = "perf allreduce -n 4 --sizes 1M,16M,512M --memory heap --iterations 1".split()
-            subprocess.run([DPUCOLL, *perf], env={"DPUCOLL_HOST_CONFIG": f"{folder}/host.toml"}, stdout=subprocess.DEVNULL, check=True)
+            subprocess.run(
+                [DPUCOLL, *perf],
+                env={"DPUCOLL_HOST_CONFIG": f"{folder}/host.toml"},
+                stdout=subprocess.DEVNULL,
+                check=True,
+            )
             process = Path(f"/proc/{agents[0].pid}")
             peak = next(line for line in (process / "status").read_text().splitlines() if line.startswith("VmHWM"))
             report.at_most("Agent, after 512 MiB messages on 2 nodes: peak MiB", int(peak.split()[1]) / 1024, 64)

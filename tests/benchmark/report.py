@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 from .contenders import PEERS, Case, Contender, Figures, ours
 
 LIMIT = "one-pass loop"
-COLUMNS = ["time_us", "host_cpu_us", "agent_cpu_us", "overlap_pct", "total_us", "reduction_wait_us", "broadcast_wait_us"]
+COLUMNS = [
+    "time_us",
+    "host_cpu_us",
+    "agent_cpu_us",
+    "overlap_pct",
+    "total_us",
+    "reduction_wait_us",
+    "broadcast_wait_us",
+]
 
 
 @dataclass
@@ -35,8 +43,13 @@ class Report:
             for name, contender in {"dpucoll": own, **others}.items():
                 if figures := contender(case):
                     samples.setdefault(name, []).append(figures)
-        medians = {name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]} for name, runs in samples.items()}
-        columns = [column for column in COLUMNS if column in medians["dpucoll"] and (column != "total_us" or case.steps)]
+        medians = {
+            name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
+            for name, runs in samples.items()
+        }
+        columns = [
+            column for column in COLUMNS if column in medians["dpucoll"] and (column != "total_us" or case.steps)
+        ]
         print(f"\n{title or case}\n{'':14}" + "".join(f"{column:>18}" for column in columns))
         for name, row in medians.items():
             cells = (f"{row[column]:18.1f}" if column in row else " " * 18 for column in columns)

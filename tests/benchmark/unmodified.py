@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from harness.lab import Layout, in_lab
+from harness.lab import CACHE, Layout, in_lab
 from harness.mpi import OPEN_MPI_4
 from harness.outside import hpcc, petsc
 
@@ -20,7 +20,9 @@ def mpi(report: Report) -> None:
     report.at_least(f"MPI, {case}: speed-up", race.gain(), 1.5)
     report.at_least(f"MPI, {case}: times less host CPU", race.gain("host_cpu_us"), 50)
     report.at_least(f"MPI, {case}: overlap %", race.own["overlap_pct"], 95)
-    report.at_most(f"MPI, {(case := Case(memory='heap'))}: times slower", 1 / report.race(case, LAYER, MPIS).gain(), 1.3)
+    report.at_most(
+        f"MPI, {(case := Case(memory='heap'))}: times slower", 1 / report.race(case, LAYER, MPIS).gain(), 1.3
+    )
 
     race = report.race(case := Case(memory="heap", nodes=2, mbit=1000, steps=20 * STEPS), LAYER, HOST)
     host = race.others["Open MPI 4"]
@@ -31,7 +33,9 @@ def mpi(report: Report) -> None:
     for size in 8, 1024, 64 << 10, MIB, 4 * MIB, 16 * MIB, 64 * MIB:
         race = report.race(case := Case(size=size, memory="heap", blocking=True), LAYER, HOST)
         allowed = max(1.1 * race.best("time_us"), race.best("time_us") + 0.3)
-        report.at_most(f"MPI, {case}: times the host MPI's time", 1 / race.gain(), round(allowed / race.best("time_us"), 2))
+        report.at_most(
+            f"MPI, {case}: times the host MPI's time", 1 / race.gain(), round(allowed / race.best("time_us"), 2)
+        )
 
 
 def whole_run(layout: Layout, line: str) -> Figures:
@@ -43,7 +47,7 @@ def whole_run(layout: Layout, line: str) -> Figures:
 def applications(report: Report) -> None:
     def race(name: str, case: Case, run: Callable[[str], Figures]) -> None:
         host = {"Open MPI 4": lambda _: run(OPEN_MPI_4.launch(case))}
-        gain = report.race(case, lambda _: run(OPEN_MPI_4.offloaded(case, "auto")), host, name).gain()
+        gain = report.race(case, lambda _: run(OPEN_MPI_4.offloaded(case, "auto", reports=False)), host, name).gain()
         report.at_most(f"{name} on one node: times its time without us", 1 / gain, 1.05)
 
     race("hpcc", Case(ranks=4), lambda launch: whole_run(Case(), hpcc(launch)))
@@ -51,6 +55,14 @@ def applications(report: Report) -> None:
 
 
 def pytorch(report: Report) -> None:
-    for case, target in (Case(size=25 * MIB, memory="heap"), 1.5), (Case(size=25 * MIB), 4), (Case("ddp", 96 * MIB), 1.3):
-        if torch("gloo")(Case(size=MIB)):
-            report.at_least(f"torch, {case}: speed-up over Gloo", report.race(case, torch("dpucoll"), {"Gloo": torch("gloo")}).gain(), target)
+    for folder, name in ("torch", "conda-forge's torch"), ("torch-pypi", "PyPI's torch"):
+        if not (CACHE / folder).exists():
+            print(f"SKIPPED {name}: tests/run --long installs it")
+            continue
+        for case, target in (
+            (Case(size=25 * MIB, memory="heap"), 1.5),
+            (Case(size=25 * MIB), 4),
+            (Case("ddp", 96 * MIB), 1.3),
+        ):
+            race = report.race(case, torch("dpucoll", folder), {"Gloo": torch("gloo", folder)})
+            report.at_least(f"{name}, {case}: speed-up over Gloo", race.gain(), target)

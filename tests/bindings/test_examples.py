@@ -43,14 +43,20 @@ def check_cg(problem, matrix):
 def test_cg_matches_a_serial_solve_of_poissons_equation():
     eye = np.eye(11)
     second = 2 * eye - np.eye(11, k=1) - np.eye(11, k=-1)
-    check_cg("--poisson 11", sum(np.kron(np.kron(a, b), c) for a, b, c in [(second, eye, eye), (eye, second, eye), (eye, eye, second)]))
+    check_cg(
+        "--poisson 11",
+        sum(np.kron(np.kron(a, b), c) for a, b, c in [(second, eye, eye), (eye, second, eye), (eye, eye, second)]),
+    )
 
 
 def test_cg_reads_a_matrix_market_file_however_it_was_saved(tmp_path):
     rng = np.random.default_rng(1)
     lower = np.tril(rng.normal(size=(90, 90)) * (rng.random((90, 90)) < 0.1), -1)
     matrix = lower + lower.T + np.diag(rng.uniform(8, 30, 90))
-    for form, kept, ending, start in ("symmetric", np.tril(matrix), "\n", ""), ("General", matrix, " \r\n\r\n", "\ufeff"):
+    for form, kept, ending, start in (
+        ("symmetric", np.tril(matrix), "\n", ""),
+        ("General", matrix, " \r\n\r\n", "\ufeff"),
+    ):
         entries = [f"{row + 1}\t{column + 1} {kept[row, column]:.17e}" for row, column in np.argwhere(kept)]
         lines = [f"{start}%%MatrixMarket matrix coordinate real {form}", "% café", f"90 90 {len(entries)}", *entries]
         (tmp_path / "a.mtx").write_bytes(ending.join(lines).encode())
@@ -93,7 +99,11 @@ def test_three_kernels_give_what_one_device_and_numpy_give():
     n, steps = np.arange(rows * columns) + 1, 0
     while (n > 1).any():
         n, steps = np.where(n == 1, 1, np.where(n % 2, 3 * n + 1, n // 2)), steps + (n > 1)
-    results = [numbers.reshape(rows, columns) % 16 @ (numbers[:columns] % 16), np.bincount(numbers, minlength=256) + 1, steps]
+    results = [
+        numbers.reshape(rows, columns) % 16 @ (numbers[:columns] % 16),
+        np.bincount(numbers, minlength=256) + 1,
+        steps,
+    ]
     got = figures("-n 3 --nodes 2", "kernels --scale 3")
     assert [run["checksum"] for run in got] == [result @ (np.arange(len(result)) % 7 + 1) for result in results]
     assert all(sum(run["shares"]) == pytest.approx(1) for run in got)

@@ -14,11 +14,15 @@ def test_promtool_passes_the_configuration_the_rules_and_their_tests():
 
 
 def test_every_dashboard_query_returns_data_from_two_busy_agents(tmp_path):
-    assert "queries returned data" in in_lab(Layout(), f"{sys.executable} {quoted(ROOT / 'tests/programs/scrape.py')} {tmp_path}")
+    assert "queries returned data" in in_lab(
+        Layout(), f"{sys.executable} {quoted(ROOT / 'tests/programs/scrape.py')} {tmp_path}"
+    )
 
 
 def test_the_dashboards_are_what_grafanas_sdk_builds(tmp_path):
     subprocess.run([sys.executable, ROOT / "dashboards/generate.py", tmp_path], check=True)
-    built, kept = ({path.name: path.read_text() for path in folder.glob("*.json")} for folder in (tmp_path, ROOT / "dashboards"))
+    built, kept = (
+        {path.name: path.read_text() for path in folder.glob("*.json")} for folder in (tmp_path, ROOT / "dashboards")
+    )
     assert len(built) == 3
     assert built == kept

@@ -25,7 +25,9 @@ def test_every_collective_gives_what_the_host_mpi_gives(mpi):
     assert len(ours) == 20
     assert ours == theirs
     assert re.search(r"dpucoll: offloaded 4\d\d, passed 4\n", printed), printed
-    assert all(reason in printed for reason in ["a user op", "no such collective", "no such op", "an intercommunicator"])
+    assert all(
+        reason in printed for reason in ["a user op", "no such collective", "no such op", "an intercommunicator"]
+    )
 
 
 @pytest.mark.parametrize("scenario", ["requests-progress-threads", "errors", "frozen"])
@@ -50,7 +52,10 @@ def test_auto_keeps_what_would_be_slower_and_says_why(mpi):
 
 def test_a_system_agent_is_used_and_a_missing_one_is_named(tmp_path):
     program = OPEN_MPI_4.compiled("tests/programs/mpi_vector.cpp", "mpicxx")
-    auto, always, typo = (f"DPUCOLL_AGENT={tmp_path}/a {OPEN_MPI_4.offloaded(Layout(), mode)} {program}" for mode in ("auto", "always", "sometimes"))
+    auto, always, typo = (
+        f"DPUCOLL_AGENT={tmp_path}/a {OPEN_MPI_4.offloaded(Layout(), mode)} {program}"
+        for mode in ("auto", "always", "sometimes")
+    )
     assert "nothing is offloaded: cannot reach an agent" in in_lab(Layout(), auto)
     for line, cause in (always, "cannot reach an agent"), (typo, "must be auto, always or never"):
         done = attempt(Layout(), line)

@@ -62,6 +62,8 @@ def test_mpi4py_passes_its_own_collective_tests(python, mpi, mode, tmp_path):
     # PyPI's wheel knows MPICH by another name than Debian's.
     (tmp_path / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
     tests = f"{python} -m unittest discover -s {quoted(tmp_path / f'mpi4py-{version}/test')} -p 'test_cco_*.py'"
-    printed = in_lab(layout, f"LD_LIBRARY_PATH={tmp_path} MPI4PY_LIBMPI={library} {mpi.offloaded(layout, mode)} {tests}")
+    printed = in_lab(
+        layout, f"LD_LIBRARY_PATH={tmp_path} MPI4PY_LIBMPI={library} {mpi.offloaded(layout, mode)} {tests}"
+    )
     print(re.findall(r"Ran \d+ tests|OK \(.*\)|offloaded.*", printed))
     assert list(counts(printed))[mode == "auto"] > 10_000

@@ -17,7 +17,9 @@ def tools(request):
         pytest.skip("PyPI's torch is a 3 GB download; tests/run --long uses it")
     if not (CACHE / request.param).exists():
         pytest.skip("it needs micromamba, to install conda-forge's torch")
-    return f"cd /; export PYTHONDONTWRITEBYTECODE=1 GLOO_SOCKET_IFNAME=lo PATH={quoted(CACHE / request.param)}/bin:$PATH;"
+    return (
+        f"cd /; export PYTHONDONTWRITEBYTECODE=1 GLOO_SOCKET_IFNAME=lo PATH={quoted(CACHE / request.param)}/bin:$PATH;"
+    )
 
 
 def torchrun(ranks):
@@ -41,7 +43,10 @@ def test_ddp_and_fsdp_match_gloos_losses_and_restore_a_checkpoint(tools, tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
-@pytest.mark.parametrize(("fault", "error"), [("rank", "rank 1 (process"), ("agent", "lost the agent of rank 1"), ("interrupt", "KeyboardInterrupt")])
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [("rank", "rank 1 (process"), ("agent", "lost the agent of rank 1"), ("interrupt", "KeyboardInterrupt")],
+)
 def test_a_fault_in_the_middle_of_a_step_is_a_named_error(tools, kind, fault, error):
     # The shell keeps a killed rank from ending the job before the other has spoken.
     program = f"sh -c 'python {PROGRAMS}/torch_fault.py {kind} {fault}; exit $(($? * (1 - DPUCOLL_RANK)))'"

@@ -36,8 +36,8 @@ class Mpi:
             start += " --mca btl self,tcp --mca pml ob1 -x UCX_TLS=tcp,self -x UCX_NET_DEVICES=eth0"
         return start
 
-    def offloaded(self, layout: Layout, mode: str) -> str:
-        return f"{self.launch(layout)} env DPUCOLL_MPI_OFFLOAD={mode} DPUCOLL_MPI_REPORT=1 {quoted(DPUCOLL)} run --mpi --"
+    def offloaded(self, layout: Layout, mode: str, reports: bool = True) -> str:
+        return f"{self.launch(layout)} env DPUCOLL_MPI_OFFLOAD={mode} DPUCOLL_MPI_REPORT={int(reports)} {quoted(DPUCOLL)} run --mpi --"
 
     def compiled(self, source: str, compiler: str = "mpicc", flags: str = "") -> str:
         return quoted(build(self.tool(compiler), source, f"{flags} -Wl,-rpath,{self.prefix}/lib"))
@@ -46,7 +46,9 @@ class Mpi:
 @cache
 def build(compiler: Path, source: str, flags: str) -> Path:
     program = CACHE / f"{Path(source).stem}-{compiler.parts[-3]}-{compiler.name}"
-    compilers = {f"{family}_{name}": tool for family in ("OMPI", "MPICH") for name, tool in (("CC", "gcc"), ("CXX", "g++"))}
+    compilers = {
+        f"{family}_{name}": tool for family in ("OMPI", "MPICH") for name, tool in (("CC", "gcc"), ("CXX", "g++"))
+    }
     command = [str(compiler), "-O2", "-Wall", "-Werror", str(ROOT / source), "-o", str(program), *flags.split()]
     subprocess.run(command, env=os.environ | compilers, check=True)
     return program

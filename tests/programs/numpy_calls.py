@@ -37,7 +37,12 @@ team.send(of(rank, 100_000), to=(rank + 1) % 3)
 check(team.receive(out := np.empty(100_000), source=(rank - 1) % 3), out, of((rank - 1) % 3, 100_000))
 assert team.split(rank % 2).size == 2 - rank % 2
 
-for wrong, cause in (of(0)[::2], "contiguous"), ([1], "not list"), (np.frombuffer(b"12345678"), "read-only"), (np.array(["a"]), "not defined"):
+for wrong, cause in (
+    (of(0)[::2], "contiguous"),
+    ([1], "not list"),
+    (np.frombuffer(b"12345678"), "read-only"),
+    (np.array(["a"]), "not defined"),
+):
     with pytest.raises(dpucoll.Error, match=cause):
         team.allreduce(wrong)
 

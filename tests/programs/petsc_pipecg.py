@@ -9,7 +9,9 @@ side = int(sys.argv[1])
 matrix = PETSc.Mat().createAIJ((side * side, side * side), nnz=5)
 for row in range(*matrix.getOwnershipRange()):
     y, x = divmod(row, side)
-    near = [row + step for step, is_inside in ((-side, y), (-1, x), (1, side - 1 - x), (side, side - 1 - y)) if is_inside]
+    near = [
+        row + step for step, is_inside in ((-side, y), (-1, x), (1, side - 1 - x), (side, side - 1 - y)) if is_inside
+    ]
     matrix.setValues(row, [row, *near], [4] + [-1] * len(near))
 matrix.assemble()
 solution, right = matrix.createVecs()

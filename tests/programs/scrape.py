@@ -35,17 +35,28 @@ settings.write_text(settings.read_text().replace("15s", "1s"))
 (folder / "host.toml").write_text(f'agents = ["{folder}/0", "{folder}/1"]')
 for node in range(2):
     own = {"HOST": f"{folder}/{node}", "FABRIC": "127.0.0.1:0", "HTTP": f"127.0.0.1:946{node}"}
-    subprocess.Popen([ROOT / "target/release/dpucoll-agent"], env={f"DPUCOLL_{key}__LISTEN": value for key, value in own.items()})
-options = f"--config.file={settings} --storage.tsdb.path={folder}/data --web.listen-address=127.0.0.1:9090 --log.level=warn"
+    subprocess.Popen(
+        [ROOT / "target/release/dpucoll-agent"], env={f"DPUCOLL_{key}__LISTEN": value for key, value in own.items()}
+    )
+options = (
+    f"--config.file={settings} --storage.tsdb.path={folder}/data --web.listen-address=127.0.0.1:9090 --log.level=warn"
+)
 subprocess.Popen([TOOLS / "prometheus", *options.split()])
 
 boards = [json.loads(path.read_text()) for path in (ROOT / "dashboards").glob("*.json")]
 queries = {target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]}
-unanswered, deadline = {*queries, "count(dpucoll_operations_total and on(instance) up == 1) > 3"}, time.monotonic() + 120
+unanswered, deadline = (
+    {*queries, "count(dpucoll_operations_total and on(instance) up == 1) > 3"},
+    time.monotonic() + 120,
+)
 while unanswered and time.monotonic() < deadline:
     time.sleep(0.2)
     load = "perf allreduce -n 4 --sizes 8,1M --iterations 20".split()
-    subprocess.run([ROOT / "target/release/dpucoll", *load], env={"DPUCOLL_HOST_CONFIG": folder / "host.toml"}, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [ROOT / "target/release/dpucoll", *load],
+        env={"DPUCOLL_HOST_CONFIG": folder / "host.toml"},
+        stdout=subprocess.DEVNULL,
+    )
     unanswered = {query for query in unanswered if not has_data(query)}
 assert not unanswered, unanswered
 subprocess.run([TOOLS / "promtool", "check", "metrics"], input=get("9460/metrics"), check=True)

@@ -84,7 +84,11 @@ refused("must name its source", dist.recv, of(rank))
 refused("only CPU tensors", dpucoll.Session().world().allreduce, torch.empty(1, device="meta"))
 
 # Before 2.16, torch lets only Gloo have the function, though any group has the method.
-barrier = dist.monitored_barrier if type(world) is dist.ProcessGroup else lambda group, timeout: group.monitored_barrier(timeout)
+barrier = (
+    dist.monitored_barrier
+    if type(world) is dist.ProcessGroup
+    else lambda group, timeout: group.monitored_barrier(timeout)
+)
 slow, watched = dist.new_group(timeout=timedelta(seconds=1)), dist.new_group()
 barrier(watched, timedelta(seconds=60))
 dist.barrier(watched)

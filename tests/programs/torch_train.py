@@ -23,7 +23,9 @@ def is_registered(tensor):
 
 def wrap(kind):
     torch.manual_seed(1)
-    model = torch.nn.Sequential(torch.nn.Linear(16, 161), torch.nn.Tanh(), torch.nn.Linear(161, 130), torch.nn.Linear(130, 1))
+    model = torch.nn.Sequential(
+        torch.nn.Linear(16, 161), torch.nn.Tanh(), torch.nn.Linear(161, 130), torch.nn.Linear(130, 1)
+    )
     if kind == "ddp":
         return DistributedDataParallel(model, bucket_cap_mb=0.01, gradient_as_bucket_view=True)
     if kind == "powersgd":
@@ -32,7 +34,11 @@ def wrap(kind):
         return model
     if kind == "fsdp1":
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard")) if kind == "hsdp" else init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = (
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard"))
+        if kind == "hsdp"
+        else init_device_mesh("cpu", (dist.get_world_size(),))
+    )
     for module in model[2], model:
         fully_shard(module, mesh=mesh)
     if dist.get_backend() == "dpucoll":
@@ -68,10 +74,15 @@ def main(folder):
         checkpoint.save(model.state_dict(), checkpoint_id=f"{folder}/saved-{backend}")
         restored = wrap("fsdp2").state_dict()
         checkpoint.load(restored, checkpoint_id=f"{folder}/saved-{backend}")
-        assert all(torch.equal(value.full_tensor(), restored[name].full_tensor()) for name, value in model.state_dict().items())
+        assert all(
+            torch.equal(value.full_tensor(), restored[name].full_tensor()) for name, value in model.state_dict().items()
+        )
         dist.destroy_process_group()
     assert dpucoll.torch._memory._idle, "FSDP2 took nothing from the pool"
-    print("largest difference:", max((losses["gloo", kind] - ours).abs().max().item() for (_, kind), ours in losses.items()))
+    print(
+        "largest difference:",
+        max((losses["gloo", kind] - ours).abs().max().item() for (_, kind), ours in losses.items()),
+    )
 
 
 if __name__ == "__main__":

@@ -107,6 +107,14 @@ impl Mapping {
     }
 }
 
+/// Moves the whole huge pages within a range of this process onto such pages. Refusal only costs speed.
+pub fn collapse(range: std::ops::Range<usize>) {
+    let start = range.start.next_multiple_of(HUGE_PAGE_BYTES);
+    let len = range.end.saturating_sub(start) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    // SAFETY: the kernel checks the range, and the advice changes neither its contents nor its addresses.
+    unsafe { libc::madvise(std::ptr::without_provenance_mut(start), len, MADV_COLLAPSE) };
+}
+
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and every window onto it has gone.

@@ -8,8 +8,8 @@
 mod mapping;
 mod transfer;
 
-pub use mapping::{HUGE_PAGE_BYTES, Mapping, Words};
-pub use transfer::{Part, ProcessMemory, send_parts};
+pub use mapping::{HUGE_PAGE_BYTES, Mapping, Words, collapse};
+pub use transfer::{Part, ProcessMemory, send_parts, set_low_water};
 
 use std::sync::Arc;
 

@@ -38,6 +38,21 @@ pub fn send_parts(socket: BorrowedFd<'_>, parts: &[Part<'_>]) -> io::Result<usiz
     })
 }
 
+/// Makes a socket count as readable only once it holds this much.
+pub fn set_low_water(socket: BorrowedFd<'_>, bytes: usize) -> io::Result<usize> {
+    let value = bytes as libc::c_int;
+    // SAFETY: the option's value is an int, which is only read.
+    checked(unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_RCVLOWAT,
+            (&raw const value).cast(),
+            4,
+        )
+    } as isize)
+}
+
 impl Window {
     fn rest(&self, skip: usize) -> iovec {
         let skip = skip.min(self.len);

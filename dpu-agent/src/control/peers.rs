@@ -69,7 +69,12 @@ async fn keep_calling(agent: &Agent, dial: &Dial) -> Result<()> {
             for (credential, _) in &wishes {
                 let answer =
                     timeout(settings.fabric.timeout, call(agent, &dial.peer, credential)).await;
-                attempt = answer.unwrap_or(Ok(Attempt::Unreachable(silent.clone())))?;
+                attempt = match answer.unwrap_or(Err(silent.clone())) {
+                    Err(cause) if cause.kind() == ErrorKind::NodeLost => {
+                        Attempt::Unreachable(cause)
+                    }
+                    other => other?,
+                };
                 if !matches!(attempt, Attempt::NotYet) {
                     break;
                 }
@@ -117,10 +122,7 @@ async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
         stream.set_nodelay(true)?;
         Channel::new(stream.into_std()?)
     };
-    let channel = match connect.await {
-        Ok(channel) => channel,
-        Err(error) => return Ok(Attempt::Unreachable(error!(NodeLost, "{error}"))),
-    };
+    let channel = connect.await.map_err(|error| error!(NodeLost, "{error}"))?;
     let (settings, nonce) = (&agent.settings.fabric, Key::random()?);
     let secret = settings.secret.as_ref().map_or(&credential.0[..], |secret| secret.0.as_bytes());
     let fingerprint = settings.secret.is_none().then(|| Directory::fingerprint(credential));

@@ -5,6 +5,7 @@
 
 use super::group::Group;
 use super::job::Binding;
+use super::pipeline::{self, Pipeline};
 use super::staging::Need;
 use super::task::{Context, Task};
 use super::{Io, OperationKey, Ticket};
@@ -15,8 +16,6 @@ use dpucoll_common::{Error, Result};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
-
-const MAX_TASKS: usize = 1024;
 
 /// Walks a program's chunks in order of [`Position`].
 struct Cursor {
@@ -62,6 +61,7 @@ pub struct Execution {
     /// Tasks in which something may have become ready.
     stirred: Vec<u64>,
     window_bytes: usize,
+    pipeline: Pipeline,
     /// Chunks that are wholly with the workers.
     local_tasks: usize,
     /// Tickets that have yet to come back. Until then, buffers and staging are still in use.
@@ -82,6 +82,7 @@ impl Execution {
                 routines: (0..program.routines.len() as u32).collect(),
                 next: 0,
             },
+            pipeline: Pipeline::new(program.routines.len()),
             binding: Arc::new(binding),
             tasks: VecDeque::new(),
             retired: 0,
@@ -133,7 +134,10 @@ impl Execution {
         task.drive(&mut context, io)?;
         if let Some(weight) = task.release(&mut io.staging) {
             self.window_bytes -= weight;
-            self.local_tasks -= usize::from(task.is_local);
+            match task.is_local {
+                true => self.local_tasks -= 1,
+                false => self.pipeline.finish_chunk(std::time::Instant::now()),
+            }
         }
         if index == 0 && task.is_finished() {
             self.tasks.pop_front();
@@ -147,7 +151,8 @@ impl Execution {
         let mut credited: SmallVec<[NodeId; 8]> = SmallVec::new();
         while let Some((routine, chunk)) = self.cursor.peek() {
             let is_full = self.window_bytes >= WINDOW_BYTES
-                || self.tasks.len() >= MAX_TASKS
+                || self.tasks.len() >= pipeline::MOST
+                || self.pipeline.is_full()
                 || self.local_tasks >= io.workers.depth();
             let need = match precedence {
                 _ if self.is_eager() => Need::Eager,
@@ -166,7 +171,10 @@ impl Execution {
                 credited.extend(task.senders(&self.binding));
             }
             self.window_bytes += task.weight;
-            self.local_tasks += usize::from(task.is_local);
+            match task.is_local {
+                true => self.local_tasks += 1,
+                false => self.pipeline.start_chunk(),
+            }
             self.stirred.push(self.retired + self.tasks.len() as u64);
             self.tasks.push_back(task);
             self.cursor.step(&self.binding.program);

@@ -266,6 +266,9 @@ impl Engine {
 
     fn poll_triggers(&mut self, id: SessionId) -> bool {
         let session = &mut self.io.sessions[id.0];
+        if session.triggered.is_empty() {
+            return false;
+        }
         let mut triggered = std::mem::take(&mut session.triggered);
         let before = self.finished.len();
         for (&slot, post) in &mut triggered {

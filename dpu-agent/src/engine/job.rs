@@ -54,6 +54,7 @@ pub struct Chunk<'a> {
     pub binding: &'a Binding,
     pub elements: Range<u64>,
     pub slots: Option<&'a Window>,
+    pub routine: &'a Routine,
 }
 
 impl Chunk<'_> {
@@ -87,9 +88,18 @@ impl Chunk<'_> {
         (inputs, from): (&[Place], Form),
         (outputs, to): (&[Place], Form),
     ) -> Result<()> {
-        // Writing past the cache loses where the line has just been read.
+        // Writing past the cache loses where the line has just been read, or is about to be sent.
+        let is_sent = |place: &Place| {
+            self.routine
+                .instructions
+                .iter()
+                .any(|next| matches!(next.action, Action::Send { from, .. } if from == *place))
+        };
         let streams = |place: &&Place| {
-            self.binding.streams && matches!(place, Place::Mapped(_)) && !inputs.contains(place)
+            self.binding.streams
+                && matches!(place, Place::Mapped(_))
+                && !inputs.contains(place)
+                && !is_sent(place)
         };
         kernel.apply(
             &self.windows(inputs, from)?,
@@ -158,6 +168,7 @@ impl Job {
                 binding: &self.binding,
                 elements,
                 slots: self.slots.as_ref().or(Some(scratch)),
+                routine: self.routine(),
             };
             for index in &self.instructions {
                 chunk.run(&self.routine().instructions[*index as usize].action)?;

@@ -15,6 +15,7 @@ mod job;
 mod matching;
 mod membership;
 mod operation;
+mod pipeline;
 mod poller;
 mod rendezvous;
 mod report;
@@ -247,9 +248,13 @@ impl Engine {
             if self.has_stopped() {
                 return;
             }
-            if worked {
+            // With nothing left in flight, the next request has to come from a host.
+            if worked && !self.operations.is_empty() {
                 self.listen(Duration::ZERO);
-            } else if self.now - last_work < self.settings.engine.spin {
+            } else if worked
+                || (self.now - last_work < self.settings.engine.spin
+                    && !self.io.fabric.is_streaming())
+            {
                 // Cores are often oversubscribed, and the host that we wait for may need this one.
                 std::thread::yield_now();
                 self.listen(Duration::ZERO);
@@ -309,14 +314,16 @@ impl Engine {
                 .landing(peer, header)
         };
         let worked = self.io.fabric.receive(self.now, &mut land);
+        if self.io.fabric.messages.is_empty() && self.io.fabric.lost.is_empty() {
+            return worked;
+        }
         let (messages, lost) = (
             std::mem::take(&mut self.io.fabric.messages),
             std::mem::take(&mut self.io.fabric.lost),
         );
-        let has_news = !(messages.is_empty() && lost.is_empty());
         messages.into_iter().for_each(|message| self.hear(message));
         lost.into_iter().for_each(|(peer, cause)| self.lose_peer(&peer, &cause));
-        worked | has_news
+        true
     }
 
     fn hear(&mut self, message: Message) {

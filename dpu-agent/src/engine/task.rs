@@ -123,6 +123,7 @@ impl Task {
             binding,
             elements: self.elements.clone(),
             slots: self.lease.as_ref().map(|lease| &lease.window),
+            routine: &binding.program.routines[self.routine],
         }
     }
 

@@ -78,6 +78,9 @@ impl Workers {
             self.shared += 1;
             let _ = self.queues.jobs.push(job);
         }
+        if self.shared == 0 {
+            return false;
+        }
         let own = self.queues.jobs.pop();
         self.threads.iter().take(self.queues.jobs.len()).for_each(Thread::unpark);
         let before = finished.len();

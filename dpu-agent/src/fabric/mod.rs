@@ -43,6 +43,10 @@ pub trait Link: Send {
     fn bells(&self) -> Vec<BorrowedFd<'_>>;
     fn answer_bell(&mut self);
     fn arm(&mut self) -> Readiness;
+    /// Whether it is waiting for the wire in the middle of bulk data, so that spinning would gain nothing.
+    fn is_streaming(&self) -> bool {
+        false
+    }
     fn send(&mut self, header: &Header, body: &[u8]);
     /// The ticket is reported once the window may change.
     fn send_bulk(&mut self, header: &Header, window: Window, ticket: Ticket);
@@ -292,6 +296,10 @@ impl Fabric {
         let is_busy =
             has_news || self.connections.iter_mut().any(|(_, c)| c.link.arm() == Readiness::Busy);
         if is_busy { Readiness::Busy } else { Readiness::Armed }
+    }
+
+    pub fn is_streaming(&self) -> bool {
+        self.connections.iter().any(|(_, connection)| connection.link.is_streaming())
     }
 
     pub fn hang_up(&mut self) {

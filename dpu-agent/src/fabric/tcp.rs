@@ -4,7 +4,7 @@ use super::{FrameKind, HEADER_BYTES, Header, Inbound, Link, Message};
 use crate::engine::{Finished, Ticket};
 use crate::host::Readiness;
 use dpucoll_common::error::Context;
-use dpucoll_common::memory::{Part, Window, send_parts};
+use dpucoll_common::memory::{Part, Window, send_parts, set_low_water};
 use dpucoll_common::{ErrorKind, Result, error};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -49,6 +49,8 @@ pub struct TcpLink {
     read_ahead: Box<[u8]>,
     unread: std::ops::Range<usize>,
     is_readable: bool,
+    /// How many bytes must have arrived for the socket to wake the engine.
+    low_water: usize,
 }
 
 impl TcpLink {
@@ -57,6 +59,11 @@ impl TcpLink {
         stream.set_nodelay(true)?;
         // Keeps bulk data out of the kernel's queue, where messages could not overtake it.
         socket2::SockRef::from(&stream).set_tcp_notsent_lowat(512 << 10)?;
+        // BBR misjudges a link that is full both ways, and leaves some of it idle. Anyone may ask for Reno.
+        let socket = socket2::SockRef::from(&stream);
+        if socket.tcp_congestion()?.starts_with(b"bbr") {
+            socket.set_tcp_congestion(b"reno")?;
+        }
         Ok(Self {
             stream,
             messages: VecDeque::new(),
@@ -68,6 +75,7 @@ impl TcpLink {
             read_ahead: vec![0; READ_AHEAD_BYTES].into(),
             unread: 0..0,
             is_readable: true,
+            low_water: 1,
         })
     }
 
@@ -195,8 +203,20 @@ impl Link for TcpLink {
     }
 
     fn arm(&mut self) -> Readiness {
+        // One wake-up for the rest of a chunk, and not one for each packet.
+        let wanted = match &self.reading {
+            Reading::Landing { window, filled, .. } => (window.len() - filled).clamp(1, 256 << 10),
+            _ => 1,
+        };
+        if wanted != self.low_water && set_low_water(self.stream.as_fd(), wanted).is_ok() {
+            self.low_water = wanted;
+        }
         let can_write = self.writing == Writing::Open && self.has_output();
         if self.is_readable || can_write { Readiness::Busy } else { Readiness::Armed }
+    }
+
+    fn is_streaming(&self) -> bool {
+        self.writing == Writing::Blocked || matches!(self.reading, Reading::Landing { .. })
     }
 
     fn send(&mut self, header: &Header, body: &[u8]) {

@@ -122,6 +122,13 @@ impl Arguments {
         }
     }
 
+    /// For a call whose ranks all receive one block.
+    #[inline(always)]
+    pub fn bytes_in_one_block(&self) -> u64 {
+        let Some([_, Side(_, Shape::One(count), datatype)]) = self.sides else { return 0 };
+        datatypes::size(datatype).unwrap_or(0).saturating_mul(self.width.value(count).max(0) as u64)
+    }
+
     /// Bytes in the whole message, which are the same on every rank; or zero where they are not known to all.
     pub fn bytes(&self, sides: Sides, rank: u32, size: u32) -> Result<u64, Reason> {
         let is_divided = |side: &Side| !matches!(side.1, Shape::One(_) | Shape::Own(_));

@@ -6,7 +6,7 @@ use crate::arguments::{Arguments, Pieces, Side, Sides};
 use crate::communicators::{self, Communicator};
 use crate::datatypes::{self, Element};
 use crate::lifecycle::{LAYER, Layer};
-use crate::policy::{self, Reason};
+use crate::policy::{self, Mode, Reason};
 use crate::transfer::View;
 use crate::{report, requests, waiting};
 use dpucoll::raw::{Operation, Persistent};
@@ -43,6 +43,8 @@ pub struct Offload {
     views: [Option<(View, bool, bool)>; 2],
 }
 
+/// Most of a solver's calls are small and blocking, and take under a microsecond: they get the short way.
+#[inline(always)]
 pub fn route(
     function: &'static str,
     form: Form,
@@ -50,9 +52,27 @@ pub fn route(
     arguments: &Arguments,
     host: impl FnOnce() -> Code,
 ) -> Code {
+    let is_auto = LAYER.get().is_some_and(|layer| layer.mode == Mode::Auto);
+    if form == Form::Blocking
+        && is_auto
+        && !report::is_on()
+        && !policy::may_block(arguments.kind, || arguments.bytes_in_one_block())
+    {
+        return host();
+    }
+    consider(function, form, communicator, arguments).unwrap_or_else(host)
+}
+
+/// `None` if the call stays with the host MPI.
+fn consider(
+    function: &'static str,
+    form: Form,
+    communicator: Word,
+    arguments: &Arguments,
+) -> Option<Code> {
     let accepted = accept(form, communicator, arguments);
     report::count(function, accepted.as_ref().err().copied());
-    let Ok(accepted) = accepted else { return host() };
+    let accepted = accepted.ok()?;
     let (layer, communicator) = (accepted.layer, accepted.communicator.clone());
     let outcome = Offload::new(accepted, arguments).and_then(|mut offload| match form {
         Form::Blocking => {
@@ -65,7 +85,7 @@ pub fn route(
             requests::set_up(layer, offload, place)
         }
     });
-    outcome.map_or_else(|error| communicator.fail(&error), |()| SUCCESS)
+    Some(outcome.map_or_else(|error| communicator.fail(&error), |()| SUCCESS))
 }
 
 fn accept(form: Form, handle: Word, arguments: &Arguments) -> Result<Accepted, Reason> {

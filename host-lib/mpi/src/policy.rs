@@ -8,7 +8,7 @@ use dpucoll_common::types::Kind;
 const SMALLEST_ON_ONE_NODE: u64 = 256 << 10;
 /// A blocking call has nothing to overlap, so it gains only where the agent's one pass beats the host
 /// MPI's several: in large reductions.
-const SMALLEST_BLOCKING: u64 = 4 << 20;
+const SMALLEST_BLOCKING: u64 = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::EnumString)]
 #[strum(ascii_case_insensitive)]
@@ -43,6 +43,11 @@ pub enum Reason {
     Blocking,
 }
 
+#[inline(always)]
+pub fn may_block(kind: Kind, bytes: impl FnOnce() -> u64) -> bool {
+    kind == Kind::Allreduce && bytes() >= SMALLEST_BLOCKING
+}
+
 /// `bytes` is the whole message, or zero where only some ranks know it.
 pub fn weigh(
     layer: &Layer,
@@ -54,9 +59,7 @@ pub fn weigh(
         _ if layer.mode == Mode::Always => Ok(()),
         1 if layer.has_remote_agents => Err(Reason::OneNode),
         1 if bytes < SMALLEST_ON_ONE_NODE => Err(Reason::Small),
-        _ if is_blocking && (kind != Kind::Allreduce || bytes < SMALLEST_BLOCKING) => {
-            Err(Reason::Blocking)
-        }
+        _ if is_blocking && !may_block(kind, || bytes) => Err(Reason::Blocking),
         _ => Ok(()),
     }
 }

@@ -17,6 +17,10 @@ pub fn start(rank: u32) {
     }
 }
 
+pub fn is_on() -> bool {
+    COUNTS.get().is_some()
+}
+
 pub fn count(function: &'static str, passed: Option<Reason>) {
     if let Some(counts) = COUNTS.get() {
         *lock(counts).entry((passed, function)).or_default() += 1;

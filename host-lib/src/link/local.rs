@@ -6,11 +6,16 @@ use dpucoll_common::auth::Key;
 use dpucoll_common::board::{Board, Geometry, Sleeper};
 use dpucoll_common::control::{Reply, Request, bell};
 use dpucoll_common::descriptor::{Area, Descriptor, Space};
-use dpucoll_common::memory::{Mapping, Words};
+use dpucoll_common::memory::{HUGE_PAGE_BYTES, Mapping, Words, collapse};
 use dpucoll_common::{Result, lock};
+use foldhash::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
+
+/// The agent copies a quarter faster from huge pages. Moving a buffer onto them costs one copy, so only
+/// one that is used again and again is moved.
+const USES_BEFORE_COLLAPSE: u32 = 3;
 
 pub struct LocalLink {
     connection: Arc<Connection>,
@@ -18,6 +23,8 @@ pub struct LocalLink {
     position: Mutex<u64>,
     bell: OwnedFd,
     last_key: Mutex<u32>,
+    /// How often each large ordinary buffer has been used. It is only a hint, so it may be stale.
+    uses: Mutex<HashMap<(usize, usize), u32>>,
 }
 
 /// Takes a buffer back from the agent when dropped.
@@ -49,7 +56,25 @@ impl LocalLink {
             .then(|| File::options().read(true).write(true).open("/proc/self/mem").ok())
             .flatten();
         connection.ask(&Request::Ready, memory.as_ref().map(AsFd::as_fd).as_slice())?;
-        Ok(Self { connection, board, position: Mutex::new(0), bell, last_key: Mutex::new(0) })
+        Ok(Self {
+            connection,
+            board,
+            position: Mutex::new(0),
+            bell,
+            last_key: Mutex::new(0),
+            uses: Mutex::default(),
+        })
+    }
+
+    fn count_use(&self, address: usize, bytes: usize) -> u32 {
+        let mut uses = lock(&self.uses);
+        if uses.len() >= 4096 {
+            uses.clear();
+        }
+        *uses
+            .entry((address, bytes))
+            .and_modify(|count| *count = count.saturating_add(1))
+            .or_insert(1)
     }
 }
 
@@ -98,6 +123,9 @@ impl Link for LocalLink {
     }
 
     fn expose(&self, address: usize, bytes: usize, _: bool) -> Result<(Area, Option<Guard>)> {
+        if bytes >= 2 * HUGE_PAGE_BYTES && self.count_use(address, bytes) == USES_BEFORE_COLLAPSE {
+            collapse(address..address.saturating_add(bytes));
+        }
         Ok((Area::new(Space::Process, 0, address as u64, bytes as u64), None))
     }
 }

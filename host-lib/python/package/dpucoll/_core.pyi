@@ -22,7 +22,12 @@ class Team:
     def subset(self, ranks: Sequence[int]) -> Team: ...
     def shrink(self) -> tuple[Team, list[int], int]: ...
     def post(
-        self, call: tuple[str, str, str, int, int], input: _Side | None, output: _Side, timeout: float | None, owners: object
+        self,
+        call: tuple[str, str, str, int, int],
+        input: _Side | None,
+        output: _Side,
+        timeout: float | None,
+        owners: object,
     ) -> Request: ...
 
 class Session:

@@ -86,14 +86,18 @@ class Team:
 
     def gather(self, data: Array, out: Array = None, *, root: int, counts: Counts = None) -> Request:
         """If any rank passes `counts`, all do, though only the root's are read."""
-        return self._post("gather" + _v(counts), data, out, root=root, counts=(counts, counts), writes=root == self.rank)
+        return self._post(
+            "gather" + _v(counts), data, out, root=root, counts=(counts, counts), writes=root == self.rank
+        )
 
     def scatter(self, data: Array, out: Array = None, *, root: int, counts: Counts = None) -> Request:
         """Only the root's `data` and `counts` are read. If any rank passes `counts`, all do."""
         return self._post("scatter" + _v(counts), data, out, root=root, counts=(counts, counts))
 
     def alltoall(self, data: Array, out: Array = None, *, counts: Counts = None, out_counts: Counts = None) -> Request:
-        return self._post("alltoall" + _v(counts), data, out, counts=(counts, counts if out_counts is None else out_counts))
+        return self._post(
+            "alltoall" + _v(counts), data, out, counts=(counts, counts if out_counts is None else out_counts)
+        )
 
     def send(self, data: Array, *, to: int, tag: int = 0) -> Request:
         """It finishes only once the receive has been posted."""
@@ -103,8 +107,16 @@ class Team:
         return self._post("receive", out, None, root=source, tag=tag)
 
     def _post(
-        self, kind: str, data: Array, out: Array, *, op: str | None = None, root: int = 0, tag: int = 0,
-        counts: tuple[Counts, Counts] = (None, None), writes: bool = True,
+        self,
+        kind: str,
+        data: Array,
+        out: Array,
+        *,
+        op: str | None = None,
+        root: int = 0,
+        tag: int = 0,
+        counts: tuple[Counts, Counts] = (None, None),
+        writes: bool = True,
     ) -> Request:
         is_apart = data is not None and out is not None
         output = elements(data if out is None else out, is_written=writes)
@@ -117,7 +129,9 @@ class Team:
             for side, listed in zip((source, output), counts, strict=True)
         ]
         call = (kind, dtype, op, root, tag)
-        return Request(self._core.post(call, sides[0] if is_apart else None, sides[1], None, (source.owner, output.owner)))
+        return Request(
+            self._core.post(call, sides[0] if is_apart else None, sides[1], None, (source.owner, output.owner))
+        )
 
 
 @dataclass(frozen=True)

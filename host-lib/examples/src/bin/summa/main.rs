@@ -24,7 +24,7 @@ struct Arguments {
     #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
     panel: u32,
     /// Steps whose panels travel while one is multiplied
-    #[arg(long, default_value_t = 2)]
+    #[arg(long, default_value_t = 8)]
     ahead: u8,
     /// Multiply with CLBlast on an OpenCL device
     #[arg(long)]

@@ -14,7 +14,16 @@ from ._work import Work
 
 Tensors = Sequence[torch.Tensor]
 
-_OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "BAND": "band", "BOR": "bor", "BXOR": "bxor"}
+_OPS = {
+    "SUM": "sum",
+    "AVG": "avg",
+    "PRODUCT": "prod",
+    "MIN": "min",
+    "MAX": "max",
+    "BAND": "band",
+    "BOR": "bor",
+    "BXOR": "bxor",
+}
 
 
 def _op(opts: Any) -> str:
@@ -47,7 +56,9 @@ class Collectives:
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Work:
         stage, tensors = Staging(), [tensors] if isinstance(tensors, torch.Tensor) else tensors
-        return self._work(stage, tensors, *(self.team.allreduce(stage.changed(tensor), op=_op(opts)) for tensor in tensors))
+        return self._work(
+            stage, tensors, *(self.team.allreduce(stage.changed(tensor), op=_op(opts)) for tensor in tensors)
+        )
 
     allreduce_coalesced = allreduce_sparse = allreduce
 
@@ -62,7 +73,9 @@ class Collectives:
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         stage, pairs = Staging(), zip(outputs, inputs, strict=True)
-        requests = [self.team.allgather(stage.read(own), stage.written(*every), counts=counts(every)) for every, own in pairs]
+        requests = [
+            self.team.allgather(stage.read(own), stage.written(*every), counts=counts(every)) for every, own in pairs
+        ]
         return self._work(stage, [tensor for every in outputs for tensor in every], *requests)
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
@@ -70,7 +83,9 @@ class Collectives:
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         stage, pairs = Staging(), zip(outputs, inputs, strict=True)
-        return self._work(stage, outputs, *(self.team.allgather(stage.read(own), stage.written(every)) for every, own in pairs))
+        return self._work(
+            stage, outputs, *(self.team.allgather(stage.read(own), stage.written(every)) for every, own in pairs)
+        )
 
     def all_gather_single(self, output: torch.Tensor, own: torch.Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [own])
@@ -85,7 +100,9 @@ class Collectives:
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         stage, pairs = Staging(), zip(outputs, inputs, strict=True)
-        requests = [self.team.reduce_scatter(stage.read(every), stage.written(own), op=_op(opts)) for own, every in pairs]
+        requests = [
+            self.team.reduce_scatter(stage.read(every), stage.written(own), op=_op(opts)) for own, every in pairs
+        ]
         return self._work(stage, outputs, *requests)
 
     def reduce_scatter_single(self, own: torch.Tensor, every: torch.Tensor, opts: Any = None) -> Work:
@@ -106,18 +123,29 @@ class Collectives:
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         stage = Staging()
-        request = self.team.alltoall(stage.read(*inputs), stage.written(*outputs), counts=counts(inputs), out_counts=counts(outputs))
+        request = self.team.alltoall(
+            stage.read(*inputs), stage.written(*outputs), counts=counts(inputs), out_counts=counts(outputs)
+        )
         return self._work(stage, outputs, request)
 
     def all_to_all_single(
-        self, output: torch.Tensor, data: torch.Tensor, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any = None
+        self,
+        output: torch.Tensor,
+        data: torch.Tensor,
+        output_rows: Sequence[int],
+        input_rows: Sequence[int],
+        opts: Any = None,
     ) -> Work:
         # Always with counts, because one rank may list its splits while another leaves them even.
         stage, ranks = Staging(), self.team.size
         if (not input_rows and len(data) % ranks) or (not output_rows and len(output) % ranks):
             raise Error(f"dpucoll: without split sizes, dimension 0 must divide by {ranks}")
         sent, received = _split(data, input_rows, ranks), _split(output, output_rows, ranks)
-        return self._work(stage, [output], self.team.alltoall(stage.read(data), stage.written(output), counts=sent, out_counts=received))
+        return self._work(
+            stage,
+            [output],
+            self.team.alltoall(stage.read(data), stage.written(output), counts=sent, out_counts=received),
+        )
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
         stage = Staging()
@@ -125,7 +153,9 @@ class Collectives:
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Work:
         stage = Staging()
-        return _unordered(self._work(stage, tensors, self.team.receive(stage.written(*tensors), source=source, tag=tag)))
+        return _unordered(
+            self._work(stage, tensors, self.team.receive(stage.written(*tensors), source=source, tag=tag))
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise Error("dpucoll: a receive must name its source")

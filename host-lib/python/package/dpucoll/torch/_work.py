@@ -22,7 +22,9 @@ _closing = threading.Event()
 
 
 class Work(dist.Work):
-    def __init__(self, team: Team, requests: Sequence[Request], staging: Staging, outputs: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, team: Team, requests: Sequence[Request], staging: Staging, outputs: Sequence[torch.Tensor]
+    ) -> None:
         super().__init__()
         self.team = team
         self._requests = requests
@@ -115,7 +117,9 @@ def _complete(work: Work, settled: torch.futures.Future[Any]) -> None:
             # Future.wait ignores Ctrl-C, so only the operation's end lets the main thread see it.
             with contextlib.suppress(Error):
                 work.team.abort()
-        was_interrupted = _core.count_interrupts() > interrupts and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        was_interrupted = (
+            _core.count_interrupts() > interrupts and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
 
 
 @atexit.register
