@@ -36,7 +36,7 @@ pub fn descriptor(bytes: &[u8]) -> bool {
     if call.kind.is_point_to_point() || (call.kind == Kind::Alltoallv && !sends_itself(&call)) {
         return true;
     }
-    let aggregator = (descriptor.team % 2 == 0).then(|| "hub:1".into());
+    let aggregator = descriptor.team.is_multiple_of(2).then(|| "hub:1".into());
     let (topology, tuning) = (
         Topology::blocks(2, 2),
         Tuning { chunk_bytes: 4096, overrides: Default::default(), aggregator },

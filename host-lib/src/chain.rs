@@ -28,7 +28,8 @@ impl Part {
 
 /// Operations over a set of buffers, each starting when the one before has finished.
 ///
-/// ```no_run
+/// ```
+/// # if std::env::var_os("DPUCOLL_AGENT").is_none() { return Ok(println!("SKIPPED: it needs `dpucoll run`")) }
 /// # use dpucoll::{Chain, Collective, Op, Part, Session};
 /// # let team = Session::connect()?.world()?;
 /// let (all, share) = (vec![1.0f32; 1024 * team.size() as usize], vec![0.0; 1024]);
@@ -37,6 +38,7 @@ impl Part {
 ///     .then(&team, Collective::allgather(), Part::whole(1), Part::whole(0))
 ///     .post()?
 ///     .wait()?;
+/// assert_eq!(buffers[0][0], team.size() as f32);
 /// # Ok::<(), dpucoll::Error>(())
 /// ```
 pub struct Chain<B> {

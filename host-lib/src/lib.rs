@@ -3,8 +3,9 @@
 //! Once every rank has posted an operation, its result reaches their memory without any of them
 //! running another instruction. Start a program with `dpucoll run -n 4 -- PROGRAM`:
 //!
-//! ```no_run
+//! ```
 //! use dpucoll::{Collective, Op, Session};
+//! # if std::env::var_os("DPUCOLL_AGENT").is_none() { return Ok(println!("SKIPPED: it needs `dpucoll run`")) }
 //!
 //! let session = Session::connect()?;
 //! let team = session.world()?;
@@ -14,6 +15,7 @@
 //! let request = team.post(Collective::allreduce(Op::Sum), gradients)?;
 //! // Compute here.
 //! let gradients = request.wait()?;
+//! assert_eq!(gradients[0], (0..team.size()).sum::<u32>() as f32);
 //! # Ok::<(), dpucoll::Error>(())
 //! ```
 //!
@@ -25,6 +27,7 @@
 mod allocator;
 mod buffer;
 mod chain;
+mod children;
 mod collective;
 #[doc(hidden)]
 mod connection;

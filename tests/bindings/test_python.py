@@ -31,6 +31,19 @@ def test_numpy_arrays():
     assert in_lab(Layout(), line).count("all right") == 3
 
 
+def test_the_wheels_command_runs_the_main_job():
+    assert "4 ranks on 2 nodes" in in_lab(
+        Layout(), f"cd /; {quoted(Path(sys.executable).parent)}/dpucoll perf allreduce -n 4 --nodes 2 --sizes 8,1M"
+    )
+
+
+def test_torchrun_across_two_nodes(tools):
+    run = "dpucoll run -- torchrun --nnodes 2 --master-addr node1 --master-port 29500"
+    program = f"{PROGRAMS}/torch_calls.py"
+    line = f'{tools} $NETLAB_SSH 198.18.0.2 "{run} --node-rank 1 {program}" & {run} --node-rank 0 --nproc-per-node 2 {program} && wait $!'
+    assert in_lab(Layout(nodes=2), line).count("all right") == 3
+
+
 def test_every_call_of_torch_distributed(tools):
     assert in_lab(Layout(), f"{tools} {torchrun(3)} {PROGRAMS}/torch_calls.py").count("all right") == 3
 

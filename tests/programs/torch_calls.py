@@ -24,9 +24,10 @@ def refused(cause, call, *arguments, **keywords):
     try:
         call(*arguments, **keywords)
     except (RuntimeError, TimeoutError) as error:
-        assert cause in str(error), error
-    else:
-        raise AssertionError(f"{call} was not refused")
+        if cause in str(error):
+            return
+        raise
+    raise AssertionError(f"{call} was not refused")
 
 
 for dtype in torch.float32, torch.bfloat16, torch.int64, torch.complex64:

@@ -37,7 +37,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 pub fn can_run(is_possible: bool, needs: &str) -> bool {
     if !is_possible {
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "SKIPPED {test}: it needs {needs}").unwrap();
+        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: it needs {needs}");
     }
     is_possible
 }

@@ -43,7 +43,7 @@ fn each_node_sends_the_message_once_and_memory_is_bounded() {
     let (cluster, hub) = Cluster::aggregated(3, &[], &[]);
     let bytes = scaled(96 << 20);
     dpucoll_tests::cluster::each(&cluster.team(&[0, 1, 2]), |rank| {
-        rank.team.run(Collective::allreduce(Op::Sum), &mut vec![1u8; bytes]).unwrap()
+        rank.team.run(Collective::allreduce(Op::Sum), vec![1u8; bytes]).unwrap()
     });
     assert!(cluster.agents.iter().all(|agent| {
         (1.0..1.01).contains(&(agent.metric("fabric_sent_bytes_total") / bytes as f64))

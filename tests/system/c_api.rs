@@ -54,8 +54,7 @@ fn the_headers_numbers_are_the_librarys() {
         let header = std::fs::read_to_string(source("host-lib/c/include/dpucoll.h"))
             .unwrap()
             .replace('_', "")
-            .replace(',', " ")
-            .replace('\n', " ");
+            .replace([',', '\n'], " ");
         T::VARIANTS.iter().for_each(|value| {
             assert_says(
                 &header,

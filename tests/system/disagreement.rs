@@ -14,15 +14,12 @@ fn sum() -> Collective {
 /// The flag is set on the one rank that differs.
 const MISTAKES: [(Call, &[&str]); 11] = [
     (
-        |team, odd| team.run(sum(), &mut vec![0f32; if odd { 1024 } else { 2048 }]),
+        |team, odd| team.run(sum(), vec![0f32; if odd { 1024 } else { 2048 }]),
         &["1024 f32", "2048 f32"],
     ),
+    (|team, odd| team.run(sum(), vec![0u8; 65536 + usize::from(odd)]), &["65536 u8", "65537 u8"]),
     (
-        |team, odd| team.run(sum(), &mut vec![0u8; 65536 + usize::from(odd)]),
-        &["65536 u8", "65537 u8"],
-    ),
-    (
-        |team, odd| team.run(sum(), &mut vec![0u8; if odd { 0 } else { 1 << 20 }]),
+        |team, odd| team.run(sum(), vec![0u8; if odd { 0 } else { 1 << 20 }]),
         &["of 0 u8", "1048576 u8"],
     ),
     (
@@ -42,7 +39,7 @@ const MISTAKES: [(Call, &[&str]); 11] = [
         &["rooted at rank 0", "rooted at rank 1"],
     ),
     (
-        |team, _| team.run(Collective::broadcast((team.rank() + 1) % 5), &mut vec![0; 99_999]),
+        |team, _| team.run(Collective::broadcast((team.rank() + 1) % 5), vec![0; 99_999]),
         &["rooted at"],
     ),
     (
@@ -106,7 +103,7 @@ fn a_send_and_a_receive_that_disagree_both_fail() {
         let (own, ends) =
             (rank.team.rank() as usize, [Collective::send(1, 0), Collective::receive(0, 0)]);
         assert_says(
-            rank.team.run(ends[own].clone(), &mut vec![0u8; 3 + own]).unwrap_err(),
+            rank.team.run(ends[own].clone(), vec![0u8; 3 + own]).unwrap_err(),
             &["3 u8", "4 u8"],
         );
     });

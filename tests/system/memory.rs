@@ -61,7 +61,7 @@ fn a_buffer_that_goes_away_under_an_operation_harms_only_its_own_team() {
     protect(map(output, 9), MprotectFlags::empty());
     let outcome = ranks[1]
         .team
-        .run(Collective::allreduce(Op::Sum), &mut input.clone())
+        .run(Collective::allreduce(Op::Sum), input.clone())
         .and(request.wait().map_err(Into::into));
     // RDMA goes on using the pages that were pinned.
     assert_eq!(
@@ -87,7 +87,7 @@ fn a_rank_that_forks_gets_its_result_and_its_children_do_not_hide_its_death() {
     let forker = Process::start(&mut commands[0]);
     assert_says(forker.line(), &["connect again after fork"]);
     assert_eq!(forker.line(), "forked");
-    team.run(Collective::allreduce(Op::Sum), &mut vec![1u32; 100_000]).unwrap();
+    team.run(Collective::allreduce(Op::Sum), vec![1u32; 100_000]).unwrap();
     assert_eq!(forker.line(), "right");
     forker.signal(rustix::process::Signal::KILL);
     let error =

@@ -88,7 +88,7 @@ fn an_operation_takes_a_few_work_requests_for_each_chunk() {
         let before = counts();
         each(&ranks, |rank| {
             (0..RUNS as usize).for_each(|_| {
-                rank.team.run(Collective::allreduce(Op::Sum), &mut vec![0u8; bytes]).unwrap()
+                rank.team.run(Collective::allreduce(Op::Sum), vec![0u8; bytes]).unwrap()
             })
         });
         let mean: Vec<_> =
@@ -215,4 +215,30 @@ fn a_key_allows_only_its_access_in_its_domain_while_it_lives() {
     assert_eq!(remotes.map(is_writable), [true, false, false]);
     drop(regions);
     assert!(!is_writable(remotes[0]));
+}
+
+#[test]
+#[ignore = "it needs Soft-RoCE; tests/rdma-lab runs it"]
+fn an_mpi_program_offloads_across_dpus_and_not_within_one() {
+    let cluster = Cluster::new(2, &[]);
+    let settings = cluster.folder.path().join("host.toml");
+    for (nodes, words) in [(2, "offloaded 2, passed 1"), (1, "faster than its DPU")] {
+        let agents: Vec<_> = cluster.agents[..nodes].iter().map(|agent| &agent.host).collect();
+        std::fs::write(&settings, format!("agents = {agents:?}")).unwrap();
+        let mut mpirun = Command::new("mpirun.mpich");
+        mpirun
+            .args(["-n", "2"])
+            .arg(built("dpucoll"))
+            .args(["run", "--mpi", "--"])
+            .arg(std::env::var("DPUCOLL_TEST_MPI_PROGRAM").unwrap());
+        assert_says(
+            success(
+                mpirun
+                    .env("DPUCOLL_HOST_CONFIG", &settings)
+                    .env("DPUCOLL_MPI_REPORT", "1")
+                    .env("UCX_TLS", "self,sm"),
+            ),
+            &[words],
+        );
+    }
 }

@@ -151,11 +151,13 @@ impl Local {
     }
 }
 
+type Registered = (Weak<Mapping>, Arc<Region>);
+
 /// Registers the agent's mappings as they are first used. It goes by identity, never by address.
 pub struct Registry {
     pub domain: Arc<Domain>,
     access: Access,
-    regions: Mutex<HashMap<usize, (Weak<Mapping>, Arc<Region>)>>,
+    regions: Mutex<HashMap<usize, Registered>>,
 }
 
 impl Registry {

@@ -73,7 +73,7 @@ impl Engine {
     pub(super) fn reserve(&mut self, key: Key, meeting: &Peer, roster: Roster) {
         let has_room = self.settings.role == Role::Aggregator
             && self.teams.len() < self.settings.limits.aggregated_teams;
-        let is_reachable = roster.agents.iter().all(|agent| self.io.fabric.is_connected_to(agent));
+        let is_reachable = roster.agents.iter().all(|agent| self.directory.knows(agent));
         let group = Group::of_team(key, Arc::default(), roster, None)
             .ok()
             .filter(|_| has_room && is_reachable && !self.teams.contains_key(&key));

@@ -6,7 +6,7 @@
 use super::aggregation::aggregator_lost;
 use super::group::name_ranks;
 use super::session::{Membership, SessionState};
-use super::team::{Phase, Presence, Team};
+use super::team::{Phase, Presence};
 use super::{Engine, SessionId};
 use crate::fabric::{Notice, Peer};
 use crate::schedule::NodeId;
@@ -64,12 +64,11 @@ impl Engine {
 
     /// A team cannot form if one of the ranks that it is drawn from may never come.
     fn fail_forming_children(&mut self, parent: Key) {
-        let hindered = |(child, team): (&Key, &Team)| {
-            let Phase::Forming(forming) = &team.phase else { return None };
-            let (_, members) = forming.parent.as_ref().filter(|(key, _)| *key == parent)?;
-            Some((*child, self.teams.get(&parent)?.hindrance(members)?.clone()))
+        let Some(parent) = self.teams.get(&parent) else { return };
+        let hindered = |(child, members): (&Key, &Vec<Rank>)| {
+            Some((*child, parent.hindrance(members)?.clone()))
         };
-        let children: Vec<_> = self.teams.iter().filter_map(hindered).collect();
+        let children: Vec<_> = parent.forming_children.iter().filter_map(hindered).collect();
         children.into_iter().for_each(|(child, fault)| self.fail_team(child, fault));
     }
 

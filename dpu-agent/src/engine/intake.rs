@@ -1,25 +1,21 @@
-//! From a host's descriptors to checked posts, and from outcomes back to completions.
+//! From a host's descriptors to checked posts.
 
 use super::job::Seat;
 use super::session::{Debt, Host, Membership, Post, Session, SessionState, Slot, Trigger};
 use super::staging::Need;
-use super::{Engine, Finished, Life, SessionId, Source, Ticket};
-use crate::host::{Direction, HostLink, Region, Transfer};
+use super::{Engine, Life, SessionId, Source, Ticket};
+use crate::host::{HostLink, Region};
 use crate::settings::Role;
 use dpucoll_common::call::Call;
-use dpucoll_common::descriptor::{Completion, Descriptor, INLINE_BYTES, Lane, Space, Verb};
+use dpucoll_common::descriptor::{Descriptor, Lane, Space, Verb};
 use dpucoll_common::limits::{MAX_RING_ENTRIES, MAX_SIDE_BYTES};
-use dpucoll_common::memory::Window;
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{Error, Result, ensure, error};
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::sync::oneshot;
 
 /// One busy host does not keep the others waiting.
 const REQUESTS_PER_TURN: u32 = 32;
-/// A trigger that takes a system call or an RDMA read to see is looked at no more often than this.
-const TRIGGER_POLL: Duration = Duration::from_micros(20);
 
 impl Engine {
     pub(super) fn open_session(
@@ -113,7 +109,7 @@ impl Engine {
             .ok_or_else(|| error!(System, "out of staging memory"))?;
         let window = lease.window.part(0, len as usize);
         session.fetching = Some((*descriptor, lease));
-        if let Some(outcome) = read(session, &region, window, Ticket::SideArea(id)) {
+        if let Some(outcome) = session.read(&region, window, Ticket::SideArea(id)) {
             self.redeem_side_area(id, outcome);
         }
         Ok(())
@@ -263,104 +259,6 @@ impl Engine {
             false => self.arrive(Post { arrived: self.now, ..post }),
         }
     }
-
-    fn poll_triggers(&mut self, id: SessionId) -> bool {
-        let session = &mut self.io.sessions[id.0];
-        if session.triggered.is_empty() {
-            return false;
-        }
-        let mut triggered = std::mem::take(&mut session.triggered);
-        let before = self.finished.len();
-        for (&slot, post) in &mut triggered {
-            let Some(trigger) = post.trigger.as_mut().filter(|trigger| !trigger.is_polling) else {
-                continue;
-            };
-            let (ticket, copy) =
-                (Ticket::Trigger { session: id, slot }, session.trigger_copy(slot));
-            let outcome = match &trigger.word {
-                // Acquire: what the host wrote before the trigger is the operation's input.
-                Region::Mapped(word) => word
-                    .word()
-                    .map(|word| copy.write(&word.load(Ordering::Acquire).to_le_bytes()))
-                    .map(Ok),
-                _ if self.now < trigger.next_poll => continue,
-                word => read(session, word, copy.clone(), ticket),
-            };
-            trigger.next_poll = self.now
-                + TRIGGER_POLL.max((self.now - post.arrived) / 8).min(Duration::from_millis(1));
-            trigger.is_polling = outcome
-                .as_ref()
-                .is_none_or(|outcome| outcome.is_err() || has_reached(&copy, trigger.value));
-            self.finished.extend(
-                outcome.filter(|_| trigger.is_polling).map(|outcome| Finished { ticket, outcome }),
-            );
-        }
-        session.triggered = triggered;
-        self.finished.len() > before
-    }
-
-    pub(super) fn redeem_trigger(&mut self, id: SessionId, slot: u32, outcome: Result<()>) {
-        let session = &mut self.io.sessions[id.0];
-        let Some(mut post) = session.triggered.remove(&slot) else { return };
-        post.trigger.take_if(|trigger| has_reached(&session.trigger_copy(slot), trigger.value));
-        post.trigger.iter_mut().for_each(|trigger| trigger.is_polling = false);
-        let rank = post.seat.rank;
-        self.release(
-            post,
-            outcome.map_err(|error| error.within(format_args!("{rank}'s trigger")).blaming(rank.0)),
-        );
-    }
-
-    /// Completes an operation that ran, or that never will.
-    pub(super) fn complete_post(&mut self, post: &Post, outcome: Result<(), &Error>) {
-        let mut result = [0; INLINE_BYTES];
-        let len = post.inline_output.as_ref().map_or(0, Window::len);
-        post.inline_output.iter().for_each(|output| output.read(&mut result));
-        self.complete(post.debt, outcome.map(|()| &result[..len]));
-        self.note_completion(post, outcome.is_ok());
-    }
-
-    pub(super) fn complete(
-        &mut self,
-        Debt { session: id, receipt }: Debt,
-        outcome: Result<&[u8], &Error>,
-    ) {
-        let session = &mut self.io.sessions[id.0];
-        session.link.complete(receipt.slot, &Completion::new(receipt.serial, outcome));
-        session.pending -= 1;
-        let error = outcome.err().cloned();
-        let slot = &mut session.slots[receipt.slot as usize];
-        if let Slot::Pending(Some(follower)) =
-            std::mem::replace(slot, Slot::Finished(error.clone().map(Box::new)))
-        {
-            self.released.push_back((*follower, error.map_or(Ok(()), Err)));
-        }
-        self.reap_session(id);
-    }
-}
-
-/// Reads host memory now, or starts to and returns `None`.
-fn read(
-    session: &mut Session,
-    region: &Region,
-    window: Window,
-    ticket: Ticket,
-) -> Option<Result<()>> {
-    let Region::Deferred(area) = *region else {
-        return Some(region.copy(Direction::FromHost, 0, &window));
-    };
-    session.link.start(Transfer {
-        direction: Direction::FromHost,
-        area,
-        offset: 0,
-        window,
-        ticket,
-    });
-    None
-}
-
-fn has_reached(copy: &Window, value: u64) -> bool {
-    copy.word().is_some_and(|word| word.load(Ordering::Relaxed) >= value)
 }
 
 fn is_on_its_lane(call: &Call, rank: Rank, lane: Lane) -> bool {

@@ -86,6 +86,10 @@ impl Engine {
             self.io.fabric.notify(&meeting, key, &Notice::Abandon(refusal.clone()));
             return Err(refusal);
         }
+        let parent = parent.and_then(|(parent, members)| {
+            self.teams.get_mut(&parent)?.forming_children.insert(key, members);
+            Some(parent)
+        });
         let forming = Forming {
             meeting,
             parent,
@@ -200,6 +204,9 @@ impl Engine {
             }
             Err(cause) => Some(earlier_fault.unwrap_or(cause)),
         };
+        if let Some(parent) = forming.parent.and_then(|parent| self.teams.get_mut(&parent)) {
+            parent.forming_children.remove(&key);
+        }
         fault.into_iter().for_each(|fault| self.fail_team(key, fault));
 
         forming.waiters.into_iter().for_each(|debt| self.await_team(key, debt));

@@ -2,10 +2,12 @@
 //!
 //! An operation's way through it: `intake` reads the descriptor, `matching` pairs it with the other
 //! ranks', `verdict` checks it against the other nodes', `execution` runs it a `task` at a time, and
-//! `matching` completes it. `membership` forms teams, `failure` ends them, and `shrink` makes a new one
+//! `completion` answers the host. `membership` forms teams, `failure` ends them, and `shrink` makes a new one
 //! of the survivors.
 
 mod aggregation;
+mod commands;
+mod completion;
 mod election;
 mod execution;
 mod failure;
@@ -27,27 +29,25 @@ mod staging;
 mod task;
 mod team;
 mod timeouts;
+mod triggers;
 mod verdict;
 mod workers;
 
+pub use commands::{Command, Handle};
 pub use group::Group;
 pub use poller::{Poller, Source};
 pub use session::Host;
 pub use signature::Signature;
 
-use crate::fabric::{
-    Claim, Dial, Directory, Fabric, FrameKind, Header, Link, Message, Notice, Peer,
-};
-use crate::host::{HostLink, Readiness};
+use crate::fabric::{Dial, Directory, Fabric, FrameKind, Header, Message, Notice, Peer};
+use crate::host::Readiness;
 use crate::settings::Settings;
-use crate::telemetry::{Metrics, Record, Recorder, Status};
+use crate::telemetry::{Metrics, Recorder};
 use dpucoll_common::auth::Key;
 use dpucoll_common::error::Context;
-use dpucoll_common::memory::Window;
 use dpucoll_common::{Error, ErrorKind, Result};
 use foldhash::HashMap;
 use operation::Operation;
-use poller::Alarm;
 use rendezvous::Rendezvous;
 use session::{Post, Session};
 use slab::Slab;
@@ -80,55 +80,6 @@ pub enum Ticket {
 pub struct Finished {
     pub ticket: Ticket,
     pub outcome: Result<()>,
-}
-
-/// What the control plane asks of the engine.
-pub enum Command {
-    /// `ended` is dropped once the engine is done with the host's memory. The id stays reserved
-    /// until `Close`.
-    Open {
-        link: Box<dyn HostLink>,
-        host: Host,
-        opened: oneshot::Sender<Result<SessionId>>,
-        ended: oneshot::Sender<()>,
-    },
-    Share {
-        session: SessionId,
-        key: u32,
-        window: Option<Window>,
-        /// All that the session shares from now on.
-        total: usize,
-        done: oneshot::Sender<()>,
-    },
-    Close(SessionId),
-    Linked(Claim, Box<dyn Link>),
-    Unreachable(Peer, Error),
-    /// Answers whether the workers are making progress too.
-    Ping(oneshot::Sender<bool>),
-    Status(oneshot::Sender<Status>),
-    Records(oneshot::Sender<Vec<Record>>),
-    /// Answers once no operation is in flight. No team forms from then on.
-    Drain(oneshot::Sender<()>),
-    Stop(oneshot::Sender<()>),
-}
-
-#[derive(Clone)]
-pub struct Handle {
-    commands: mpsc::Sender<Command>,
-    alarm: Arc<Alarm>,
-}
-
-impl Handle {
-    pub fn tell(&self, command: Command) {
-        let _ = self.commands.send(command);
-        self.alarm.ring();
-    }
-
-    pub async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
-        self.tell(command(reply));
-        answer.await.or_fail(ErrorKind::AgentUnavailable, "the agent is stopping")
-    }
 }
 
 /// What operations act on.
@@ -341,43 +292,6 @@ impl Engine {
                 self.disown(peer, header.team, Notice::Failed)
             }
             _ => {}
-        }
-    }
-
-    fn obey_commands(&mut self) -> bool {
-        let mut worked = false;
-        while let Ok(command) = self.commands.try_recv() {
-            self.obey(command);
-            worked = true;
-        }
-        worked
-    }
-
-    fn obey(&mut self, command: Command) {
-        match command {
-            Command::Open { link, host, opened, ended } => {
-                drop(opened.send(self.open_session(link, host, ended)))
-            }
-            Command::Share { session, key, window, total, done } => {
-                self.io.sessions[session.0].registered_bytes = total;
-                self.io.sessions[session.0].link.share(key, window);
-                let _ = done.send(());
-            }
-            Command::Close(session) => self.release_session(session),
-            Command::Linked(claim, link) => {
-                let peer = claim.peer().clone();
-                self.io.fabric.adopt(claim, link, &self.poller);
-                self.note_uplink(&peer, None);
-            }
-            Command::Unreachable(peer, cause) => self.io.fabric.give_up_dialling(&peer, cause),
-            Command::Ping(reply) => _ = reply.send(!self.io.workers.is_stuck()),
-            Command::Status(reply) => drop(reply.send(self.status())),
-            Command::Records(reply) => drop(reply.send(self.recorder.records())),
-            Command::Drain(drained) => self.life = Life::Draining(Some(drained)),
-            Command::Stop(stopped) => {
-                self.close_all_sessions();
-                self.life = Life::Stopping { _stopped: stopped, since: self.now };
-            }
         }
     }
 

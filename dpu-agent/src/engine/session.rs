@@ -1,9 +1,9 @@
 //! One host's state in the engine, and its operations before they meet the other ranks'.
 
-use super::SessionId;
 use super::job::Seat;
 use super::staging::Lease;
-use crate::host::{HostLink, Readiness, Region};
+use super::{SessionId, Ticket};
+use crate::host::{Direction, HostLink, Readiness, Region, Transfer};
 use dpucoll_common::auth::Key;
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{Area, Descriptor, INLINE_BYTES, OperationId, Receipt, Space};
@@ -158,6 +158,21 @@ impl Session {
 
     fn cubby(&self, slot: u32, third: usize, len: usize) -> Window {
         self.cubbies.part(slot as usize * CUBBY_BYTES + third * INLINE_BYTES, len)
+    }
+
+    /// Reads host memory now, or starts to and returns `None`.
+    pub fn read(&mut self, region: &Region, window: Window, ticket: Ticket) -> Option<Result<()>> {
+        let Region::Deferred(area) = *region else {
+            return Some(region.copy(Direction::FromHost, 0, &window));
+        };
+        self.link.start(Transfer {
+            direction: Direction::FromHost,
+            area,
+            offset: 0,
+            window,
+            ticket,
+        });
+        None
     }
 
     pub fn trigger_copy(&self, slot: u32) -> Window {

@@ -55,8 +55,7 @@ impl Member {
 /// What waits for the roster.
 pub struct Forming {
     pub meeting: Peer,
-    /// With the parent's ranks that it is drawn from, or none for all.
-    pub parent: Option<(Key, Vec<Rank>)>,
+    pub parent: Option<Key>,
     /// From nodes that got the roster sooner.
     pub messages: Vec<Message>,
     pub posts: Vec<Post>,
@@ -92,6 +91,8 @@ pub struct Team {
     pub doom: Option<(u64, Error)>,
     /// Ranks that are known to have died, so that no child waits for them.
     pub dead: BTreeMap<Rank, Error>,
+    /// Each with the ranks that it is drawn from, or none for all.
+    pub forming_children: HashMap<Key, Vec<Rank>>,
     pub shrinking: Option<Box<Shrinking>>,
     /// Nodes that will send nothing more.
     pub silent: HashMap<NodeId, Error>,
@@ -113,6 +114,7 @@ impl Team {
             fault: None,
             doom: None,
             dead: BTreeMap::new(),
+            forming_children: HashMap::default(),
             shrinking: None,
             silent: HashMap::default(),
             last_algorithm: "",

@@ -14,10 +14,13 @@ enum Status {
     Established,
 }
 
+/// Each entry belongs to the claim with that serial number.
+type Claims = HashMap<Peer, (Status, u64)>;
+
 #[derive(Default)]
 pub struct Directory {
-    /// Each entry belongs to the claim with that serial number.
-    peers: Mutex<(HashMap<Peer, (Status, u64)>, u64)>,
+    /// With the last serial number.
+    peers: Mutex<(Claims, u64)>,
     credentials: Mutex<HashMap<Key, Weak<Key>>>,
 }
 
@@ -48,6 +51,11 @@ impl Directory {
 
     pub fn credential(&self, fingerprint: &Key) -> Option<Arc<Key>> {
         lock(&self.credentials).get(fingerprint)?.upgrade()
+    }
+
+    /// Whether a connection exists or is being made. The other end may know that before the engine does.
+    pub fn knows(&self, peer: &Peer) -> bool {
+        lock(&self.peers).0.contains_key(peer)
     }
 
     pub fn is_established(&self, peer: &Peer) -> bool {

@@ -55,9 +55,10 @@ pub unsafe extern "C" fn dpucoll_persistent_new(
     args: *const Args,
     persistent: Out<'_, Persistent>,
 ) -> Status {
-    // SAFETY: as in `post`.
     make(persistent, || {
-        given(team, "team").and_then(|team| unsafe { operation(team, args)?.persistent(team) })
+        let team = given(team, "team")?;
+        // SAFETY: as in `post`.
+        unsafe { operation(team, args)?.persistent(team) }
     })
 }
 

@@ -17,8 +17,8 @@ pub unsafe extern "C" fn dpucoll_session_open(
     agent: *const c_char,
     session: Out<'_, Session>,
 ) -> Status {
-    // SAFETY: the caller passes a string or null.
     make(session, || {
+        // SAFETY: the caller passes a string or null.
         unsafe { text(agent, "agent") }?.map_or_else(Session::connect, Session::connect_to)
     })
 }

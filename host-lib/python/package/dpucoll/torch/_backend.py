@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend
+from torch._C._distributed_c10d import Backend, Store
 
 from .._team import Team
 from ._collectives import Collectives
@@ -33,7 +33,7 @@ class _Member(Collectives):
         """The rank leaves the team when the group is collected."""
 
 
-class _Backend(_Member, Backend):  # type: ignore[misc]
+class _Backend(_Member, Backend):
     def __init__(self, team: Team) -> None:
         Backend.__init__(self, team.rank, team.size)
         self.team = team
@@ -41,7 +41,7 @@ class _Backend(_Member, Backend):  # type: ignore[misc]
 
 class _Group(_Member, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, team: Team) -> None:
-        dist.ProcessGroup.__init__(self, team.rank, team.size)
+        dist.ProcessGroup.__init__(self, team.rank, team.size)  # type: ignore[call-arg]
         self.team = team
         self._name = self._description = ""
 
@@ -61,7 +61,7 @@ class _Group(_Member, dist.ProcessGroup):  # type: ignore[misc]
         self._description = description
 
 
-def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+def create(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
     # DDP asks its backend for its buckets only when this is 0.
     os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
     # A store outlives its groups and its processes, so each team has a key of its own.
