@@ -70,7 +70,7 @@ need_peers() {
   need_packages gcc g++ gfortran iproute2 openmpi-bin libopenmpi-dev mpich libmpich-dev hpcc \
     python3-{mpi4py,numpy,petsc4py-real} pocl-opencl-icd libclblast-dev
   need_unpacked hpcc hpcc
-  need_pip python pytest==9.2.0 ruff==0.17.8 mypy==2.5.0 mpi4py==4.1.2 maturin numpy matplotlib cython setuptools wheel \
+  need_pip python pytest==9.2.0 ruff==0.17.8 mypy==2.5.0 mpi4py==4.1.2 maturin numpy matplotlib setuptools wheel \
     grafana-foundation-sdk==1769699379!11.6.0
   need_conda openmpi5 openmpi=5 || skipped "Open MPI 5 and UCC" micromamba
   need_conda mpich5 mpich=5 || skipped "MPICH 5" micromamba
