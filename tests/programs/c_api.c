@@ -116,6 +116,8 @@ static void mistakes(void) {
   OK(dpucoll_team_duplicate(world, &team));
   OK(dpucoll_team_set_timeout(team, 100000));
   args = dpucoll_args_new(DPUCOLL_BARRIER, DPUCOLL_U8);
+  OK(dpucoll_run(team, &args));
+  OK(dpucoll_run(world, &args));
   if (rank == 2) OK(dpucoll_team_abort(team));
   assert(dpucoll_run(team, &args) == DPUCOLL_ABORTED && dpucoll_last_error_rank() == 2);
   dpucoll_team *survivors;
@@ -123,7 +125,7 @@ static void mistakes(void) {
   uint64_t completed = 9;
   if (rank != 1) {
     OK(dpucoll_team_shrink(team, &survivors, old_ranks, &completed));
-    assert(old_ranks[1] == 2 && completed == 0 && sum_of_ranks(survivors) == 2);
+    assert(old_ranks[1] == 2 && completed == 1 && sum_of_ranks(survivors) == 2);
   }
   dpucoll_team_free(team);
   OK(dpucoll_run(world, &args));

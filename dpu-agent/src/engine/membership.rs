@@ -174,7 +174,7 @@ impl Engine {
                     self.hear_member(key, node, notice);
                 }
             }
-            (Notice::RollCall(_) | Notice::Shrink(_), None) => {
+            (Notice::RollCall(_) | Notice::Shrink(_), None | Some(Phase::Refused)) => {
                 self.disown(peer, key, Notice::Retired)
             }
             _ => {}
