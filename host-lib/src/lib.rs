@@ -32,6 +32,7 @@ mod collective;
 #[doc(hidden)]
 mod connection;
 mod data;
+mod exchange;
 mod fork;
 mod link;
 mod notifier;

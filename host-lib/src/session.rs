@@ -3,15 +3,15 @@
 use crate::connection::Connection;
 use crate::queue::Queue;
 use crate::settings::HostSettings;
-use crate::{Buffer, Element, Result, Team, TeamId};
+use crate::{Buffer, Element, Result, Team, TeamId, exchange};
 use dpucoll_common::auth::Key;
 use dpucoll_common::control::SYSTEM_SOCKET;
 use dpucoll_common::launcher::{Placement, variable};
 use dpucoll_common::team::{JoinRequest, Origin};
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, error};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 /// How one rank joins a team.
 #[derive(Clone, Debug)]
@@ -133,11 +133,23 @@ impl Session {
         }
         let has_one_agent = placement.is_one_machine && HostSettings::load()?.agents.len() <= 1;
         let own = has_one_agent.then_some(self.queue.connection.welcome.fabric_address.as_str());
+        if let Some(agent) = own.or(self.rendezvous.as_deref()) {
+            return Ok(TeamId { token: placement.job, agent: agent.into() });
+        }
+        static EXCHANGED: OnceLock<Option<String>> = OnceLock::new();
+        let own = self.new_team_id()?.to_string();
+        // An inner launcher, such as torchrun, numbers its ranks otherwise.
+        let is_direct = ["PMIX_RANK", "PMI_RANK"]
+            .iter()
+            .any(|name| variable(name) == Some(placement.rank.to_string()))
+            && variable("TORCHELASTIC_RUN_ID").is_none();
+        let id = EXCHANGED.get_or_init(|| {
+            is_direct.then(|| exchange::from_first_rank(placement.rank, &own)).flatten()
+        });
         let advice = "set DPUCOLL_RENDEZVOUS, or rendezvous in host.toml, to the fabric address of one of their agents";
-        let agent = own
-            .or(self.rendezvous.as_deref())
-            .ok_or_else(|| error!(InvalidArgument, "the ranks need a place to meet: {advice}"))?;
-        Ok(TeamId { token: placement.job, agent: agent.into() })
+        id.as_ref()
+            .ok_or_else(|| error!(InvalidArgument, "the ranks need a place to meet: {advice}"))?
+            .parse()
     }
 
     pub(crate) fn queue(&self) -> &Arc<Queue> {

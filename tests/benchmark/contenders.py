@@ -69,7 +69,7 @@ def probe(mpi: Mpi, offload: str | None = None, most_iterations: int = 999) -> C
 
 def across_nodes(layout: Layout) -> str:
     """The start of a line that runs one of our own programs on every rank."""
-    return f"{OPEN_MPI_4.launch(layout)} env DPUCOLL_FABRIC__LISTEN=0.0.0.0:7460 DPUCOLL_RENDEZVOUS=198.18.0.1:7460"
+    return f"{OPEN_MPI_4.launch(layout)} env"
 
 
 def ours(case: Case) -> Figures:

@@ -63,3 +63,10 @@ def test_a_system_agent_is_used_and_a_missing_one_is_named(tmp_path):
         assert cause in done.stdout
     agent = f"DPUCOLL_HOST__LISTEN={tmp_path}/a {quoted(DPUCOLL)}-agent & until [ -e {tmp_path}/a ]; do sleep 0.1; done"
     assert "offloaded 3, passed 0" in in_lab(Layout(), f"{agent}; {always}")
+
+
+def test_ranks_with_no_mpi_meet_across_nodes_through_the_launcher(mpi):
+    layout = Layout(ranks=4, nodes=2)
+    assert "4 ranks on 2 nodes" in in_lab(
+        layout, f"{mpi.launch(layout)} {quoted(DPUCOLL)} perf allreduce --sizes 8 --iterations 1"
+    )

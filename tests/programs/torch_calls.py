@@ -82,7 +82,8 @@ if rank != 1:
 
 refused("sparse", dist.all_reduce, of(rank).to_sparse())
 refused("must name its source", dist.recv, of(rank))
-refused("only CPU tensors", dpucoll.Session().world().allreduce, torch.empty(1, device="meta"))
+session = dpucoll.Session()
+refused("only CPU tensors", session.join(session.new_team_id(), 0, 1).allreduce, torch.empty(1, device="meta"))
 
 # Before 2.16, torch lets only Gloo have the function, though any group has the method.
 barrier = (
