@@ -99,3 +99,26 @@ fn a_rank_that_is_stopped_for_longer_than_any_timeout_is_not_dead() {
     eventually("the job goes on", || cluster.agents[0].metric("operations_total") > before + 5.0);
     assert_eq!(cluster.agents[0].metric("errors_total"), 0.0);
 }
+
+#[test]
+fn an_enrolment_that_is_lost_with_its_link_fails_the_ranks_that_wait_for_it() {
+    let cluster = Cluster::new(2, &[("FABRIC__TIMEOUT", "3s")]);
+    let old = cluster.team(&[0, 1]);
+    let id = old[0].session.new_team_id().unwrap();
+    let join = |rank: usize| {
+        old[rank].session.join(&id, dpucoll::JoinOptions::new(rank as u32, 2)).unwrap()
+    };
+    let waiting =
+        join(0).post(Collective::barrier().timeout(dpucoll_tests::process::PATIENCE), ()).unwrap();
+    cluster.agents[1].process.stop();
+    eventually("the link is given up", || cluster.agents[0].metric("peers") == 0.0);
+    // The agent reads this request before it finds that the link has closed.
+    let late = join(1).post(Collective::barrier(), ()).unwrap();
+    cluster.agents[1].process.signal(Signal::CONT);
+    let outcomes =
+        [waiting, late].map(|request| request.wait().map_err(|failure| failure.error().kind()));
+    assert!(
+        matches!(outcomes, [Ok(()), Ok(())] | [Err(ErrorKind::NodeLost), Err(ErrorKind::NodeLost)]),
+        "{outcomes:?}"
+    );
+}

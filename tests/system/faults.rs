@@ -23,6 +23,16 @@ fn firewall(rules: &str) {
     success(Command::new("nft").arg(rules));
 }
 
+/// One end of a connection may have given it up before the other knows, which fails the next team to use it.
+fn await_recovery(cluster: &Cluster) {
+    eventually("every pair of agents is connected again", || {
+        cluster
+            .spawn(&[0, 1, 2, 3], &["repeat", "50000"])
+            .iter()
+            .all(|rank| rank.line().starts_with("running"))
+    });
+}
+
 /// Returns how long the last survivor took to report a death.
 fn strike(
     cluster: &mut Cluster,
@@ -44,12 +54,14 @@ fn strike(
             ));
             lost(cluster);
             firewall("delete table ip cut");
+            await_recovery(cluster);
             None
         }
         1 => {
             cluster.agents[3].process.stop();
             lost(cluster);
             cluster.agents[3].process.signal(Signal::CONT);
+            await_recovery(cluster);
             None
         }
         2..6 => {

@@ -61,10 +61,8 @@ impl Engine {
         for (key, mut enrolment, _) in self.uplink.held.drain(..) {
             enrolment.tuning.aggregator = aggregator.clone();
             if let Some(Team { phase: Phase::Forming(forming), fault, .. }) = self.teams.get(&key) {
+                enrolment.refusal = fault.clone();
                 self.io.fabric.notify(&forming.meeting, key, &Notice::Enrol(enrolment));
-                fault.iter().for_each(|fault| {
-                    self.io.fabric.notify(&forming.meeting, key, &Notice::Abandon(fault.clone()))
-                });
             }
         }
     }

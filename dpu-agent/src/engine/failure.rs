@@ -8,7 +8,7 @@ use super::group::name_ranks;
 use super::session::{Membership, SessionState};
 use super::team::{Phase, Presence};
 use super::{Engine, SessionId};
-use crate::fabric::{Notice, Peer};
+use crate::fabric::{Enrolment, Expectation, Notice, Peer};
 use crate::schedule::NodeId;
 use dpucoll_common::auth::Key;
 use dpucoll_common::types::Rank;
@@ -148,13 +148,23 @@ impl Engine {
             let Some(team) = self.teams.get_mut(&key) else { continue };
             match &team.phase {
                 Phase::Forming(forming) if forming.meeting == *peer => {
-                    let kind = cause.kind();
-                    self.form(
-                        key,
-                        Err(kind.because(format!(
-                            "cannot reach the agent at {peer}, where the team meets: {cause}"
-                        ))),
+                    let fault = cause.clone().within(format_args!(
+                        "cannot reach the agent at {peer}, where the team meets"
+                    ));
+                    // The enrolment may have been lost with the link, and the others would wait for it.
+                    self.io.fabric.connect(peer, &team.credential, Expectation::Member);
+
+                    let lost = node_lost(
+                        &self.io.fabric.address,
+                        team.members.keys().copied().collect(),
+                        cause,
                     );
+                    self.io.fabric.notify(
+                        peer,
+                        key,
+                        &Notice::Enrol(Enrolment { refusal: Some(lost), ..forming.first.clone() }),
+                    );
+                    self.form(key, Err(fault));
                 }
                 Phase::Formed(group) => {
                     if let Some(node) =

@@ -80,10 +80,15 @@ impl Engine {
             )),
             _ => None,
         };
-        let enrolment = Enrolment { rank, size, tuning };
-        if let Some(refusal) = refusal.map(|refusal| refusal.blaming(rank.0)) {
+        let enrolment = Enrolment {
+            rank,
+            size,
+            tuning,
+            refusal: refusal.map(|refusal| refusal.blaming(rank.0)),
+        };
+        if let Some(refusal) = enrolment.refusal.clone() {
             self.io.fabric.notify(&meeting, key, &Notice::Enrol(enrolment));
-            self.io.fabric.notify(&meeting, key, &Notice::Abandon(refusal.clone()));
+
             return Err(refusal);
         }
         let parent = parent.and_then(|(parent, members)| {
@@ -92,6 +97,7 @@ impl Engine {
         });
         let forming = Forming {
             meeting,
+            first: enrolment.clone(),
             parent,
             messages: Vec::new(),
             posts: Vec::new(),

@@ -30,7 +30,8 @@ struct Gathering {
 
 impl Gathering {
     fn enrol(&mut self, peer: &Peer, enrolment: Enrolment) -> Result<()> {
-        let (Enrolment { rank, size, tuning }, first) = (enrolment, &self.first);
+        let (Enrolment { rank, size, tuning, refusal }, first) = (enrolment, &self.first);
+        refusal.map_or(Ok(()), Err)?;
         ensure!(
             size <= MAX_RANKS && rank.0 < size,
             Protocol,

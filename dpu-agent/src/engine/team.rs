@@ -5,7 +5,7 @@ use super::job::Seat;
 use super::session::{Debt, Post};
 use super::shrink::Shrinking;
 use super::{OperationKey, SessionId};
-use crate::fabric::{Message, Peer};
+use crate::fabric::{Enrolment, Message, Peer};
 use crate::host::Region;
 use crate::schedule::{NodeId, Program, Side};
 use dpucoll_common::Error;
@@ -55,6 +55,7 @@ impl Member {
 /// What waits for the roster.
 pub struct Forming {
     pub meeting: Peer,
+    pub first: Enrolment,
     pub parent: Option<Key>,
     /// From nodes that got the roster sooner.
     pub messages: Vec<Message>,

@@ -99,6 +99,8 @@ pub struct Enrolment {
     pub rank: Rank,
     pub size: u32,
     pub tuning: Tuning,
+    /// Why the rank cannot join after all, so that the others stop waiting for it.
+    pub refusal: Option<Error>,
 }
 
 /// News about a team.

@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = dpucoll_agent::parsers::descriptor(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    dpucoll_agent::parsers::descriptor(bytes);
+});
