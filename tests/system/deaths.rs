@@ -112,7 +112,7 @@ fn an_enrolment_that_is_lost_with_its_link_fails_the_ranks_that_wait_for_it() {
         join(0).post(Collective::barrier().timeout(dpucoll_tests::process::PATIENCE), ()).unwrap();
     cluster.agents[1].process.stop();
     eventually("the link is given up", || cluster.agents[0].metric("peers") == 0.0);
-    // The agent reads this request before it finds that the link has closed.
+    // The agent may read this request before it finds that the link has closed.
     let late = join(1).post(Collective::barrier(), ()).unwrap();
     cluster.agents[1].process.signal(Signal::CONT);
     let outcomes =

@@ -217,7 +217,8 @@ impl Engine {
 
     /// Gives everything one go. Returns whether anything happened.
     fn turn(&mut self) -> bool {
-        let mut worked = self.obey_commands() | self.read_sessions() | self.read_fabric();
+        // Lost connections come first, so that a new team is not failed by an old loss.
+        let mut worked = self.obey_commands() | self.read_fabric() | self.read_sessions();
         worked |= self.settle();
         self.io.fabric.flush(self.now);
         worked |= self.io.workers.turn(&mut self.finished);
