@@ -152,7 +152,7 @@ impl Engine {
                         "cannot reach the agent at {peer}, where the team meets"
                     ));
                     // The enrolment may have been lost with the link, and the others would wait for it.
-                    self.io.fabric.connect(peer, &team.credential, Expectation::Member);
+                    self.io.fabric.connect(peer, &team.credential, Expectation::Running);
 
                     let lost = node_lost(
                         &self.io.fabric.address,
