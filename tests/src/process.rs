@@ -179,7 +179,9 @@ impl Drop for Process {
         if std::thread::panicking()
             && let Ok(lines) = self.lines.lock()
         {
-            lines.try_iter().take(30).for_each(|line| eprintln!("process {}: {line}", self.pid));
+            let unread: Vec<_> = lines.try_iter().collect();
+            let last = &unread[unread.len().saturating_sub(30)..];
+            last.iter().for_each(|line| eprintln!("process {}: {line}", self.pid));
         }
     }
 }
