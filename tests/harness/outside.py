@@ -7,7 +7,7 @@ from .lab import CACHE, ROOT, quoted
 
 def petsc(side: int) -> str:
     folder = next(Path("/usr/lib/petscdir").glob("*/*-real"))
-    return f"env PETSC_DIR={folder} OPENBLAS_NUM_THREADS=1 /usr/bin/python3 {quoted(ROOT / 'tests/programs/petsc_pipecg.py')} {side}"
+    return f"env PYTHONPATH={folder}/lib/python3/dist-packages OPENBLAS_NUM_THREADS=1 /usr/bin/python3 {quoted(ROOT / 'tests/programs/petsc_pipecg.py')} {side}"
 
 
 def hpcc(launch: str) -> str:

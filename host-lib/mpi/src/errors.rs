@@ -2,6 +2,7 @@
 
 use crate::abi::{ABI, Code, SUCCESS, Word, out};
 use dpucoll::Error;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
@@ -30,6 +31,8 @@ pub fn code_of(error: &Error) -> Code {
 
 /// Calls the communicator's error handler, and returns the code if that returns.
 pub fn raise(communicator: Word, error: &Error) -> Code {
+    // Open MPI 4 often loses its fatal handler's message as it ends the job.
+    let _ = std::io::stderr().write_all(format!("dpucoll: {error}\n").as_bytes());
     let code = code_of(error);
     host!("Comm_call_errhandler", communicator, code);
     code
