@@ -4,7 +4,7 @@ use super::channel::Channel;
 use super::listeners::Caller;
 use super::{Agent, HANDSHAKE_WITHIN};
 use crate::engine::Command;
-use crate::fabric::{Claim, Dial, Directory, Expectation, Link, Peer, TcpLink};
+use crate::fabric::{Claim, Dial, Directory, Expectation, Link, Peer, TcpLink, Wish};
 use crate::settings::{self, Transport};
 use dpucoll_common::auth::{Challenge, Key, Proof, Role};
 use dpucoll_common::control::Versions;
@@ -51,22 +51,24 @@ enum Attempt {
 }
 
 pub async fn dial(agent: Arc<Agent>, dial: Dial) {
-    if let Err(cause) = keep_calling(&agent, &dial).await {
-        agent.engine.tell(Command::Unreachable(dial.peer, cause));
+    let mut wishes = Vec::new();
+    if let Err(cause) = keep_calling(&agent, &dial, &mut wishes).await {
+        agent.engine.tell(Command::Unreachable(dial.peer, wishes, cause));
     }
 }
 
-async fn keep_calling(agent: &Agent, dial: &Dial) -> Result<()> {
+/// An error holds for the teams that it leaves in `wishes`.
+async fn keep_calling(agent: &Agent, dial: &Dial, wishes: &mut Vec<Wish>) -> Result<()> {
     let (started, settings) = (Instant::now(), &agent.settings);
     while !agent.directory.is_established(&dial.peer) {
-        let (mut attempt, wishes) = (Attempt::Crossed, lock(&dial.wishes).clone());
-        let expectation = wishes.iter().map(|wish| wish.1).max().unwrap_or(Expectation::Member);
+        let mut attempt = Attempt::Crossed;
+        wishes.clone_from(&lock(&dial.wishes));
         if let Some(claim) = agent.directory.claim_to_call(&dial.peer) {
             let silent = error!(
                 NodeLost,
                 "it does not answer; check its fabric.listen and fabric.advertise"
             );
-            for (credential, _) in &wishes {
+            for (credential, _) in wishes.iter() {
                 let answer =
                     timeout(settings.fabric.timeout, call(agent, &dial.peer, credential)).await;
                 attempt = match answer.unwrap_or(Err(silent.clone())) {
@@ -84,6 +86,11 @@ async fn keep_calling(agent: &Agent, dial: &Dial) -> Result<()> {
                 continue;
             }
         }
+        // Silence answers every team, or a stream of new ones would keep the first waiting.
+        if let Attempt::Unreachable(_) = attempt {
+            wishes.clone_from(&lock(&dial.wishes));
+        }
+        let expectation = wishes.iter().map(|wish| wish.1).max().unwrap_or(Expectation::Member);
         let (cause, patience) = match attempt {
             Attempt::Unreachable(cause) => (
                 cause,
@@ -105,7 +112,7 @@ async fn keep_calling(agent: &Agent, dial: &Dial) -> Result<()> {
                 2 * settings.fabric.timeout,
             ),
         };
-        if started.elapsed() >= patience && lock(&dial.wishes).len() == wishes.len() {
+        if started.elapsed() >= patience {
             return Err(cause);
         }
         tokio::time::sleep(

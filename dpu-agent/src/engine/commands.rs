@@ -2,7 +2,7 @@
 
 use super::poller::Alarm;
 use super::{Engine, Host, Life, SessionId};
-use crate::fabric::{Claim, Link, Peer};
+use crate::fabric::{Claim, Link, Peer, Wish};
 use crate::host::HostLink;
 use crate::telemetry::{Record, Status};
 use dpucoll_common::error::Context;
@@ -30,7 +30,7 @@ pub enum Command {
     },
     Close(SessionId),
     Linked(Claim, Box<dyn Link>),
-    Unreachable(Peer, Error),
+    Unreachable(Peer, Vec<Wish>, Error),
     /// Answers whether the workers are making progress too.
     Ping(oneshot::Sender<bool>),
     Status(oneshot::Sender<Status>),
@@ -85,7 +85,9 @@ impl Engine {
                 self.io.fabric.adopt(claim, link, &self.poller);
                 self.note_uplink(&peer, None);
             }
-            Command::Unreachable(peer, cause) => self.io.fabric.give_up_dialling(&peer, cause),
+            Command::Unreachable(peer, denied, cause) => {
+                self.io.fabric.end_dial(&peer, &denied, cause)
+            }
             Command::Ping(reply) => _ = reply.send(!self.io.workers.is_stuck()),
             Command::Status(reply) => drop(reply.send(self.status())),
             Command::Records(reply) => drop(reply.send(self.recorder.records())),

@@ -72,7 +72,8 @@ pub struct Dial {
 
 /// The credentials of the teams that wait for a connection. Where there is no cluster secret, any one
 /// that the peer knows will do, so a team that it has forgotten holds up no other.
-pub type Wishes = Arc<Mutex<Vec<(Arc<Key>, Expectation)>>>;
+pub type Wishes = Arc<Mutex<Vec<Wish>>>;
+pub type Wish = (Arc<Key>, Expectation);
 
 /// What a team knows of a peer that it dials.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -187,7 +188,7 @@ impl Fabric {
         if let Err(error) =
             link.bells().into_iter().try_for_each(|bell| poller.watch(bell, Source::Peer(index)))
         {
-            return self.give_up_dialling(&peer, error);
+            return self.lose(&peer, error);
         }
         if let Some(Contact::Dialling(queue, _)) =
             self.contacts.insert(peer.clone(), Contact::Connected(index))
@@ -203,9 +204,13 @@ impl Fabric {
         self.metrics.peers.inc();
     }
 
-    pub fn give_up_dialling(&mut self, peer: &Peer, cause: Error) {
-        if let Some(Contact::Dialling(..)) = self.contacts.get(peer) {
+    /// A dial has failed for the wishes `denied`. A team that has come since then gets another.
+    pub fn end_dial(&mut self, peer: &Peer, denied: &[Wish], cause: Error) {
+        let Some(Contact::Dialling(_, wishes)) = self.contacts.get(peer) else { return };
+        if lock(wishes).iter().all(|wish| denied.contains(wish)) {
             self.lose(peer, cause);
+        } else {
+            let _ = self.dials.send(Dial { peer: peer.clone(), wishes: wishes.clone() });
         }
     }
 
@@ -317,5 +322,31 @@ impl Queued {
             Self::Bulk(.., ticket) => Some(*ticket),
             Self::Message(..) => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_team_that_comes_as_a_dial_fails_gets_a_dial_of_its_own() {
+        let (dials, mut asked) = tokio::sync::mpsc::unbounded_channel();
+        let metrics = Arc::new(Metrics::new().unwrap());
+        let mut fabric = Fabric::new("here:1".into(), dials, Duration::from_secs(1), metrics);
+        let (peer, cause): (Peer, _) = ("there:1".into(), error!(NodeLost, "no"));
+        let [old, new] = [(); 2].map(|()| (Arc::new(Key::random().unwrap()), Expectation::Member));
+
+        fabric.connect(&peer, &old.0, old.1);
+        let denied = lock(&asked.try_recv().unwrap().wishes).clone();
+        fabric.connect(&peer, &new.0, new.1);
+        fabric.end_dial(&peer, &denied, cause.clone());
+        assert!(fabric.lost.is_empty());
+
+        let denied = lock(&asked.try_recv().unwrap().wishes).clone();
+        assert!(denied == [old, new]);
+        fabric.end_dial(&peer, &denied, cause);
+        assert_eq!(fabric.lost.len(), 1);
+        assert!(asked.is_empty());
     }
 }
