@@ -26,7 +26,8 @@ def quoted(path: Path) -> str:
 def attempt(layout: Layout, line: str) -> subprocess.CompletedProcess[str]:
     """Runs a shell line on the first host. Nothing that it starts outlives it."""
     lab = [str(ROOT / "tests/lab/netlab"), str(layout.nodes), f"{layout.mbit}mbit" if layout.mbit else "none"]
-    on_first = ["sh", "-c", '$NETLAB_SSH 198.18.0.1 "$0"', line]
+    # A run that was started in the background ignores Ctrl-C, and its children would too.
+    on_first = ["env", "--default-signal=INT", "sh", "-c", '$NETLAB_SSH 198.18.0.1 "$0"', line]
     return subprocess.run(
         [*lab, *on_first], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300, check=False
     )
