@@ -2,7 +2,8 @@
 
 use dpucoll::{Block, Collective, ErrorKind, Op, Result, Team};
 use dpucoll_tests::cluster::{Cluster, each};
-use dpucoll_tests::process::assert_says;
+use dpucoll_tests::process::{assert_says, eventually};
+use rustix::process::Signal;
 use std::time::Duration;
 
 type Call = fn(&Team, bool) -> Result<()>;
@@ -136,4 +137,22 @@ fn an_abort_ends_one_teams_work_everywhere() {
     ranks[1].team.abort().unwrap();
     assert_says(waiting.wait().unwrap_err(), &["rank 1 aborted"]);
     each(&others, |rank| rank.team.run(Collective::barrier(), ()).unwrap());
+}
+
+#[test]
+fn an_operation_whose_last_frame_came_before_a_failure_succeeds() {
+    let cluster = Cluster::new(2, &[]);
+    let ranks = cluster.team(&[0, 1]);
+    let slow = ranks[1].team.post(sum(), vec![2]).unwrap();
+    eventually("its half has been sent", || {
+        cluster.agents[0].status().to_string().contains(r#""waiting_for_ranks":[0]"#)
+    });
+    // Stopped, the agent will read the other half and the failure at one go.
+    cluster.agents[1].process.stop();
+    ranks[0].team.run(sum(), &mut [1]).unwrap();
+    ranks[0].team.abort().unwrap();
+    cluster.agents[0].status();
+    cluster.agents[1].process.signal(Signal::CONT);
+    assert_eq!(slow.wait().unwrap(), [3]);
+    assert_says(ranks[1].team.run(sum(), &mut [0]).unwrap_err(), &["rank 0 aborted"]);
 }

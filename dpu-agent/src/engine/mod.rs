@@ -273,8 +273,17 @@ impl Engine {
             std::mem::take(&mut self.io.fabric.messages),
             std::mem::take(&mut self.io.fabric.lost),
         );
-        messages.into_iter().for_each(|message| self.hear(message));
-        lost.into_iter().for_each(|(peer, cause)| self.lose_peer(&peer, &cause));
+        // Bad news must not fail an operation that the frames before it have finished.
+        for message in messages {
+            if message.kind == FrameKind::Notice {
+                self.settle();
+            }
+            self.hear(message);
+        }
+        for (peer, cause) in lost {
+            self.settle();
+            self.lose_peer(&peer, &cause);
+        }
         true
     }
 
