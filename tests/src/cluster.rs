@@ -61,9 +61,13 @@ impl Agent {
 
     pub fn start(command: &mut Command) -> Self {
         let mut process = Process::start(command);
-        let line = process.line();
-        let ready: Value =
-            serde_json::from_str(&line).unwrap_or_else(|_| panic!("the agent said: {line}"));
+        // Warnings about its settings may come first.
+        let ready: Value = std::iter::repeat_with(|| process.line())
+            .map(|line| {
+                serde_json::from_str(&line).unwrap_or_else(|_| panic!("the agent said: {line}"))
+            })
+            .find(|entry: &Value| entry["fields"]["message"] == "ready")
+            .unwrap();
         if uses_verbs() {
             let children =
                 std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", process.pid));
