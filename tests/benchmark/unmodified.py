@@ -31,7 +31,7 @@ def mpi(report: Report) -> None:
     report.at_least(f"MPI, {case}: % of what perfect overlap would save", saved, 80)
 
     for size in 8, 1024, 64 << 10, MIB, 4 * MIB, 16 * MIB, 64 * MIB:
-        race = report.race(case := Case(size=size, memory="heap", blocking=True), LAYER, HOST)
+        race = report.closely().race(case := Case(size=size, memory="heap", blocking=True), LAYER, HOST)
         allowed = max(1.1 * race.best("time_us"), race.best("time_us") + 0.3)
         report.at_most(
             f"MPI, {case}: times the host MPI's time", 1 / race.gain(), round(allowed / race.best("time_us"), 2)
@@ -47,7 +47,8 @@ def whole_run(layout: Layout, line: str) -> Figures:
 def applications(report: Report) -> None:
     def race(name: str, case: Case, run: Callable[[str], Figures]) -> None:
         host = {"Open MPI 4": lambda _: run(OPEN_MPI_4.launch(case))}
-        gain = report.race(case, lambda _: run(OPEN_MPI_4.offloaded(case, "auto", reports=False)), host, name).gain()
+        launch = OPEN_MPI_4.offloaded(case, "auto", reports=False)
+        gain = report.closely().race(case, lambda _: run(launch), host, name).gain()
         report.at_most(f"{name} on one node: times its time without us", 1 / gain, 1.05)
 
     race("hpcc", Case(ranks=4), lambda launch: whole_run(Case(), hpcc(launch)))
