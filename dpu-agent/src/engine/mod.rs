@@ -280,9 +280,10 @@ impl Engine {
             }
             self.hear(message);
         }
-        for (peer, cause) in lost {
+        for loss in lost {
             self.settle();
-            self.lose_peer(&peer, &cause);
+            self.lose_peer(&loss.peer, &loss.cause);
+            self.finished.extend(loss.unfinished);
         }
         true
     }

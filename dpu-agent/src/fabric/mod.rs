@@ -86,6 +86,14 @@ pub enum Expectation {
     Starting,
 }
 
+/// A connection that has ended.
+pub struct Loss {
+    pub peer: Peer,
+    pub cause: Error,
+    /// To be redeemed after the peer's teams have failed, since only their errors name its ranks.
+    pub unfinished: Vec<Finished>,
+}
+
 enum Queued {
     Message(Header, Vec<u8>),
     Bulk(Header, Window, Ticket),
@@ -114,7 +122,7 @@ pub struct Fabric {
     /// What the engine has still to handle.
     pub messages: Vec<Message>,
     pub finished: Vec<Finished>,
-    pub lost: Vec<(Peer, Error)>,
+    pub lost: Vec<Loss>,
 }
 
 impl Fabric {
@@ -227,8 +235,8 @@ impl Fabric {
             ticket,
             outcome: Err(error!(NodeLost, "lost the agent at {peer}: {cause}")),
         };
-        self.finished.extend(tickets.into_iter().map(fail));
-        self.lost.push((peer.clone(), cause));
+        let unfinished = tickets.into_iter().map(fail).collect();
+        self.lost.push(Loss { peer: peer.clone(), cause, unfinished });
     }
 
     pub fn answer_bell(&mut self, index: usize) {
