@@ -2,7 +2,7 @@
 
 use dpucoll::{Collective, ErrorKind, Op};
 use dpucoll_tests::case::{Case, Kind};
-use dpucoll_tests::cluster::{Cluster, scaled, uses_verbs};
+use dpucoll_tests::cluster::{Agent, Cluster, scaled, uses_verbs};
 use dpucoll_tests::process::{Process, assert_says, built, eventually};
 use rustix::process::Signal;
 use std::time::Duration;
@@ -98,6 +98,24 @@ fn a_rank_that_is_stopped_for_longer_than_any_timeout_is_not_dead() {
     ranks[1].signal(Signal::CONT);
     eventually("the job goes on", || cluster.agents[0].metric("operations_total") > before + 5.0);
     assert_eq!(cluster.agents[0].metric("errors_total"), 0.0);
+}
+
+/// Two agents, of which only the first ever gives up on a silent peer.
+fn impatient_and_patient() -> Cluster {
+    let mut cluster = Cluster::new(1, &[("FABRIC__TIMEOUT", "3s")]);
+    let (program, socket) = (built("dpucoll-agent"), cluster.socket(1));
+    let mut patient = Agent::command(&program, &socket, 1, &[("FABRIC__TIMEOUT", "1h")]);
+    cluster.agents.push(Agent::start(&mut patient));
+    cluster
+}
+
+#[test]
+fn an_idle_link_stays_up_between_agents_whose_timeouts_differ() {
+    // The team meets at rank 0's agent, so each agent is the caller once.
+    let clusters = [impatient_and_patient(), impatient_and_patient()];
+    let teams = [clusters[0].team(&[0, 1]), clusters[1].team(&[1, 0])];
+    std::thread::sleep(Duration::from_secs(4));
+    teams.iter().for_each(|ranks| drop(Case::new(Kind::Allreduce, 2, 5).run(ranks)));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use super::channel::Channel;
 use super::listeners::Caller;
 use super::{Agent, HANDSHAKE_WITHIN};
 use crate::engine::Command;
-use crate::fabric::{Claim, Dial, Directory, Expectation, Link, Peer, TcpLink, Wish};
+use crate::fabric::{Claim, Dial, Directory, Expectation, Link, Linked, Peer, TcpLink, Wish};
 use crate::settings::{self, Transport};
 use dpucoll_common::auth::{Challenge, Key, Proof, Role};
 use dpucoll_common::control::Versions;
@@ -27,6 +27,8 @@ struct Hello {
     from: Peer,
     to: Peer,
     transport: Transport,
+    /// The caller's `fabric.timeout`.
+    timeout: Duration,
     /// Which team's token the caller will prove. `None` for the cluster's secret.
     fingerprint: Option<Key>,
 }
@@ -34,7 +36,8 @@ struct Hello {
 #[derive(Serialize, Deserialize)]
 enum Answer {
     Challenge(Key),
-    Accepted(Proof),
+    /// With the callee's `fabric.timeout`.
+    Accepted(Proof, Duration),
     /// No rank has brought that token here yet.
     NotYet,
     /// There is a connection between the two already, or one is being made.
@@ -44,7 +47,7 @@ enum Answer {
 
 /// How one call went, short of an error that trying again would not mend.
 enum Attempt {
-    Connected(Box<dyn Link>),
+    Connected(Linked),
     NotYet,
     Crossed,
     Unreachable(Error),
@@ -81,8 +84,8 @@ async fn keep_calling(agent: &Agent, dial: &Dial, wishes: &mut Vec<Wish>) -> Res
                     break;
                 }
             }
-            if let Attempt::Connected(link) = attempt {
-                hand_over(agent, claim, link);
+            if let Attempt::Connected(linked) = attempt {
+                hand_over(agent, claim, linked);
                 continue;
             }
         }
@@ -133,10 +136,16 @@ async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
     let (settings, nonce) = (&agent.settings.fabric, Key::random()?);
     let secret = settings.secret.as_ref().map_or(&credential.0[..], |secret| secret.0.as_bytes());
     let fingerprint = settings.secret.is_none().then(|| Directory::fingerprint(credential));
-    let (from, to, transport) = (agent.address.clone(), peer.clone(), settings.transport);
-    channel
-        .send(&Hello { versions: VERSIONS, nonce, from, to, transport, fingerprint }, &[])
-        .await?;
+    let hello = Hello {
+        versions: VERSIONS,
+        nonce,
+        from: agent.address.clone(),
+        to: peer.clone(),
+        transport: settings.transport,
+        timeout: settings.timeout,
+        fingerprint,
+    };
+    channel.send(&hello, &[]).await?;
 
     let mut challenge = None;
     loop {
@@ -147,10 +156,13 @@ async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
                     .prove(Role::Caller);
                 channel.send(&proof, &[]).await?;
             }
-            (Answer::Accepted(proof), Some(challenge))
+            (Answer::Accepted(proof, timeout), Some(challenge))
                 if challenge.accepts(Role::Callee, &proof) =>
             {
-                return link(agent, channel).await.map(Attempt::Connected);
+                return Ok(Attempt::Connected(Linked {
+                    link: link(agent, channel).await?,
+                    timeout,
+                }));
             }
             (Answer::NotYet, _) => return Ok(Attempt::NotYet),
             (Answer::Crossed, _) => return Ok(Attempt::Crossed),
@@ -163,7 +175,9 @@ async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
 pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
     let converse = async {
         match admit(&agent, &channel).await {
-            Ok(Ok(claim)) => hand_over(&agent, claim, link(&agent, channel).await?),
+            Ok(Ok((claim, timeout))) => {
+                hand_over(&agent, claim, Linked { link: link(&agent, channel).await?, timeout })
+            }
             Ok(Err(later)) => channel.send(&later, &[]).await?,
             Err(error) if error.kind() == ErrorKind::NodeLost => {}
             Err(error) => {
@@ -179,8 +193,8 @@ pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
     }
 }
 
-/// The inner error is an answer that tells the caller to try again.
-async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<Claim, Answer>> {
+/// Returns the caller's timeout with the claim. The inner error is an answer that tells the caller to try again.
+async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Duration), Answer>> {
     let (hello, settings): (Hello, _) = (channel.receive().await?, &agent.settings.fabric);
     VERSIONS.agree(hello.versions)?;
     check_address(&hello.from)?;
@@ -217,7 +231,8 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<Claim, Answer>
     let Some(claim) = agent.directory.claim_to_answer(&hello.from, own) else {
         return Ok(Err(Answer::Crossed));
     };
-    channel.send(&Answer::Accepted(challenge.prove(Role::Callee)), &[]).await.map(|()| Ok(claim))
+    channel.send(&Answer::Accepted(challenge.prove(Role::Callee), settings.timeout), &[]).await?;
+    Ok(Ok((claim, hello.timeout)))
 }
 
 /// Turns a connection whose ends trust each other into a link.
@@ -234,8 +249,8 @@ async fn link(agent: &Agent, channel: Channel) -> Result<Box<dyn Link>> {
     }
 }
 
-fn hand_over(agent: &Agent, claim: Claim, link: Box<dyn Link>) {
+fn hand_over(agent: &Agent, claim: Claim, linked: Linked) {
     if claim.establish() {
-        agent.engine.tell(Command::Linked(claim, link));
+        agent.engine.tell(Command::Linked(claim, linked));
     }
 }

@@ -2,7 +2,7 @@
 
 use super::poller::Alarm;
 use super::{Engine, Host, Life, SessionId};
-use crate::fabric::{Claim, Link, Peer, Wish};
+use crate::fabric::{Claim, Linked, Peer, Wish};
 use crate::host::HostLink;
 use crate::telemetry::{Record, Status};
 use dpucoll_common::error::Context;
@@ -29,7 +29,7 @@ pub enum Command {
         done: oneshot::Sender<()>,
     },
     Close(SessionId),
-    Linked(Claim, Box<dyn Link>),
+    Linked(Claim, Linked),
     Unreachable(Peer, Vec<Wish>, Error),
     /// Answers whether the workers are making progress too.
     Ping(oneshot::Sender<bool>),
@@ -80,9 +80,9 @@ impl Engine {
                 let _ = done.send(());
             }
             Command::Close(session) => self.release_session(session),
-            Command::Linked(claim, link) => {
+            Command::Linked(claim, linked) => {
                 let peer = claim.peer().clone();
-                self.io.fabric.adopt(claim, link, &self.poller);
+                self.io.fabric.adopt(claim, linked, &self.poller);
                 self.note_uplink(&peer, None);
             }
             Command::Unreachable(peer, denied, cause) => {

@@ -86,6 +86,12 @@ pub enum Expectation {
     Starting,
 }
 
+/// A connection that is ready, and how long its other end bears silence.
+pub struct Linked {
+    pub link: Box<dyn Link>,
+    pub timeout: Duration,
+}
+
 /// A connection that has ended.
 pub struct Loss {
     pub peer: Peer,
@@ -108,6 +114,8 @@ struct Connection {
     peer: Peer,
     link: Box<dyn Link>,
     _claim: Claim,
+    /// An eighth of the peer's timeout, which need not be this agent's.
+    heartbeat: Duration,
     heard: Instant,
     spoke: Instant,
 }
@@ -190,7 +198,7 @@ impl Fabric {
         }
     }
 
-    pub fn adopt(&mut self, claim: Claim, mut link: Box<dyn Link>, poller: &Poller) {
+    pub fn adopt(&mut self, claim: Claim, Linked { mut link, timeout }: Linked, poller: &Poller) {
         let (peer, now) = (claim.peer().clone(), Instant::now());
         let index = self.connections.vacant_key();
         if let Err(error) =
@@ -208,7 +216,14 @@ impl Fabric {
                 }
             }
         }
-        self.connections.insert(Connection { peer, link, _claim: claim, heard: now, spoke: now });
+        self.connections.insert(Connection {
+            peer,
+            link,
+            _claim: claim,
+            heartbeat: timeout / 8,
+            heard: now,
+            spoke: now,
+        });
         self.metrics.peers.inc();
     }
 
@@ -293,7 +308,7 @@ impl Fabric {
         for (_, connection) in &mut self.connections {
             if now - connection.heard > self.timeout {
                 silent.push(connection.peer.clone());
-            } else if now - connection.spoke > self.timeout / 8 {
+            } else if now - connection.spoke > connection.heartbeat {
                 connection.link.send(&Header::new(FrameKind::Heartbeat, Key::default()), &[]);
             }
         }
