@@ -119,6 +119,18 @@ fn an_idle_link_stays_up_between_agents_whose_timeouts_differ() {
 }
 
 #[test]
+fn an_agent_that_is_given_up_learns_why() {
+    let cluster = impatient_and_patient();
+    let ranks = cluster.team(&[0, 1]);
+    Case::new(Kind::Allreduce, 2, 5).run(&ranks);
+    cluster.agents[1].process.stop();
+    eventually("the link is given up", || cluster.agents[0].metric("peers") == 0.0);
+    cluster.agents[1].process.signal(Signal::CONT);
+    let error = ranks[1].team.run(Collective::barrier(), ()).unwrap_err();
+    assert_says(error, &["rank 0", "gave up on this agent", "nothing heard for 3s"]);
+}
+
+#[test]
 fn an_enrolment_that_is_lost_with_its_link_fails_the_ranks_that_wait_for_it() {
     let cluster = Cluster::new(2, &[("FABRIC__TIMEOUT", "3s")]);
     let old = cluster.team(&[0, 1]);

@@ -151,6 +151,7 @@ fn an_operation_whose_last_frame_came_before_a_failure_succeeds() {
     cluster.agents[1].process.stop();
     ranks[0].team.run(sum(), &mut [1]).unwrap();
     ranks[0].team.abort().unwrap();
+    // The engine answers this only after the turn that sends the abort.
     cluster.agents[0].status();
     cluster.agents[1].process.signal(Signal::CONT);
     assert_eq!(slow.wait().unwrap(), [3]);

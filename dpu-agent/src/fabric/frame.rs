@@ -31,6 +31,8 @@ pub enum FrameKind {
     Eager = 6,
     /// A chunk that lands where the receiver has made room for it.
     Bulk = 7,
+    /// Why the sender is dropping a TCP connection, as text.
+    LastWords = 8,
 }
 
 /// A chunk of a flow. Every node starts an operation's chunks in this order.

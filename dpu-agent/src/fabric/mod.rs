@@ -55,8 +55,16 @@ pub trait Link: Send {
     fn receive(&mut self, inbound: &mut Inbound<'_>) -> Result<usize>;
     /// Ends the conversation once all that was sent has been delivered. `receive` then fails.
     fn hang_up(&mut self);
-    /// Returns the tickets that were never reported.
-    fn close(self: Box<Self>) -> Vec<Ticket>;
+    /// Tells the other end why, if that takes no waiting. Returns the tickets that were never reported.
+    fn close(self: Box<Self>, why: &str) -> Vec<Ticket>;
+}
+
+/// The error for a connection that the other end has closed, with or without saying why.
+fn closed_by_peer(last_words: &[u8]) -> Error {
+    match String::from_utf8_lossy(last_words).as_ref() {
+        "" => error!(NodeLost, "it closed the connection"),
+        why => error!(NodeLost, "it gave up on this agent: {why}"),
+    }
 }
 
 fn check_backlog(bytes: usize) -> Result<()> {
@@ -174,6 +182,7 @@ impl Fabric {
         }
     }
 
+    /// The caller connects to the peer first.
     pub fn send_bulk(&mut self, peer: &Peer, mut header: Header, window: Window, ticket: Ticket) {
         header.len = window.len() as u32;
         match self.contacts.get_mut(peer) {
@@ -241,7 +250,7 @@ impl Fabric {
         let tickets = match self.contacts.remove(peer) {
             Some(Contact::Connected(index)) => {
                 self.metrics.peers.dec();
-                self.connections.remove(index).link.close()
+                self.connections.remove(index).link.close(&cause.to_string())
             }
             Some(Contact::Dialling(queue, _)) => queue.iter().filter_map(Queued::ticket).collect(),
             None => return,

@@ -1,6 +1,6 @@
 //! Frames over a TCP stream. Bulk bodies go from and to their windows with no copy of ours.
 
-use super::{FrameKind, HEADER_BYTES, Header, Inbound, Link, Message};
+use super::{FrameKind, HEADER_BYTES, Header, Inbound, Link, Message, closed_by_peer};
 use crate::engine::{Finished, Ticket};
 use crate::host::Readiness;
 use dpucoll_common::error::Context;
@@ -163,6 +163,10 @@ impl TcpLink {
                 return Ok(());
             }
             match std::mem::replace(&mut self.reading, Reading::Header) {
+                Reading::Message { message, .. } if message.kind == FrameKind::LastWords => {
+                    self.writing = Writing::Ended;
+                    return Err(closed_by_peer(&message.body));
+                }
                 Reading::Message { message, .. } => inbound.messages.push(message),
                 Reading::Landing { ticket, .. } => {
                     inbound.finished.push(Finished { ticket, outcome: Ok(()) })
@@ -252,7 +256,10 @@ impl Link for TcpLink {
         let mut total = 0;
         while self.is_readable && total < TURN_BYTES {
             match self.read_once() {
-                Ok(0) => return Err(error!(NodeLost, "it closed the connection")),
+                Ok(0) => {
+                    self.writing = Writing::Ended;
+                    return Err(closed_by_peer(&[]));
+                }
                 Ok(read) => total += read,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,
                 Err(error) => return Err(error!(NodeLost, "{error}")),
@@ -266,7 +273,15 @@ impl Link for TcpLink {
         self.is_hanging_up = true;
     }
 
-    fn close(self: Box<Self>) -> Vec<Ticket> {
+    fn close(mut self: Box<Self>, why: &str) -> Vec<Ticket> {
+        // No frame can come in the middle of another.
+        if self.writing != Writing::Ended && self.started == 0 {
+            let mut header = Header::new(FrameKind::LastWords, Default::default());
+            header.len = why.len() as u32;
+            self.send(&header, why.as_bytes());
+            let _ =
+                send_parts(self.stream.as_fd(), &[Part::of_slice(self.messages.make_contiguous())]);
+        }
         let landing = match self.reading {
             Reading::Landing { ticket, .. } => Some(ticket),
             _ => None,

@@ -2,22 +2,25 @@
 //!
 //! Messages form a stream of sends. A bulk frame puts only its header and its body's address in that
 //! stream; the receiver reads the body straight into its landing, and then says how many it is done
-//! with. The TCP connection that set the link up stays open, to show the other agent's death at once.
+//! with. The TCP connection that set the link up stays open, to show the other agent's death at once,
+//! and to carry the reason when the other agent is the first to find that RDMA has failed.
 
-use super::{FrameKind, HEADER_BYTES, Header, Inbound, Link, Message};
+use super::{FrameKind, HEADER_BYTES, Header, Inbound, Link, Message, closed_by_peer};
 use crate::engine::{Finished, Ticket};
 use crate::host::Readiness;
 use crate::telemetry::RdmaCounters;
 use dpucoll_common::auth::Key;
-use dpucoll_common::control::bell;
 use dpucoll_common::memory::Window;
 use dpucoll_common::rdma::{Access, Connection, Event, Registry, Remote, Shape};
 use dpucoll_common::{Result, ensure};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags};
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 const ADDRESS_BYTES: usize = 16;
+const MAX_LAST_WORDS_BYTES: usize = 1024;
 
 pub enum Work {
     Read,
@@ -36,6 +39,7 @@ pub struct VerbsLink {
     pair: Connection<Work>,
     registry: Arc<Registry>,
     control: OwnedFd,
+    last_words: Vec<u8>,
     has_closed: bool,
     outgoing: VecDeque<u8>,
     /// Bulk frames that are not in the stream yet, and those that the other end is not done with.
@@ -70,6 +74,7 @@ impl VerbsLink {
             pair,
             registry,
             control,
+            last_words: Vec::new(),
             has_closed: false,
             outgoing,
             unsent,
@@ -166,7 +171,16 @@ impl Link for VerbsLink {
 
     fn answer_bell(&mut self) {
         self.pair.bell().answer();
-        self.has_closed |= !bell::silence(&self.control);
+        let mut bytes = [0; MAX_LAST_WORDS_BYTES];
+        while !self.has_closed {
+            let room = &mut bytes[self.last_words.len()..];
+            match net::recv(&self.control, &mut *room, RecvFlags::DONTWAIT) {
+                Ok((len @ 1.., _)) => self.last_words.extend(&room[..len]),
+                Err(Errno::AGAIN) => break,
+                _ => self.has_closed = true,
+            }
+            self.has_closed |= self.last_words.len() == MAX_LAST_WORDS_BYTES;
+        }
     }
 
     fn arm(&mut self) -> Readiness {
@@ -217,7 +231,7 @@ impl Link for VerbsLink {
         }
         self.counters.count(self.pair.ring()?);
         if self.farewells == Some(0) && self.outgoing.is_empty() {
-            let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Write);
+            let _ = net::shutdown(&self.control, net::Shutdown::Write);
         }
         Ok(bytes)
     }
@@ -235,7 +249,9 @@ impl Link for VerbsLink {
                 .drain(..std::mem::take(&mut self.taken))
                 .map(|(_, ticket)| Finished { ticket, outcome: Ok(()) }),
         );
-        ensure!(!self.has_closed, NodeLost, "it closed the connection");
+        if self.has_closed {
+            return Err(closed_by_peer(&self.last_words));
+        }
         self.failure.clone().map(|()| bytes)
     }
 
@@ -246,7 +262,11 @@ impl Link for VerbsLink {
         }
     }
 
-    fn close(self: Box<Self>) -> Vec<Ticket> {
+    fn close(self: Box<Self>, why: &str) -> Vec<Ticket> {
+        if !self.has_closed {
+            let _ =
+                net::send(&self.control, why.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
         self.pair.close();
         let landings = self.arrivals.into_iter().filter_map(|arrival| arrival.landing);
         self.offered
