@@ -26,6 +26,15 @@ impl Block {
         counts.into_iter().map(next).collect()
     }
 
+    /// Whether the blocks leave none of the first `elements` out.
+    #[doc(hidden)]
+    pub fn cover(blocks: &[Block], elements: u64) -> bool {
+        let mut used: Vec<_> = blocks.iter().filter(|block| block.count > 0).collect();
+        used.sort_unstable_by_key(|block| block.offset);
+        let extend = |end: u64, block: &&Block| (block.offset <= end).then(|| end.max(block.end()));
+        used.iter().try_fold(0, extend).is_some_and(|end| end >= elements)
+    }
+
     fn end(&self) -> u64 {
         if self.count == 0 { 0 } else { self.offset.saturating_add(self.count) }
     }
@@ -84,7 +93,8 @@ impl Call {
         let at_root = |division| if rank == self.root { division } else { Unused };
         match self.kind {
             Kind::Barrier => (Unused, Unused),
-            Kind::Allreduce => (Whole, Whole),
+            Kind::Exscan if rank == Rank(0) => (Whole, Unused),
+            Kind::Allreduce | Kind::Scan | Kind::Exscan => (Whole, Whole),
             Kind::Allgather => (Whole, Even),
             Kind::Allgatherv => (Whole, Listed),
             Kind::Alltoall => (Even, Even),
@@ -188,6 +198,7 @@ impl Call {
             InvalidArgument,
             "{op} is not defined on {dtype}"
         );
+        ensure!(!(kind.scans() && op == Op::Average), InvalidArgument, "{kind} has no {op}");
         ensure!(root.0 < size, InvalidArgument, "there is no {root} in a team of {size}");
         let (input, output) = self.divisions(rank);
         let input_bytes = self.side_bytes("input", input, &self.input_blocks, size)?;

@@ -54,7 +54,8 @@ pub struct Versions {
 }
 
 impl Versions {
-    pub const HOST: Self = Self { oldest: 1, newest: 1 };
+    /// Version 2 adds scans, the types that only MPI has, an output's edges and the session's limits.
+    pub const HOST: Self = Self { oldest: 1, newest: 2 };
 
     /// The newest version that both sides speak.
     pub fn agree(self, theirs: Self) -> Result<u32> {
@@ -90,7 +91,8 @@ pub enum Request {
         endpoint: Endpoint,
         board: Remote,
     },
-    /// Finishes opening. A local host that cannot be attached to sends its `/proc/self/mem` with it.
+    /// Finishes opening. A local host sends a pidfd of itself with it and, if it cannot be attached to,
+    /// its `/proc/self/mem`.
     Ready,
     /// Carries a sealed memory file.
     Share {
@@ -100,7 +102,7 @@ pub enum Request {
     Unshare {
         key: u32,
     },
-    /// Asks a job's own agent to stay until this process ends.
+    /// Asks a job's own agent to stay until this process ends, and to keep off its cores.
     Keep,
     Status,
     Trace,
@@ -113,6 +115,8 @@ pub enum Reply {
     /// Carries the board and the bell.
     OpenedLocal {
         can_attach: bool,
+        #[serde(default)]
+        writes_edges: bool,
     },
     OpenedRemote {
         endpoint: Endpoint,
@@ -129,6 +133,11 @@ pub struct Welcome {
     pub nonce: Key,
     pub fabric_address: String,
     pub ring_entries: u32,
+    /// The most teams, and operations in flight, that a session may have.
+    #[serde(default)]
+    pub limits: Option<(usize, usize)>,
+    #[serde(default)]
+    pub has_rdma_fabric: bool,
 }
 
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
@@ -206,6 +215,25 @@ impl Inbox {
             _ => Ok(()),
         }
     }
+}
+
+/// Who is at the other end of a Unix socket. A process in a PID namespace that this one cannot see has id 0.
+#[allow(unsafe_code)]
+pub fn peer_credentials(socket: BorrowedFd<'_>) -> io::Result<libc::ucred> {
+    let (mut peer, mut len) =
+        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
+    // SAFETY: the option fills in at most `len` bytes of the record.
+    let code = unsafe {
+        let socket = std::os::fd::AsRawFd::as_raw_fd(&socket);
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
+    };
+    if code == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
 }
 
 /// The socket pair by which a local host and its agent wake each other and see each other end.

@@ -63,6 +63,17 @@ impl Area {
     }
 }
 
+/// The two ends of a shared output that share their pages with other data. The host has not mapped those
+/// pages of the file, so the agent copies these bytes into the process before it completes the operation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Edges {
+    /// Where the output starts in the process.
+    pub address: u64,
+    /// Bytes at its start, and at its end.
+    pub lens: [u32; 2],
+}
+
 /// A sequence of operations that match each other in order.
 #[derive(
     Clone,
@@ -154,7 +165,9 @@ pub struct Descriptor {
     pub after: u32,
     /// Zero for none.
     pub timeout_ms: u32,
-    pub reserved: [u64; 3],
+    pub edges: Edges,
+    /// Unlike flags, those that an agent does not know are ignored.
+    pub hints: u64,
     pub inline: [u8; INLINE_BYTES],
 }
 
@@ -163,6 +176,8 @@ const _: () = assert!(size_of::<Descriptor>() == 256);
 impl Descriptor {
     pub const IN_PLACE: u32 = 1;
     pub const CHAINED: u32 = 2;
+    /// A hint: unless the result is inline, the completion holds the operation's time in nanoseconds.
+    pub const TIMED: u64 = 1;
 
     pub fn new(verb: Verb, team: u32) -> Self {
         Self { verb: verb as u8, team, ..Self::zeroed() }

@@ -11,6 +11,7 @@ pub mod call;
 pub mod control;
 pub mod descriptor;
 pub mod error;
+pub mod heap;
 pub mod launcher;
 pub mod limits;
 pub mod memory;

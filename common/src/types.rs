@@ -62,6 +62,30 @@ pub enum DataType {
     F64Loc = 14,
     /// An `i64` value and an `i64` index.
     I64Loc = 15,
+    // The rest are for the MPI layer.
+    #[doc(hidden)]
+    I128 = 128,
+    /// x87's `long double`, in 16 bytes.
+    #[doc(hidden)]
+    F80 = 129,
+    #[doc(hidden)]
+    F128 = 130,
+    /// With a 128-bit index.
+    #[doc(hidden)]
+    F80Loc = 131,
+    #[doc(hidden)]
+    F128Loc = 132,
+    /// Only for products. A sum is that of the parts.
+    #[doc(hidden)]
+    F16Complex = 133,
+    #[doc(hidden)]
+    F32Complex = 134,
+    #[doc(hidden)]
+    F64Complex = 135,
+    #[doc(hidden)]
+    F80Complex = 136,
+    #[doc(hidden)]
+    F128Complex = 137,
 }
 
 impl DataType {
@@ -70,21 +94,36 @@ impl DataType {
         match self {
             Self::U8 | Self::I8 => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::Bf16 => 2,
-            Self::U32 | Self::I32 | Self::F32 => 4,
-            Self::U64 | Self::I64 | Self::F64 | Self::F32Loc | Self::I32Loc => 8,
-            Self::F64Loc | Self::I64Loc => 16,
+            Self::U32 | Self::I32 | Self::F32 | Self::F16Complex => 4,
+            Self::U64 | Self::I64 | Self::F64 | Self::F32Loc | Self::I32Loc | Self::F32Complex => 8,
+            Self::F64Loc
+            | Self::I64Loc
+            | Self::F64Complex
+            | Self::I128
+            | Self::F80
+            | Self::F128 => 16,
+            Self::F80Loc | Self::F128Loc | Self::F80Complex | Self::F128Complex => 32,
         }
     }
 
     /// Whether `op` is defined on this type.
     pub fn supports(self, op: Op) -> bool {
-        let located = matches!(self, Self::F32Loc | Self::I32Loc | Self::F64Loc | Self::I64Loc);
-        let float = matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64);
-        match op {
-            Op::MinLoc | Op::MaxLoc => located,
-            Op::Sum | Op::Product | Op::Min | Op::Max | Op::Average => !located,
-            _ => !located && !float,
+        use DataType::*;
+        let is_arithmetic = matches!(op, Op::Sum | Op::Product | Op::Min | Op::Max);
+        let locates = matches!(op, Op::MinLoc | Op::MaxLoc);
+        match self {
+            F32Loc | I32Loc | F64Loc | I64Loc | F80Loc | F128Loc => locates,
+            F16Complex | F32Complex | F64Complex | F80Complex | F128Complex => op == Op::Product,
+            F16 | Bf16 | F32 | F64 => is_arithmetic || op == Op::Average,
+            I128 | F80 | F128 => is_arithmetic,
+            U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 => !locates,
         }
+    }
+
+    /// The types that the APIs and `dpucoll perf` offer.
+    #[doc(hidden)]
+    pub fn documented() -> impl Iterator<Item = Self> + Clone {
+        Self::VARIANTS.iter().copied().filter(|dtype| (*dtype as u8) < Self::I128 as u8)
     }
 }
 
@@ -174,12 +213,19 @@ pub enum Kind {
     Scatterv = 13,
     Send = 14,
     Receive = 15,
+    Scan = 16,
+    Exscan = 17,
 }
 
 #[doc(hidden)]
 impl Kind {
     pub fn reduces(self) -> bool {
-        matches!(self, Self::Allreduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterv)
+        use Kind::*;
+        matches!(self, Allreduce | Reduce | ReduceScatter | ReduceScatterv) || self.scans()
+    }
+
+    pub fn scans(self) -> bool {
+        matches!(self, Self::Scan | Self::Exscan)
     }
 
     pub fn has_root(self) -> bool {

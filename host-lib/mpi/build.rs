@@ -8,5 +8,7 @@ macro_rules! functions {
 include!("src/verbs_functions.rs");
 
 fn main() {
+    // As in the heap layer, and for the same reason.
+    println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     FUNCTIONS.iter().for_each(|name| println!("cargo::rustc-link-arg-cdylib=-Wl,--wrap={name}"));
 }

@@ -40,6 +40,19 @@ impl Team {
         self.listed("subset", ranks)
     }
 
+    /// For the MPI layer: like [`subset`](Self::subset), but told from others of the same ranks by `salt`
+    /// and not by the order of the calls.
+    #[doc(hidden)]
+    pub fn named_subset(&self, ranks: Vec<u32>, rank: u32, salt: Key) -> Result<Team> {
+        let options = JoinOptions::new(rank, ranks.len() as u32).name(self.name());
+        let members: Vec<_> = ranks.into_iter().map(Rank).collect();
+        let leader = members.first().copied().unwrap_or_default();
+        self.join_from(
+            Origin::Child { parent: self.handle(), leader, members, salt, is_lazy: true },
+            options,
+        )
+    }
+
     fn listed(&self, how: &str, ranks: &[u32]) -> Result<Team> {
         let own = ranks.iter().position(|rank| *rank == self.rank());
         ensure!(
@@ -69,6 +82,7 @@ impl Team {
             leader,
             members: members.iter().copied().map(Rank).collect(),
             salt: family.derive("serial", &serial.to_le_bytes()),
+            is_lazy: false,
         };
         self.join_from(origin, JoinOptions::new(rank, size).name(name)).inspect(|_| *serial += 1)
     }

@@ -17,6 +17,7 @@ pub struct Collective {
     pub(crate) input_blocks: Option<Arc<[Block]>>,
     pub(crate) output_blocks: Option<Arc<[Block]>>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) is_timed: bool,
 }
 
 impl Collective {
@@ -29,6 +30,7 @@ impl Collective {
             input_blocks: None,
             output_blocks: None,
             timeout: None,
+            is_timed: false,
         }
     }
 
@@ -41,14 +43,19 @@ impl Collective {
         [input, output]: [Option<&[Block]>; 2],
     ) -> Self {
         Self {
-            kind,
             op,
             root,
             tag,
             input_blocks: input.map(Into::into),
             output_blocks: output.map(Into::into),
-            timeout: None,
+            ..Self::of(kind)
         }
+    }
+
+    /// For the MPI layer's report: asks the agent how long it had the operation.
+    #[doc(hidden)]
+    pub fn timed(self, is_timed: bool) -> Self {
+        Self { is_timed, ..self }
     }
 
     /// Every rank gets the reduction of all inputs.
@@ -118,6 +125,16 @@ impl Collective {
             input_blocks: Some(Block::packed(counts.iter().copied()).into()),
             ..Self::of(Kind::ReduceScatterv)
         }
+    }
+
+    /// Rank i gets the reduction of the inputs of ranks 0 to i. There is no average.
+    pub fn scan(op: Op) -> Self {
+        Self { op, ..Self::of(Kind::Scan) }
+    }
+
+    /// Like [`scan`](Self::scan), without a rank's own input. Rank 0's output is left as it is.
+    pub fn exscan(op: Op) -> Self {
+        Self { op, ..Self::of(Kind::Exscan) }
     }
 
     /// Rank i gets block i of the root's input. In place, the root's own stays where it is.

@@ -33,10 +33,9 @@ fn dial(address: &HostAddress) -> io::Result<OwnedFd> {
         HostAddress::Local(address) => {
             let socket = UnixStream::connect_addr(address)?;
             // Anyone can take an abstract name, and the agent gets to read this process's memory.
-            let owner = sockopt::socket_peercred(&socket)?.uid;
+            let owner = control::peer_credentials(socket.as_fd())?.uid;
             if address.as_pathname().is_none()
-                && !owner.is_root()
-                && owner != rustix::process::geteuid()
+                && ![0, rustix::process::geteuid().as_raw()].contains(&owner)
             {
                 return Err(io::Error::other("it belongs to another user"));
             }

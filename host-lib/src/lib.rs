@@ -34,6 +34,7 @@ mod connection;
 mod data;
 mod exchange;
 mod fork;
+mod heap;
 mod link;
 mod notifier;
 mod persistent;

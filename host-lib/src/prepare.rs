@@ -2,12 +2,13 @@
 
 #![allow(unsafe_code)]
 
+use crate::heap::Blocks;
 use crate::link::Guard;
 use crate::queue::Queue;
 use crate::raw::{Operation, Slice};
 use crate::team::Team;
-use dpucoll_common::call::{Call, Extent};
-use dpucoll_common::descriptor::{Area, Descriptor, INLINE_BYTES, Lane, Space};
+use dpucoll_common::call::{Block, Call, Extent};
+use dpucoll_common::descriptor::{Area, Descriptor, Edges, INLINE_BYTES, Lane, Space};
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{Result, ensure};
 use std::sync::Arc;
@@ -26,6 +27,10 @@ impl Inline {
         unsafe {
             bytes.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(self.address), self.len)
         }
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.len == 0
     }
 
     pub fn fill_from(self, result: &[u8]) {
@@ -54,8 +59,17 @@ pub struct Prepared {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Timing {
     AtPosting,
+    /// It is persistent, so they do at each start.
+    AtEachStart,
     /// It is chained or triggered, so nothing can travel in its descriptor or completion.
     Later,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Access {
+    is_written: bool,
+    /// From posting to completion, nothing else may write any byte from the buffer's first to its last.
+    is_owned: bool,
 }
 
 struct Areas<'a> {
@@ -64,16 +78,23 @@ struct Areas<'a> {
 }
 
 impl Areas<'_> {
-    fn of(&mut self, address: usize, bytes: u64, is_written: bool) -> Result<Area> {
+    fn of(&mut self, address: usize, bytes: u64, access: Access) -> Result<(Area, Edges)> {
+        let Queue { allocator, link, blocks, .. } = self.queue;
         if bytes == 0 {
-            return Ok(Area::default());
+            return Ok(Default::default());
         }
-        if let Some(area) = self.queue.allocator.find(address, bytes as usize)? {
-            return Ok(area);
+        if let Some(area) = allocator.find(address, bytes as usize)? {
+            return Ok((area, Edges::default()));
         }
-        let (area, guard) = self.queue.link.expose(address, bytes as usize, is_written)?;
+        let borrow =
+            |blocks: &Blocks| blocks.borrow(&**link, (address, bytes as usize), access.is_owned);
+        if let Some((area, edges, loan)) = blocks.as_ref().and_then(borrow) {
+            self.guards.push(Box::new(loan));
+            return Ok((area, edges));
+        }
+        let (area, guard) = link.expose(address, bytes as usize, access.is_written)?;
         self.guards.extend(guard);
-        Ok(area)
+        Ok((area, Edges::default()))
     }
 
     fn side(&mut self, call: &Call) -> Result<Area> {
@@ -104,8 +125,7 @@ fn interpret(operation: &Operation, rank: Rank, size: u32) -> Result<(Call, Exte
     call.output_blocks = collective.output_blocks.clone().filter(|_| lists_output);
 
     let (input, output) = (if *in_place { *output } else { *input }, *output);
-    let own_offset =
-        |block: dpucoll_common::call::Block| (block.offset as usize).wrapping_mul(dtype.size());
+    let own_offset = |block: Block| (block.offset as usize).wrapping_mul(dtype.size());
     call.in_place = call.uses(rank) == (true, true) && *in_place;
     let mut extent = call.fit(rank, size, [input.len, output.len])?;
     let overlaps = extent.input > 0
@@ -173,21 +193,29 @@ impl Prepared {
         );
 
         let mut descriptor = Descriptor::operate(team.handle(), &call);
+        let tag = collective.tag.wrapping_add(team.ordinary_lane().tag);
         descriptor.id.lane = match call.kind {
-            Kind::Send => Lane { tag: collective.tag, sender: rank, receiver: call.root },
-            Kind::Receive => Lane { tag: collective.tag, sender: call.root, receiver: rank },
-            _ => Lane::ORDINARY,
+            Kind::Send => Lane { tag, sender: rank, receiver: call.root },
+            Kind::Receive => Lane { tag, sender: call.root, receiver: rank },
+            _ => team.ordinary_lane(),
         };
+        descriptor.hints = if collective.is_timed { Descriptor::TIMED } else { 0 };
         let timeout = collective.timeout.or(team.timeout());
         descriptor.timeout_ms =
             timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32);
 
         let mut areas = Areas { queue, guards: Vec::new() };
         let has_lists = call.input_blocks.is_some() || call.output_blocks.is_some();
-        let may_inline = timing == Timing::AtPosting && operation.trigger.is_none() && !has_lists;
+        let may_inline = timing != Timing::Later && operation.trigger.is_none() && !has_lists;
         let fits = |bytes| may_inline && (1..=INLINE_BYTES as u64).contains(&bytes);
         let is_written = !(call.in_place
             && matches!(call.kind, Kind::Broadcast | Kind::Scatter | Kind::Scatterv));
+        let starts_now = timing == Timing::AtPosting && operation.trigger.is_none();
+        let access = |is_written, bytes, blocks: Option<&Arc<[Block]>>| {
+            let covered =
+                |blocks: &Arc<[Block]>| Block::cover(blocks, bytes / call.dtype.size() as u64);
+            Access { is_written, is_owned: starts_now && blocks.is_none_or(covered) }
+        };
         let (mut inline_input, mut inline_output) = (Inline::default(), Inline::default());
         // A registered output is written directly, so that it fills with no help from the host.
         descriptor.output = if fits(extent.output)
@@ -198,13 +226,31 @@ impl Prepared {
             inline_output = if is_written { inline } else { inline_output };
             Area::new(Space::Inline, 0, 0, extent.output)
         } else {
-            areas.of(output.address, extent.output, is_written)?
+            let blocks = call
+                .output_blocks
+                .as_ref()
+                .or(call.input_blocks.as_ref().filter(|_| call.in_place));
+            let (area, edges) = areas.of(
+                output.address,
+                extent.output,
+                access(is_written, extent.output, blocks),
+            )?;
+            if is_written && edges.lens != [0; 2] {
+                descriptor.edges = edges;
+            }
+            area
         };
         descriptor.input = if fits(extent.input) {
             inline_input = Inline { address: input.address, len: extent.input as usize };
             Area::new(Space::Inline, 0, 0, extent.input)
         } else {
-            areas.of(input.address, extent.input, false)?
+            areas
+                .of(
+                    input.address,
+                    extent.input,
+                    access(false, extent.input, call.input_blocks.as_ref()),
+                )?
+                .0
         };
         descriptor.side = areas.side(&call)?;
         if let Some((word, value)) = operation.trigger {
@@ -213,7 +259,8 @@ impl Prepared {
                 InvalidArgument,
                 "the trigger is not an aligned 64-bit word"
             );
-            (descriptor.trigger, descriptor.trigger_value) = (areas.of(word, 8, false)?, value);
+            (descriptor.trigger, descriptor.trigger_value) =
+                (areas.of(word, 8, Access::default())?.0, value);
         }
         let guards = (!areas.guards.is_empty()).then(|| areas.guards.into());
         Ok(Self {

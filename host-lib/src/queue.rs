@@ -2,6 +2,7 @@
 
 use crate::allocator::Allocator;
 use crate::connection::Connection;
+use crate::heap::Blocks;
 use crate::link::Link;
 use crate::notifier::Notifier;
 use dpucoll_common::descriptor::{Completion, Descriptor, Receipt};
@@ -37,6 +38,7 @@ pub struct Queue {
     pub connection: Arc<Connection>,
     pub link: Box<dyn Link>,
     pub allocator: Arc<Allocator>,
+    pub blocks: Option<Blocks>,
     pub notifier: Arc<Notifier>,
     slots: Mutex<Slots>,
     orphans: Mutex<VecDeque<Orphan>>,
@@ -52,6 +54,7 @@ impl Queue {
     pub fn new(connection: Arc<Connection>, link: Box<dyn Link>) -> Arc<Self> {
         Arc::new(Self {
             allocator: Allocator::new(connection.owner),
+            blocks: Blocks::new(connection.is_remote),
             connection,
             link,
             notifier: Arc::default(),

@@ -5,7 +5,7 @@
 use crate::prepare::{Prepared, Timing};
 use crate::queue::Queue;
 use crate::{Collective, DataType, Request, Result, Session, Team};
-use dpucoll_common::descriptor::{Descriptor, Lane};
+use dpucoll_common::descriptor::Descriptor;
 use dpucoll_common::ensure;
 use std::sync::Arc;
 
@@ -132,16 +132,29 @@ pub(crate) fn submit_chain(operations: &[(&Team, Operation)]) -> Result<Request<
 pub struct Persistent {
     team: Team,
     prepared: Prepared,
+    /// Set if its buffers are in the heap layer's blocks, which are borrowed anew for each start.
+    on_heap: Option<Operation>,
     starts: u64,
 }
 
 impl Persistent {
     pub(crate) fn new(team: &Team, operation: &Operation) -> Result<Self> {
-        let mut prepared = Prepared::new(team, operation, Timing::AtPosting)?;
-        if prepared.descriptor.id.lane == Lane::ORDINARY {
+        let mut prepared = Prepared::new(team, operation, Timing::AtEachStart)?;
+        if prepared.descriptor.id.lane == team.ordinary_lane() {
             prepared.descriptor.id.lane = team.new_lane();
         }
-        Ok(Self { team: team.clone(), prepared, starts: 0 })
+        let is_on_heap = |slice: &Slice| {
+            team.queue().blocks.as_ref().is_some_and(|blocks| blocks.holds(slice.address, 1))
+        };
+        let on_heap = operation.trigger.is_none()
+            && [operation.input, operation.output].iter().any(is_on_heap);
+        prepared.guards.take_if(|_| on_heap);
+        Ok(Self {
+            team: team.clone(),
+            prepared,
+            on_heap: on_heap.then(|| operation.clone()),
+            starts: 0,
+        })
     }
 
     /// Starts the operation again. Each start waits for a trigger value one higher than the last.
@@ -156,7 +169,11 @@ impl Persistent {
         let (lane, starts) = (self.prepared.descriptor.id.lane, self.starts);
         let sequence =
             || if lane.is_collective() { starts } else { self.team.next_sequence(&self.prepared) };
-        let request = self.team.submit_prepared(&self.prepared, sequence)?;
+        let prepare = |operation| Prepared::new(&self.team, operation, Timing::AtPosting);
+        let mut fresh = self.on_heap.as_ref().map(prepare).transpose()?;
+        fresh.iter_mut().for_each(|fresh| fresh.descriptor.id.lane = lane);
+        let request =
+            self.team.submit_prepared(fresh.as_ref().unwrap_or(&self.prepared), sequence)?;
         self.starts += 1;
         self.prepared.descriptor.trigger_value =
             self.prepared.descriptor.trigger_value.saturating_add(1);

@@ -189,6 +189,16 @@ impl<D: Send + 'static> Request<D> {
         self.settle(Instant::now().checked_add(timeout)) || self.test()
     }
 
+    /// For the MPI layer's report: how long the agent had a timed operation that has finished.
+    #[doc(hidden)]
+    pub fn time_on_agent(&self) -> Option<Duration> {
+        let Pending { queue, receipts, labels, .. } = &self.pending;
+        labels.first()?.inline_output.is_empty().then_some(())?;
+        let nanoseconds =
+            *queue.completion(*receipts.first()?).ok()?.outcome().ok()?.first_chunk()?;
+        Some(Duration::from_nanos(u64::from_le_bytes(nanoseconds)))
+    }
+
     /// Sleeps until the operation has finished, and hands back its buffers.
     pub fn wait(mut self) -> Result<D, Failure<D>> {
         loop {

@@ -90,6 +90,12 @@ impl Session {
         self.queue.connection.is_remote
     }
 
+    /// For the MPI layer: what the agent said of itself.
+    #[doc(hidden)]
+    pub fn welcome(&self) -> &dpucoll_common::control::Welcome {
+        &self.queue.connection.welcome
+    }
+
     /// Allocates `len` zeroed elements of registered memory.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         self.queue
@@ -117,7 +123,8 @@ impl Session {
         static WORLDS: AtomicU64 = AtomicU64::new(0);
         let (mut id, options) = match Placement::from_environment()? {
             Some(placement) => {
-                (self.launchers_id(&placement)?, JoinOptions::new(placement.rank, placement.size))
+                let (id, size) = self.launchers_team(&placement)?;
+                (id, JoinOptions::new(placement.rank, size))
             }
             None => (self.new_team_id()?, JoinOptions::new(0, 1)),
         };
@@ -127,29 +134,37 @@ impl Session {
         team.ready().map(|()| team)
     }
 
-    fn launchers_id(&self, placement: &Placement) -> Result<TeamId> {
-        if let Some(id) = variable("DPUCOLL_TEAM_ID") {
-            return id.parse().map_err(|error: Error| error.within("DPUCOLL_TEAM_ID"));
+    /// Its id and its size.
+    fn launchers_team(&self, placement: &Placement) -> Result<(TeamId, u32)> {
+        if let Some(size) = placement.size {
+            if let Some(id) = variable("DPUCOLL_TEAM_ID").filter(|_| !placement.is_inside_dpucoll) {
+                return Ok((
+                    id.parse().map_err(|error: Error| error.within("DPUCOLL_TEAM_ID"))?,
+                    size,
+                ));
+            }
+            let has_one_agent = placement.is_one_machine && HostSettings::load()?.agents.len() <= 1;
+            let own = has_one_agent.then_some(self.welcome().fabric_address.as_str());
+            if let Some(agent) = own.or(self.rendezvous.as_deref()) {
+                return Ok((TeamId { token: placement.job, agent: agent.into() }, size));
+            }
         }
-        let has_one_agent = placement.is_one_machine && HostSettings::load()?.agents.len() <= 1;
-        let own = has_one_agent.then_some(self.queue.connection.welcome.fabric_address.as_str());
-        if let Some(agent) = own.or(self.rendezvous.as_deref()) {
-            return Ok(TeamId { token: placement.job, agent: agent.into() });
-        }
-        static EXCHANGED: OnceLock<Option<String>> = OnceLock::new();
+        static EXCHANGED: OnceLock<Option<(String, u32)>> = OnceLock::new();
         let own = self.new_team_id()?.to_string();
-        // An inner launcher, such as torchrun, numbers its ranks otherwise.
-        let is_direct = ["PMIX_RANK", "PMI_RANK"]
-            .iter()
-            .any(|name| variable(name) == Some(placement.rank.to_string()))
-            && variable("TORCHELASTIC_RUN_ID").is_none();
-        let id = EXCHANGED.get_or_init(|| {
-            is_direct.then(|| exchange::from_first_rank(placement.rank, &own)).flatten()
-        });
-        let advice = "set DPUCOLL_RENDEZVOUS, or rendezvous in host.toml, to the fabric address of one of their agents";
-        id.as_ref()
-            .ok_or_else(|| error!(InvalidArgument, "the ranks need a place to meet: {advice}"))?
-            .parse()
+        let exchanged = EXCHANGED.get_or_init(|| exchange::from_first_rank(placement, &own));
+        let (id, size) = exchanged.as_ref().ok_or_else(|| match placement.size {
+            Some(_) => error!(
+                InvalidArgument,
+                "the ranks need a place to meet: set DPUCOLL_RENDEZVOUS, or rendezvous in host.toml, \
+                 to the fabric address of one of their agents"
+            ),
+            None => error!(
+                InvalidArgument,
+                "the launcher's variables give no size, and its PMI or PMIx server does not answer; \
+                 set RANK and WORLD_SIZE"
+            ),
+        })?;
+        Ok((id.parse()?, *size))
     }
 
     pub(crate) fn queue(&self) -> &Arc<Queue> {

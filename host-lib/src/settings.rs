@@ -47,8 +47,8 @@ impl HostSettings {
 
     /// This rank's agent, if any is set or the system's is running.
     pub fn agent(&self) -> Result<Option<String>> {
-        let local_rank =
-            Placement::from_environment()?.map_or(0, |placement| placement.local_rank as usize);
+        let placement = if self.agents.len() > 1 { Placement::from_environment()? } else { None };
+        let local_rank = placement.map_or(0, |placement| placement.local_rank as usize);
         let chosen =
             local_rank.checked_rem(self.agents.len()).map(|index| self.agents[index].clone());
         Ok(chosen.or(Path::new(SYSTEM_SOCKET).exists().then(|| SYSTEM_SOCKET.into())))

@@ -26,6 +26,10 @@ struct Member {
     size: u32,
     name: Arc<str>,
     algorithms: String,
+    /// For a [channel](Team::channel), the membership that it shares.
+    shared: Option<Team>,
+    /// Its lanes' tags count from here.
+    first_tag: u64,
     /// Set once the team is known to have formed.
     nodes: OnceLock<u32>,
     /// In milliseconds, or zero.
@@ -62,20 +66,43 @@ impl Team {
         });
         // If the agent refuses, it says so to every later request on this handle.
         queue.abandon(receipts, Box::new(side));
-        Ok(Self(Arc::new(Member {
+        let JoinRequest { rank, size, name, algorithms, .. } = request;
+        let options = JoinOptions { rank: rank.0, size, name, algorithms };
+        Ok(Self::of(queue, handle, options, None))
+    }
+
+    fn of(
+        queue: Arc<Queue>,
+        handle: u32,
+        options: JoinOptions,
+        channel: Option<(Team, u64)>,
+    ) -> Self {
+        let (shared, first_tag) = channel.unzip();
+        Self(Arc::new(Member {
             queue,
             handle,
-            rank: request.rank.0,
-            size: request.size,
-            name: request.name.into(),
-            algorithms: request.algorithms,
+            rank: options.rank,
+            size: options.size,
+            name: options.name.into(),
+            algorithms: options.algorithms,
+            shared,
+            first_tag: first_tag.unwrap_or(0),
             nodes: OnceLock::new(),
             timeout: AtomicU64::new(0),
             ordinary_posts: AtomicU64::new(0),
             transfers: Mutex::default(),
             persistent_lanes: AtomicU64::new(0),
             children: Mutex::default(),
-        })))
+        }))
+    }
+
+    /// For the MPI layer: the same team, with an order of operations of its own. It costs the agent
+    /// nothing, and fails with the team. `name` must be the same on every rank, and random.
+    #[doc(hidden)]
+    pub fn channel(&self, name: u64) -> Team {
+        let options = JoinOptions::new(self.rank(), self.size()).name(self.name());
+        let shared = self.0.shared.as_ref().unwrap_or(self).clone();
+        Self::of(self.0.queue.clone(), self.0.handle, options, Some((shared, name)))
     }
 
     /// This member's rank, from 0.
@@ -208,7 +235,7 @@ impl Team {
 
     pub(crate) fn next_sequence(&self, prepared: &Prepared) -> u64 {
         let lane = prepared.descriptor.id.lane;
-        if lane == Lane::ORDINARY {
+        if lane == self.ordinary_lane() {
             return self.0.ordinary_posts.fetch_add(1, Relaxed);
         }
         let mut transfers = lock(&self.0.transfers);
@@ -216,8 +243,13 @@ impl Team {
         std::mem::replace(next, *next + 1)
     }
 
+    pub(crate) fn ordinary_lane(&self) -> Lane {
+        Lane::collective(self.0.first_tag)
+    }
+
     pub(crate) fn new_lane(&self) -> Lane {
-        Lane::collective(self.0.persistent_lanes.fetch_add(1, Relaxed) + 1)
+        let number = self.0.persistent_lanes.fetch_add(1, Relaxed) + 1;
+        Lane::collective(self.0.first_tag.wrapping_add(number))
     }
 
     pub(crate) fn timeout(&self) -> Option<Duration> {
@@ -244,7 +276,7 @@ impl Team {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        if self.queue.connection.owner.is_this_process() {
+        if self.shared.is_none() && self.queue.connection.owner.is_this_process() {
             self.queue.push(&Descriptor::new(Verb::Leave, self.handle));
         }
     }

@@ -20,8 +20,8 @@ pub fn collectives() -> impl Iterator<Item = Kind> {
 }
 
 pub fn reductions() -> impl Iterator<Item = (DataType, Op)> {
-    let ops = |dtype: &'static DataType| Op::VARIANTS.iter().map(|op| (*dtype, *op));
-    DataType::VARIANTS.iter().flat_map(ops).filter(|(dtype, op)| dtype.supports(*op))
+    let ops = |dtype| Op::VARIANTS.iter().map(move |op| (dtype, *op));
+    DataType::documented().flat_map(ops).filter(|(dtype, op)| dtype.supports(*op))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -87,7 +87,13 @@ impl Case {
     }
 
     pub fn random(kind: Kind, ranks: usize, count: usize, rng: &mut Rng) -> Self {
-        let (dtype, op) = rng.choice(reductions().collect::<Vec<_>>()).unwrap();
+        let (dtype, op) = rng
+            .choice(
+                reductions()
+                    .filter(|(_, op)| !kind.scans() || *op != Op::Average)
+                    .collect::<Vec<_>>(),
+            )
+            .unwrap();
         Self {
             dtype,
             op,
@@ -140,7 +146,7 @@ impl Case {
         match self.kind {
             Barrier => 0,
             Broadcast | Scatter | Scatterv if rank != self.root => 0,
-            Allreduce | Reduce | Broadcast => self.count,
+            Allreduce | Reduce | Broadcast | Scan | Exscan => self.count,
             Allgather | Allgatherv | Gather | Gatherv => {
                 self.count_between(rank, self.root) as usize
             }
@@ -167,7 +173,8 @@ impl Case {
         Some(match self.kind {
             Barrier => return None,
             Reduce | Gather | Gatherv if rank != self.root => return None,
-            Allreduce | Reduce => vec![(whole, None, 0)],
+            Exscan if rank == 0 => return None,
+            Allreduce | Reduce | Scan | Exscan => vec![(whole, None, 0)],
             Broadcast => vec![(whole, Some(self.root), 0)],
             Allgather | Allgatherv | Gather | Gatherv => from_each(&|_| 0),
             Alltoall | Alltoallv => from_each(&|peer| self.blocks(peer, true)[rank].offset),
@@ -195,6 +202,8 @@ impl Case {
                 op,
                 &input.iter().map(|block| block.count).collect::<Vec<_>>(),
             ),
+            Kind::Scan => Collective::scan(op),
+            Kind::Exscan => Collective::exscan(op),
             Kind::Scatter => Collective::scatter(root),
             Kind::Scatterv => Collective::scatterv(root, &input),
             _ => Collective::barrier(),
@@ -266,6 +275,15 @@ impl Case {
         (0..self.ranks).map(|rank| self.input(rank)).collect()
     }
 
+    /// How many ranks, from the first, a rank's result combines.
+    fn operands(&self, rank: usize) -> usize {
+        match self.kind {
+            Kind::Scan => rank + 1,
+            Kind::Exscan => rank,
+            _ => self.ranks,
+        }
+    }
+
     /// What is wrong with a rank's output, if anything.
     pub fn fault(&self, inputs: &[Vec<u8>], rank: usize, output: &[u8]) -> Option<String> {
         let (mut rest, width) = (output.to_vec(), self.dtype.size());
@@ -278,7 +296,7 @@ impl Case {
             let mut operands = Vec::new();
             for (got, index) in output[range.clone()].chunks(width).zip(start as usize..) {
                 operands.clear();
-                let senders = source.map_or(0..self.ranks, |rank| rank..rank + 1);
+                let senders = source.map_or(0..self.operands(rank), |rank| rank..rank + 1);
                 operands
                     .extend(inputs[senders].iter().map(|input| &input[index * width..][..width]));
                 if !source.map_or_else(

@@ -50,20 +50,20 @@ fn every_function_works_and_refuses_mistakes() {
 
 #[test]
 fn the_headers_numbers_are_the_librarys() {
-    fn check<T: VariantArray + Debug + Copy>(number: fn(T) -> u16) {
+    fn check<T: Debug + Copy>(values: &[T], number: fn(T) -> u16) {
         let header = std::fs::read_to_string(source("host-lib/c/include/dpucoll.h"))
             .unwrap()
             .replace('_', "")
             .replace([',', '\n'], " ");
-        T::VARIANTS.iter().for_each(|value| {
+        values.iter().for_each(|value| {
             assert_says(
                 &header,
                 &[&format!("DPUCOLL{value:?} = {} ", number(*value)).to_uppercase()],
             )
         });
     }
-    check(|kind: Kind| kind as u16);
-    check(|dtype: DataType| dtype as u16);
-    check(|op: Op| op as u16);
-    check(|kind: ErrorKind| kind as u16);
+    check(Kind::VARIANTS, |kind| kind as u16);
+    check(&DataType::documented().collect::<Vec<_>>(), |dtype| dtype as u16);
+    check(Op::VARIANTS, |op| op as u16);
+    check(ErrorKind::VARIANTS, |kind| kind as u16);
 }

@@ -6,9 +6,11 @@ use dpucoll_tests::cluster::{Cluster, each, team_of, uses_verbs};
 use fastrand::Rng;
 
 const FOR_LATENCY: &str = "allreduce=recursive-doubling,allgather=bruck,allgatherv=bruck,alltoall=bruck,\
-    broadcast=tree,gather=tree,scatter=tree,reduce=tree,reduce-scatter=tree,reduce-scatterv=tree";
+    broadcast=tree,gather=tree,scatter=tree,reduce=tree,reduce-scatter=tree,reduce-scatterv=tree,\
+    scan=doubling,exscan=doubling";
 const FOR_BANDWIDTH: &str = "allreduce=reduce-scatter-allgather,allgather=ring,allgatherv=ring,alltoall=pairwise,\
-    broadcast=ring,gather=direct,scatter=direct,reduce=reduce-scatter-gather,reduce-scatter=direct,reduce-scatterv=direct";
+    broadcast=ring,gather=direct,scatter=direct,reduce=reduce-scatter-gather,reduce-scatter=direct,reduce-scatterv=direct,\
+    scan=chain,exscan=chain";
 
 fn on_random_layouts(seed: u64, link: &[(&str, &str)]) {
     let (nodes, layouts) = if uses_verbs() { (3, 3) } else { (5, 60) };

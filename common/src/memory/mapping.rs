@@ -34,15 +34,9 @@ impl Mapping {
         Self::reserve(len, READ_WRITE)
     }
 
-    /// Creates a memory file that can never change size, and maps it.
+    /// Creates a sealed memory file, and maps it.
     pub fn create_shared(name: &str, len: usize) -> Result<(Self, OwnedFd)> {
-        let create = || {
-            let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-            fs::ftruncate(&file, len as u64)?;
-            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-            Ok::<_, rustix::io::Errno>(file)
-        };
-        let file = create().or_fail(
+        let file = sealed_file(name, len).or_fail(
             ErrorKind::System,
             format_args!("cannot create {len} bytes of shared memory"),
         )?;
@@ -105,6 +99,14 @@ impl Mapping {
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
+}
+
+/// A memory file that can never change size.
+pub fn sealed_file(name: &str, len: usize) -> rustix::io::Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
 }
 
 /// Moves the whole huge pages within a range of this process onto such pages. Refusal only costs speed.

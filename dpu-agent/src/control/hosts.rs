@@ -6,6 +6,7 @@ use super::listeners::Caller;
 use super::{Agent, HANDSHAKE_WITHIN};
 use crate::engine::{Command, Host, SessionId};
 use crate::host::{HostLink, LateLink, LocalLink};
+use crate::settings::Transport;
 use crate::telemetry::timeline;
 use dpucoll_common::auth::{Challenge, Key, Role};
 use dpucoll_common::board::Geometry;
@@ -13,6 +14,7 @@ use dpucoll_common::control::{Reply, Request, Versions, Welcome};
 use dpucoll_common::error::Context;
 use dpucoll_common::memory::{Mapping, ProcessMemory, Window};
 use dpucoll_common::{ErrorKind, Result, ensure, error, lock};
+use rustix::process::Pid;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
@@ -67,7 +69,7 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
     let Request::Hello { versions, nonce: theirs } = channel.receive().await? else {
         return Err(error!(Protocol, "expected a greeting"));
     };
-    let (settings, nonce) = (&agent.settings.host, Key::random()?);
+    let (settings, limits, nonce) = (&agent.settings.host, &agent.settings.limits, Key::random()?);
     if let Caller::Local(user) = caller {
         // An abstract socket has no permissions of its own.
         let is_allowed = !settings.listen.starts_with('@')
@@ -80,6 +82,8 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
         nonce,
         fabric_address: agent.address.to_string(),
         ring_entries: settings.ring_entries,
+        has_rdma_fabric: agent.settings.fabric.transport == Transport::Verbs,
+        limits: Some((limits.teams_per_session, limits.operations_per_session)),
     };
     channel.send(&Reply::Welcome(welcome), &[]).await?;
     if let (Caller::Remote(_), Some(secret)) = (caller, &settings.secret) {
@@ -105,10 +109,13 @@ async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option
             return Ok(Some(Opened { id, ended, process: None, _seat: None }));
         }
         (Request::Keep, Caller::Local(user)) => {
+            let pid = user.pid().unwrap_or(0);
+            agent.keepers.add(pid).or_fail(ErrorKind::System, "cannot watch the process")?;
             agent
-                .keepers
-                .add(user.pid().unwrap_or(0))
-                .or_fail(ErrorKind::System, "cannot watch the process")?;
+                .cores
+                .iter()
+                .zip(Pid::from_raw(pid))
+                .for_each(|(cores, rank)| cores.make_way_for(rank));
             Reply::Done
         }
         (Request::Status, _) => {
@@ -132,13 +139,17 @@ async fn open_local(
     let (mut link, files) = LocalLink::new(Geometry::new(settings.ring_entries))?;
     // Attaching goes by process id, which survives an exec. A privileged agent must not follow
     // another user's process into a set-user-id program; an open memory file cannot.
-    let may_attach =
-        settings.cross_memory_attach && user.uid() == rustix::process::geteuid().as_raw();
+    let may_attach = settings.cross_memory_attach
+        && pid > 0
+        && user.uid() == rustix::process::geteuid().as_raw();
     let attached =
         Some(ProcessMemory::Attached(pid)).filter(|memory| may_attach && reads_back(memory, probe));
     channel
         .send(
-            &Reply::OpenedLocal { can_attach: attached.is_some() },
+            &Reply::OpenedLocal {
+                can_attach: attached.is_some(),
+                writes_edges: settings.emulate_dpu_seed.is_none(),
+            },
             &files.each_ref().map(AsFd::as_fd),
         )
         .await?;
@@ -147,14 +158,15 @@ async fn open_local(
     let (Request::Ready, lent) = channel.receive_with_files().await? else {
         return Err(error!(Protocol, "expected the host's memory"));
     };
-    link.process =
-        attached.or(lent.into_iter().find(is_memory_file).map(ProcessMemory::File)).map(Arc::new);
+    let (memory, others): (Vec<_>, Vec<_>) = lent.into_iter().partition(is_memory_file);
+    link.process = attached.or(memory.into_iter().next().map(ProcessMemory::File)).map(Arc::new);
+    let process = Process::watch(pid).ok().or_else(|| others.into_iter().find_map(Process::lent));
     let link: Box<dyn HostLink> = match settings.emulate_dpu_seed {
         Some(seed) => Box::new(LateLink::new(link, seed)),
         None => Box::new(link),
     };
     let (id, ended) = hand_over(agent, link, Host::Process(pid)).await?;
-    Ok(Opened { id, ended, process: Process::watch(pid).ok(), _seat: Some(seat) })
+    Ok(Opened { id, ended, process, _seat: Some(seat) })
 }
 
 async fn hand_over(
@@ -195,7 +207,7 @@ async fn attend(
     let death = async {
         match &process {
             Some(process) => process.ended().await,
-            // It is on another computer or in another process namespace, so only its socket shows its end.
+            // It is on another computer, so only its socket shows its end.
             None => std::future::pending().await,
         }
     };

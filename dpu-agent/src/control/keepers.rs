@@ -16,6 +16,11 @@ impl Process {
         super::reactor::watch(pidfd_open(pid, PidfdFlags::empty())?, Interest::READABLE).map(Self)
     }
 
+    /// A process that has passed its own pidfd. Any other file could only end that host's own session.
+    pub fn lent(pidfd: OwnedFd) -> Option<Self> {
+        super::reactor::watch(pidfd, Interest::READABLE).map(Self).ok()
+    }
+
     pub async fn ended(&self) {
         let _ = self.0.readable().await;
     }

@@ -1,6 +1,7 @@
 //! The control plane: listens, admits hosts and peers, hands them to the engine, and stops the agent.
 
 mod channel;
+mod cores;
 mod hosts;
 mod keepers;
 mod listeners;
@@ -34,6 +35,8 @@ struct Agent {
     directory: Arc<Directory>,
     address: Peer,
     keepers: Keepers,
+    /// `None` for a service, whose cores are its operator's choice.
+    cores: Option<cores::Cores>,
     tenants: hosts::Tenants,
     #[cfg(feature = "verbs")]
     registries: rdma::Registries,
@@ -89,6 +92,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     }
     let keepers = Keepers::new(keeper)?;
     let agent = Arc::new(Agent {
+        cores: keeper.map(|_| cores::Cores::new(settings.engine.threads)),
         settings,
         engine,
         metrics,

@@ -10,8 +10,13 @@ impl Engine {
     /// Completes an operation that ran, or that never will.
     pub(super) fn complete_post(&mut self, post: &Post, outcome: Result<(), &Error>) {
         let mut result = [0; INLINE_BYTES];
-        let len = post.inline_output.as_ref().map_or(0, Window::len);
+        let mut len = post.inline_output.as_ref().map_or(0, Window::len);
         post.inline_output.iter().for_each(|output| output.read(&mut result));
+        if post.is_timed && len == 0 {
+            len = size_of::<u64>();
+            result[..len]
+                .copy_from_slice(&(post.arrived.elapsed().as_nanos() as u64).to_le_bytes());
+        }
         self.complete(post.debt, outcome.map(|()| &result[..len]));
         self.note_completion(post, outcome.is_ok());
     }

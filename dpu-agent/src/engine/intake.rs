@@ -215,11 +215,13 @@ impl Engine {
             team,
             id: descriptor.id,
             call,
+            edges: session.edges(&output, descriptor.edges)?,
             seat: Seat { rank, session: debt.session, input, output },
             inline_output,
             trigger,
             timeout: (descriptor.timeout_ms > 0)
                 .then(|| Duration::from_millis(descriptor.timeout_ms.into())),
+            is_timed: descriptor.hints & Descriptor::TIMED != 0,
             arrived: self.now,
             bytes: extent.input.max(extent.output),
         })

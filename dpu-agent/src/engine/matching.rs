@@ -9,6 +9,7 @@ use super::team::Phase;
 use super::verdict::Verdict;
 use super::{Engine, Finished, OperationKey};
 use crate::fabric::{FrameKind, Message};
+use crate::host::Direction;
 use dpucoll_common::auth::Key;
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::OperationId;
@@ -263,7 +264,15 @@ impl Engine {
             None => Precedence::Waiting,
         };
         execution.advance(&operation.group, precedence, &mut self.io)?;
-        Ok(matched.is_some() && execution.is_finished())
+        let is_finished = matched.is_some() && execution.is_finished();
+        for post in operation.posts.iter().flatten().filter(|_| is_finished) {
+            let rank = post.seat.rank;
+            for (result, place) in &post.edges {
+                let copied = place.copy(Direction::ToHost, 0, result);
+                copied.map_err(|error| error.within(rank).blaming(rank.0))?;
+            }
+        }
+        Ok(is_finished)
     }
 
     fn finish(&mut self, key: OperationKey, fault: Option<&Error>) {

@@ -85,6 +85,7 @@ impl Engine {
             size,
             tuning,
             refusal: refusal.map(|refusal| refusal.blaming(rank.0)),
+            is_lazy: matches!(request.origin, Origin::Child { is_lazy: true, .. }),
         };
         if let Some(refusal) = enrolment.refusal.clone() {
             self.io.fabric.notify(&meeting, key, &Notice::Enrol(enrolment));
@@ -117,7 +118,7 @@ impl Engine {
                 Ok(((id.token, self.directory.admit(id.token)), id.agent.as_str().into(), None))
             }
             Origin::Survivors { .. } => Err(error!(Protocol, "survivors do not meet")),
-            Origin::Child { parent, leader, salt, members } => {
+            Origin::Child { parent, leader, salt, members, .. } => {
                 let key = self.io.sessions[id.0].membership(*parent)?.team;
                 let parent = &self.teams[&key];
                 parent.hindrance(members).cloned().map_or(Ok(()), Err)?;

@@ -30,7 +30,7 @@ struct Gathering {
 
 impl Gathering {
     fn enrol(&mut self, peer: &Peer, enrolment: Enrolment) -> Result<()> {
-        let (Enrolment { rank, size, tuning, refusal }, first) = (enrolment, &self.first);
+        let (Enrolment { rank, size, tuning, refusal, .. }, first) = (enrolment, &self.first);
         refusal.map_or(Ok(()), Err)?;
         ensure!(
             size <= MAX_RANKS && rank.0 < size,
@@ -182,6 +182,9 @@ impl Rendezvous {
         self.meetings.retain(|team, meeting| {
             let is_due = now.saturating_duration_since(meeting.opened) > timeout;
             let (true, Ok(gathering)) = (is_due, &meeting.state) else { return !is_due };
+            if gathering.first.is_lazy {
+                return true;
+            }
             let absent: Vec<_> = (0..gathering.first.size)
                 .map(Rank)
                 .filter(|rank| !gathering.agents.contains_key(rank))

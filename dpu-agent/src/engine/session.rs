@@ -6,7 +6,9 @@ use super::{SessionId, Ticket};
 use crate::host::{Direction, HostLink, Readiness, Region, Transfer};
 use dpucoll_common::auth::Key;
 use dpucoll_common::call::Call;
-use dpucoll_common::descriptor::{Area, Descriptor, INLINE_BYTES, OperationId, Receipt, Space};
+use dpucoll_common::descriptor::{
+    Area, Descriptor, Edges, INLINE_BYTES, OperationId, Receipt, Space,
+};
 use dpucoll_common::limits::MAX_IN_FLIGHT;
 use dpucoll_common::memory::{Mapping, Window};
 use dpucoll_common::types::Rank;
@@ -18,6 +20,9 @@ use tokio::sync::oneshot;
 
 /// Each completion slot's private room: an inline input, an inline output and a trigger's value.
 const CUBBY_BYTES: usize = 3 * INLINE_BYTES;
+
+/// An edge is less than a page, and the engine's own thread copies it.
+const MAX_EDGE_BYTES: u32 = 64 << 10;
 
 /// Who is at the other end of a session.
 #[derive(Clone, Debug)]
@@ -67,11 +72,14 @@ pub struct Post {
     pub seat: Seat,
     /// The result goes back in the completion.
     pub inline_output: Option<Window>,
+    /// Parts of the result that must also be copied into the process.
+    pub edges: Vec<(Window, Region)>,
     pub trigger: Option<Trigger>,
     pub timeout: Option<Duration>,
     /// When nothing on the host's side held it back any more.
     pub arrived: Instant,
     pub bytes: u64,
+    pub is_timed: bool,
 }
 
 pub enum Slot {
@@ -191,6 +199,26 @@ impl Session {
             0 => Ok(Region::Absent),
             _ => self.link.resolve(area).map_err(|error| error.within(format_args!("the {what}"))),
         }
+    }
+
+    /// Each of an output's edges, and its place in the process.
+    pub fn edges(
+        &self,
+        output: &Region,
+        Edges { address, lens }: Edges,
+    ) -> Result<Vec<(Window, Region)>> {
+        let edge = |(len, is_last): (u32, bool)| {
+            let misfit = || error!(Protocol, "an edge of {len} bytes does not fit the output");
+            let (Region::Mapped(output), ..=MAX_EDGE_BYTES) = (output, len) else {
+                return Err(misfit());
+            };
+            let offset = if is_last { output.len().saturating_sub(len as usize) } else { 0 };
+            let window = output.get(offset, len as usize).ok_or_else(misfit)?;
+            let place =
+                Area::new(Space::Process, 0, address.wrapping_add(offset as u64), len.into());
+            Ok((window, self.region("output", &place, len.into())?))
+        };
+        lens.into_iter().zip([false, true]).filter(|(len, _)| *len > 0).map(edge).collect()
     }
 
     /// Like `region`, for the input or the output, whose bytes may be in the descriptor.

@@ -248,16 +248,17 @@ impl Task {
         let (to, form, index) =
             self.instructions(binding).iter().zip(0u32..).find_map(|(instruction, index)| {
                 match &instruction.action {
-                    Action::Receive { from, to, form } if *from == sender => {
+                    Action::Receive { from, to, form }
+                        if *from == sender && self.states[index as usize] == State::Pending =>
+                    {
                         Some((to, *form, index))
                     }
                     _ => None,
                 }
             })?;
         let window = self.chunk(binding).window(to, form).ok()?;
-        let state = &mut self.states[index as usize];
-        (*state == State::Pending && window.len() == len).then(|| {
-            *state = State::Started(index);
+        (window.len() == len).then(|| {
+            self.states[index as usize] = State::Started(index);
             (window, index)
         })
     }

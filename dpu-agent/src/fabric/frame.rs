@@ -103,6 +103,8 @@ pub struct Enrolment {
     pub tuning: Tuning,
     /// Why the rank cannot join after all, so that the others stop waiting for it.
     pub refusal: Option<Error>,
+    #[serde(default)]
+    pub is_lazy: bool,
 }
 
 /// News about a team.

@@ -35,9 +35,12 @@ impl Kernel {
         ranks: u32,
         stage: Stage,
     ) -> Self {
-        let context =
-            Context { ranks, first: stage.from == Form::Element, last: stage.to == Form::Element };
-        Self::with_tile::<S, A, D, C, TILE>(context)
+        Self::with_tile::<S, A, D, C, TILE>(context(ranks, stage))
+    }
+
+    /// For an operator that does not vectorise. Four values of four bytes or more are whole vectors.
+    pub(super) fn scalar<T: Copy, C: Combine<T>>(ranks: u32, stage: Stage) -> Self {
+        Self::with_tile::<T, T, T, C, 4>(context(ranks, stage))
     }
 
     /// Copies one input to every output.
@@ -68,6 +71,10 @@ impl Kernel {
         // SAFETY: every window holds `count` values, and `run` was chosen for this processor.
         unsafe { (self.run)(&operands) }
     }
+}
+
+fn context(ranks: u32, stage: Stage) -> Context {
+    Context { ranks, first: stage.from == Form::Element, last: stage.to == Form::Element }
 }
 
 /// Combines the `N` values at `index` of every input.
@@ -132,7 +139,7 @@ unsafe fn baseline<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: 
 #[cfg(target_arch = "x86_64")]
 mod avx2 {
     use super::{Combine, Operands, Stored, sweep};
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
     pub fn available() -> bool {
         is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
@@ -143,11 +150,12 @@ mod avx2 {
         operands: &Operands<'_>,
     ) {
         let stream = |place: *mut [D; N], tile: &[D; N]| {
-            let (place, vectors) = (place.cast::<__m256i>(), tile.as_ptr().cast::<__m256i>());
+            // 16 bytes at a time, since that is all the alignment that malloc gives.
+            let (place, vectors) = (place.cast::<__m128i>(), tile.as_ptr().cast::<__m128i>());
             if place.is_aligned() {
-                for i in 0..size_of::<[D; N]>() / size_of::<__m256i>() {
+                for i in 0..size_of::<[D; N]>() / size_of::<__m128i>() {
                     // SAFETY: `place` is aligned and holds a tile, which is a whole number of vectors.
-                    unsafe { _mm256_stream_si256(place.add(i), vectors.add(i).read_unaligned()) };
+                    unsafe { _mm_stream_si128(place.add(i), vectors.add(i).read_unaligned()) };
                 }
             }
             place.is_aligned()

@@ -1,12 +1,14 @@
 //! Reduction kernels: many inputs to many outputs in one pass.
 
 mod arithmetic;
+mod exotic;
 mod kernel;
 
 pub use kernel::Kernel;
 
 use arithmetic::*;
 use dpucoll_common::types::{DataType, Op};
+use exotic::{ComplexProduct, Extended, Half, Quad};
 use half::{bf16, f16};
 
 /// How values are represented between steps.
@@ -73,7 +75,38 @@ impl Reducer {
             I32Loc => self.located::<i32, i32>(stage),
             F64Loc => self.located::<f64, i64>(stage),
             I64Loc => self.located::<i64, i64>(stage),
+            _ if !self.dtype.supports(self.op) => None,
+            I128 => {
+                Some(self.ordered::<i128, WrappingSum, WrappingProduct, Least, Greatest>(stage))
+            }
+            F80 => {
+                Some(self.ordered::<Extended, FloatSum, FloatProduct, FloatMin, FloatMax>(stage))
+            }
+            F128 => Some(self.ordered::<Quad, FloatSum, FloatProduct, FloatMin, FloatMax>(stage)),
+            F80Loc => self.located::<Extended, i128>(stage),
+            F128Loc => self.located::<Quad, i128>(stage),
+            F16Complex => Some(self.scalar::<[Half; 2], ComplexProduct>(stage)),
+            F32Complex => Some(self.scalar::<[f32; 2], ComplexProduct>(stage)),
+            F64Complex => Some(self.scalar::<[f64; 2], ComplexProduct>(stage)),
+            F80Complex => Some(self.scalar::<[Extended; 2], ComplexProduct>(stage)),
+            F128Complex => Some(self.scalar::<[Quad; 2], ComplexProduct>(stage)),
             _ => None,
+        }
+    }
+
+    fn scalar<T: Copy, C: Combine<T>>(&self, stage: Stage) -> Kernel {
+        Kernel::scalar::<T, C>(self.ranks, stage)
+    }
+
+    fn ordered<T: Copy, Sum: Combine<T>, Product: Combine<T>, Min: Combine<T>, Max: Combine<T>>(
+        &self,
+        stage: Stage,
+    ) -> Kernel {
+        match self.op {
+            Op::Product => self.scalar::<T, Product>(stage),
+            Op::Min => self.scalar::<T, Min>(stage),
+            Op::Max => self.scalar::<T, Max>(stage),
+            _ => self.scalar::<T, Sum>(stage),
         }
     }
 
@@ -138,8 +171,8 @@ impl Reducer {
 
     fn located<T: Ranked, I: Integer>(&self, stage: Stage) -> Option<Kernel> {
         match self.op {
-            Op::MinLoc => Some(self.uniform::<Located<T, I>, Locate<false>>(stage)),
-            Op::MaxLoc => Some(self.uniform::<Located<T, I>, Locate<true>>(stage)),
+            Op::MinLoc => Some(self.scalar::<Located<T, I>, Locate<false>>(stage)),
+            Op::MaxLoc => Some(self.scalar::<Located<T, I>, Locate<true>>(stage)),
             _ => None,
         }
     }

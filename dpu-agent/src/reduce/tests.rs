@@ -84,3 +84,18 @@ fn a_tie_goes_to_the_lowest_index() {
     check(DataType::I32Loc, Op::MaxLoc, &[[5, 9], [5, 2], [4, 0]], [5, 2]);
     check(DataType::I64Loc, Op::MinLoc, &[[5i64, 9], [-1, 7], [-1, 8]], [-1, 7]);
 }
+
+#[test]
+fn long_doubles_keep_their_last_bit_and_ignore_their_padding() {
+    let (one, epsilon) = (0x3fff_8000_0000_0000_0000u128, 0x3fc0_8000_0000_0000_0000);
+    check(DataType::F80, Op::Sum, &[one | 0xdead << 100, epsilon], one + 1);
+    check(DataType::F80, Op::Max, &[1 << 79, 0u128], 0);
+    check(DataType::F128, Op::Sum, &[0x3fffu128 << 112, 0x3f8f << 112], 0x3fff << 112 | 1);
+    check(DataType::F128, Op::Min, &[0, u128::MAX], 0x7fff8 << 108);
+}
+
+#[test]
+fn complex_numbers_multiply_as_such() {
+    check(DataType::F64Complex, Op::Product, &[[1.0f64, 2.0], [3.0, 4.0]], [-5.0, 10.0]);
+    check(DataType::F16Complex, Op::Product, &[[0, 0x3c00u16]; 2], [0xbc00, 0]);
+}

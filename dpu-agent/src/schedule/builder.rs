@@ -29,7 +29,7 @@ pub enum Step {
     Read(Span),
     /// Operands combine in the order given.
     Reduce(Vec<Value>, Stage),
-    /// At most one message goes from one node to another in a flow.
+    /// A second message to the same node in a flow must depend on that node's having received the first.
     Send(Value, NodeId, Form),
     Receive(NodeId, Form),
     /// Writes come last in a flow, and at most one names each value.
@@ -135,6 +135,15 @@ impl Flow<'_> {
     /// Combines partials.
     pub fn reduce(&mut self, partials: Vec<Value>, to: Form) -> Value {
         self.push(Step::Reduce(partials, Stage { from: Form::Partial, to }))
+    }
+
+    /// One local rank's input, as a partial.
+    pub fn partial_of(&mut self, rank: Rank) -> Value {
+        let input = self.read(rank, 0);
+        if self.site.reducer.input_is_partial() {
+            return input;
+        }
+        self.push(Step::Reduce(vec![input], Stage { from: Form::Element, to: Form::Partial }))
     }
 
     /// Combines the local ranks' inputs, so that the fabric carries one copy for the node.

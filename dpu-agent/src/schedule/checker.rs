@@ -225,6 +225,8 @@ fn specification(topology: &Topology, calls: &[Call], rank: Rank) -> Vec<(u64, u
     match call.kind {
         Kind::Broadcast | Kind::Scatter | Kind::Scatterv if is_root && call.in_place => vec![],
         Kind::Allreduce => vec![(0, count, everyone(0))],
+        Kind::Scan => vec![(0, count, everyone(0)[..=rank.index()].into())],
+        Kind::Exscan if rank.0 > 0 => vec![(0, count, everyone(0)[..rank.index()].into())],
         Kind::Reduce if is_root => vec![(0, count, everyone(0))],
         Kind::ReduceScatter | Kind::ReduceScatterv => {
             vec![(0, count, everyone(call.input_block(rank).offset))]

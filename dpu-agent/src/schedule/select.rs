@@ -103,7 +103,7 @@ impl Tuning {
         let aggregated = algorithms::aggregated(call.kind).filter(|_| may_aggregate);
         let algorithm =
             aggregated.unwrap_or(if for_latency { pair.latency } else { pair.bandwidth });
-        reducer.wide = for_latency && aggregated.is_none();
+        reducer.wide = (for_latency && aggregated.is_none()) || call.kind.scans();
         let name = if topology.node_count() == 1 { "single-pass" } else { algorithm.name };
 
         // Several chunks of every flow that must move at once have to fit in the window.
@@ -156,6 +156,7 @@ fn breadth(topology: &Topology, kind: Kind) -> usize {
     let (nodes, size, widest) =
         (topology.node_count() as usize, topology.size() as usize, topology.widest());
     match kind {
+        Kind::Scan | Kind::Exscan => 4 * widest + 2 * topology.doublings().count(),
         _ if nodes == 1 && kind.reduces() => widest + 1,
         _ if nodes == 1 => 2,
         Kind::Allreduce | Kind::Reduce => nodes * (widest + 3),

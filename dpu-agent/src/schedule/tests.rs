@@ -22,13 +22,18 @@ fn scattered(rng: &mut Rng, counts: &[u64]) -> Arc<[Block]> {
 fn random_calls(rng: &mut Rng, kind: Kind, size: u32) -> Vec<Call> {
     let count = if rng.bool() { rng.u64(0..100) } else { rng.u64(0..100_000) };
     let (root, all_in_place) = (Rank(rng.u32(0..size)), rng.bool());
-    let op = if rng.bool() { Op::Sum } else { Op::Average };
+    // The second of each needs a partial that differs from an element.
+    let (dtype, op) = match (rng.bool(), kind.scans()) {
+        (true, _) => (DataType::F32, Op::Sum),
+        (false, true) => (DataType::F16, Op::Sum),
+        (false, false) => (DataType::F32, Op::Average),
+    };
     let counts: Vec<u64> = (0..size).map(|_| rng.u64(0..3) * rng.u64(0..50)).collect();
     let between = |from: usize, to: usize| {
         counts[(from + to * if all_in_place { 1 } else { 3 }) % counts.len()]
     };
     let call = |rank: usize| {
-        let mut call = Call { root, op, ..Call::new(kind, DataType::F32, count) };
+        let mut call = Call { root, op, ..Call::new(kind, dtype, count) };
         call.in_place = match kind {
             Kind::Alltoall | Kind::Alltoallv => all_in_place,
             _ => rng.bool(),

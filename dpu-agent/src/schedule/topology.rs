@@ -81,6 +81,11 @@ impl Topology {
         self.ranks_on(self.node_of(rank)).partition_point(|other| *other < rank)
     }
 
+    /// Whether each node's ranks are consecutive.
+    pub fn is_in_blocks(&self) -> bool {
+        self.node_of.is_sorted()
+    }
+
     /// The most ranks on any node.
     pub fn widest(&self) -> usize {
         self.widest

@@ -52,7 +52,9 @@ enum {
   DPUCOLL_SCATTER = 12,
   DPUCOLL_SCATTERV = 13, /* input_blocks, at the root */
   DPUCOLL_SEND = 14,     /* to root; it finishes only once the receive has been posted */
-  DPUCOLL_RECEIVE = 15   /* from root, with the send's type, count and tag */
+  DPUCOLL_RECEIVE = 15,  /* from root, with the send's type, count and tag */
+  DPUCOLL_SCAN = 16,
+  DPUCOLL_EXSCAN = 17 /* rank 0's output is left as it is */
 };
 
 typedef int32_t dpucoll_dtype;

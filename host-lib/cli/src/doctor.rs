@@ -89,7 +89,7 @@ fn check_attach(connection: &Connection) -> Result<String> {
         )?
         .0;
     anyhow::ensure!(
-        matches!(reply, Reply::OpenedLocal { can_attach: true }),
+        matches!(reply, Reply::OpenedLocal { can_attach: true, .. }),
         "ordinary memory goes through /proc/self/mem, at half the speed; use library buffers, or run \
          the agent as this user with kernel.yama.ptrace_scope=0 and process_vm_readv allowed"
     );

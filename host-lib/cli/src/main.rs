@@ -8,6 +8,7 @@ mod launch;
 mod perf;
 mod plan;
 mod run;
+mod tune;
 mod units;
 mod workload;
 
@@ -23,6 +24,8 @@ enum Command {
     Run(run::Arguments),
     /// Measure a collective, and check every result
     Perf(perf::Arguments),
+    /// Under your launcher: race dpucoll against your MPI, and write the table of what to offload
+    Tune(tune::Arguments),
     /// Predict a collective's algorithm and time on any cluster
     Plan(plan::Arguments),
     /// Show an agent's teams, their work in flight, and who is being waited for
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(arguments) => run::main(arguments),
         Command::Perf(arguments) => perf::main(arguments),
+        Command::Tune(arguments) => tune::main(arguments),
         Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Status(arguments) => inspect::status(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Trace(arguments) => inspect::trace(&arguments).map(|()| ExitCode::SUCCESS),

@@ -13,7 +13,7 @@ pub struct Workload {
     /// Bytes in a rank's larger buffer
     #[arg(long, value_delimiter = ',', value_parser = units::size, default_value = "8,1K,64K,1M,16M,64M")]
     sizes: Vec<u64>,
-    #[arg(long, value_parser = units::one_of(DataType::VARIANTS.iter().copied()), default_value = "f32")]
+    #[arg(long, value_parser = units::one_of(DataType::documented()), default_value = "f32")]
     pub dtype: DataType,
     #[arg(long, value_parser = units::one_of(Op::VARIANTS.iter().copied()), default_value = "sum")]
     pub op: Op,
@@ -26,6 +26,7 @@ impl Workload {
     pub fn check(&self) -> Result<()> {
         let Self { collective, dtype, op, .. } = *self;
         ensure!(!collective.reduces() || dtype.supports(op), "{op} is not defined on {dtype}");
+        ensure!(!(collective.scans() && op == Op::Average), "{collective} has no {op}");
         self.overrides().parse::<dpucoll_agent::schedule::Overrides>()?;
         Ok(())
     }
@@ -37,7 +38,8 @@ impl Workload {
 
     /// Whether the larger buffer has a block for each rank.
     pub fn is_divided(&self) -> bool {
-        !matches!(self.collective, Kind::Allreduce | Kind::Reduce | Kind::Broadcast | Kind::Barrier)
+        use Kind::*;
+        !matches!(self.collective, Allreduce | Reduce | Broadcast | Barrier | Scan | Exscan)
     }
 
     /// For each size, the elements in a block: at least one, unless the size is zero.

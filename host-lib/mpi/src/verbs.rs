@@ -2,7 +2,8 @@
 //! before the program starts, and break an MPI that brings its own.
 #![allow(unsafe_code)]
 
-use crate::abi::{Word, call, symbol};
+use crate::host::library::symbol;
+use crate::host::{Word, call};
 use std::sync::LazyLock;
 
 fn find(name: &str) -> Option<Word> {

@@ -9,6 +9,7 @@ use dpucoll_common::descriptor::{Area, Descriptor, Space};
 use dpucoll_common::memory::{HUGE_PAGE_BYTES, Mapping, Words, collapse};
 use dpucoll_common::{Result, lock};
 use foldhash::HashMap;
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
@@ -23,6 +24,7 @@ pub struct LocalLink {
     position: Mutex<u64>,
     bell: OwnedFd,
     last_key: Mutex<u32>,
+    writes_edges: bool,
     /// How often each large ordinary buffer has been used. It is only a hint, so it may be stale.
     uses: Mutex<HashMap<(usize, usize), u32>>,
 }
@@ -43,7 +45,9 @@ impl LocalLink {
             probe_address: std::ptr::from_ref(&probe).expose_provenance() as u64,
             probe,
         };
-        let (Reply::OpenedLocal { can_attach }, files) = connection.ask(&request, &[])? else {
+        let (Reply::OpenedLocal { can_attach, writes_edges }, files) =
+            connection.ask(&request, &[])?
+        else {
             return Err(connection.unexpected());
         };
         let [board, bell] = <[OwnedFd; 2]>::try_from(files).map_err(|_| connection.unexpected())?;
@@ -55,8 +59,13 @@ impl LocalLink {
         let memory = (!can_attach)
             .then(|| File::options().read(true).write(true).open("/proc/self/mem").ok())
             .flatten();
-        connection.ask(&Request::Ready, memory.as_ref().map(AsFd::as_fd).as_slice())?;
+        // An agent outside this PID namespace's ancestry has no other way to watch the process.
+        let process = pidfd_open(getpid(), PidfdFlags::empty()).ok();
+        let lent: Vec<_> =
+            memory.iter().map(AsFd::as_fd).chain(process.iter().map(AsFd::as_fd)).collect();
+        connection.ask(&Request::Ready, &lent)?;
         Ok(Self {
+            writes_edges: writes_edges && (can_attach || memory.is_some()),
             connection,
             board,
             position: Mutex::new(0),
@@ -108,18 +117,23 @@ impl Link for LocalLink {
 
     fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)> {
         let (mapping, file) = Mapping::create_shared("dpucoll-buffer", bytes)?;
+        let (area, guard) = self.share(file.as_fd())?;
+        mapping.populate_with_huge_pages();
+        Ok((Arc::new(mapping), Area { len: bytes as u64, ..area }, guard))
+    }
+
+    fn share(&self, file: BorrowedFd<'_>) -> Result<(Area, Guard)> {
         let key = {
             let mut last = lock(&self.last_key);
             *last = last.wrapping_add(1);
             *last
         };
-        self.connection.ask(&Request::Share { key }, &[file.as_fd()])?;
-        mapping.populate_with_huge_pages();
-        Ok((
-            Arc::new(mapping),
-            Area::new(Space::Shared, key, 0, bytes as u64),
-            Box::new(Shared(self.connection.clone(), key)),
-        ))
+        self.connection.ask(&Request::Share { key }, &[file])?;
+        Ok((Area::new(Space::Shared, key, 0, 0), Box::new(Shared(self.connection.clone(), key))))
+    }
+
+    fn writes_edges(&self) -> bool {
+        self.writes_edges
     }
 
     fn expose(&self, address: usize, bytes: usize, _: bool) -> Result<(Area, Option<Guard>)> {

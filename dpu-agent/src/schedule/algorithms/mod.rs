@@ -9,6 +9,7 @@ mod recursive_doubling;
 mod reduce;
 mod reduce_scatter;
 mod reduce_scatter_allgather;
+mod scan;
 mod transfer;
 
 use super::builder::Builder;
@@ -72,6 +73,9 @@ pub fn of(kind: Kind) -> Pair {
             named("tree", |b| reduce_scatter::describe(b, Collect::Tree)),
             named("direct", |b| reduce_scatter::describe(b, Collect::Direct)),
         ),
+        Kind::Scan | Kind::Exscan => {
+            (named("doubling", scan::doubling), named("chain", scan::chain))
+        }
         Kind::Send | Kind::Receive => only(named("direct", transfer::describe)),
         // The verdict that every operation waits for is already a barrier.
         _ => only(named("dissemination", |_| ())),

@@ -6,6 +6,7 @@ use dpucoll::internal::{Connection, HostSettings};
 use dpucoll_common::auth::Key;
 use dpucoll_common::control::Request;
 use dpucoll_common::launcher::variable;
+use rustix::thread::CpuSet;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::os::unix::process::CommandExt;
@@ -72,7 +73,7 @@ impl JobAgent {
     }
 
     /// Starts the agent unless another rank has.
-    pub fn join_or_start(self, is_public: bool) -> Result<String> {
+    pub fn join_or_start(self, is_public: bool, cores: Option<CpuSet>) -> Result<String> {
         let (started, turn) = (
             Instant::now(),
             SocketAddr::from_abstract_name(format!("{}-starting", &self.address[1..]))?,
@@ -90,7 +91,7 @@ impl JobAgent {
         if self.keep().is_ok() {
             return Ok(self.address);
         }
-        let agent = super::family::start_detached(self.command(is_public)?)
+        let agent = super::family::start_detached(self.command(is_public)?, cores)
             .context("cannot start an agent")?;
         self.await_answer(|| agent.has_ended())
     }

@@ -6,6 +6,7 @@ use super::OnFailure;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use std::collections::HashMap;
 use std::io::{self, PipeReader};
 use std::os::fd::AsRawFd;
@@ -181,7 +182,7 @@ pub fn unblock_signals(command: &mut Command) {
 /// A process that is not this one's child, so that the program which replaces this one never sees it.
 pub struct Detached(PipeReader);
 
-pub fn start_detached(mut command: Command) -> io::Result<Detached> {
+pub fn start_detached(mut command: Command, cores: Option<CpuSet>) -> io::Result<Detached> {
     let (life, held) = io::pipe()?;
     let held_number = held.as_raw_fd();
     // SAFETY: the closure makes only system calls that are safe after a fork.
@@ -194,6 +195,7 @@ pub fn start_detached(mut command: Command) -> io::Result<Detached> {
             libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
             libc::fcntl(held_number, libc::F_SETFD, 0);
             libc::setsid();
+            cores.iter().for_each(|cores| _ = sched_setaffinity(None, cores));
             Ok(())
         })
     };

@@ -1,7 +1,10 @@
 //! Starting a job's ranks and agents, and leaving nothing behind.
 
 mod agents;
+mod cores;
 mod family;
+pub mod preload;
+pub mod spread;
 
 use agents::JobAgent;
 use anyhow::{Context, Result, ensure};
@@ -10,6 +13,7 @@ use dpucoll::internal::{Connection, HostSettings};
 use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::Placement;
 use family::Family;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 
 #[derive(clap::Args)]
@@ -86,6 +90,12 @@ pub fn job(
     family.supervise(on_failure)
 }
 
+/// Under another launcher: replaces this process with the program, so it returns only an error.
+pub fn become_rank(mut program: Command, spans_machines: bool) -> Result<ExitCode> {
+    program.envs(shared_agent(spans_machines)?.map(|agent| ("DPUCOLL_AGENT", agent)));
+    Err(program.exec()).with_context(|| format!("cannot run {:?}", program.get_program()))
+}
+
 /// Under another launcher: the agent that this job's ranks on this machine share, which stays for as
 /// long as this process. `None` if an agent is configured.
 pub fn shared_agent(spans_machines: bool) -> Result<Option<String>> {
@@ -96,5 +106,7 @@ pub fn shared_agent(spans_machines: bool) -> Result<Option<String>> {
     let job =
         placement.map_or_else(Key::random, |placement| Ok(placement.job.on_this_machine()))?;
     let is_public = spans_machines || placement.is_some_and(|placement| !placement.is_one_machine);
-    JobAgent::named(job).join_or_start(is_public).map(Some)
+    JobAgent::named(job)
+        .join_or_start(is_public, placement.as_ref().and_then(cores::of_job))
+        .map(Some)
 }

@@ -35,7 +35,8 @@ impl Case {
     ) -> Result<Self> {
         let Workload { collective: kind, dtype, op, .. } = *workload;
         let (rank, ranks) = (team.rank(), team.size());
-        let values = Values { dtype, op: kind.reduces().then_some(op), ranks };
+        let operands = if kind.scans() { rank + u32::from(kind == Kind::Scan) } else { ranks };
+        let values = Values { dtype, op: kind.reduces().then_some(op), ranks, operands };
         // In the v forms, neighbours' blocks are half and one and a half times the mean.
         let is_uneven = kind.to_string().ends_with('v');
         let share = |turn: u32| match turn % ranks {
@@ -54,7 +55,10 @@ impl Case {
         };
 
         let (input_len, mut runs) = match kind {
-            Kind::Allreduce | Kind::Reduce => (count, vec![(whole, None, 0)]),
+            Kind::Exscan if rank == 0 => (count, vec![]),
+            Kind::Allreduce | Kind::Reduce | Kind::Scan | Kind::Exscan => {
+                (count, vec![(whole, None, 0)])
+            }
             Kind::Broadcast => (at_root(count), vec![(whole, Some(ROOT), 0)]),
             Kind::Allgather | Kind::Allgatherv | Kind::Gather | Kind::Gatherv => {
                 (own.count, from_each(&blocks, &|_| 0))
@@ -90,6 +94,8 @@ impl Case {
                 op,
                 &blocks.iter().map(|block| block.count).collect::<Vec<_>>(),
             ),
+            Kind::Scan => Collective::scan(op),
+            Kind::Exscan => Collective::exscan(op),
             Kind::Scatter => Collective::scatter(ROOT),
             Kind::Scatterv => Collective::scatterv(ROOT, &blocks),
             _ => Collective::barrier(),

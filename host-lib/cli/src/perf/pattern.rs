@@ -17,6 +17,8 @@ pub struct Values {
     /// `None` for a collective that only moves data.
     pub op: Option<Op>,
     pub ranks: u32,
+    /// How many ranks, from the first, this rank's result combines.
+    pub operands: u32,
 }
 
 impl Values {
@@ -59,7 +61,7 @@ impl Values {
 
     /// The reduction of element `k`, and for minloc and maxloc the rank that it came from.
     fn reduced(&self, k: usize) -> (i128, u32) {
-        let all = (0..self.ranks).map(|rank| self.input(rank, k));
+        let all = (0..self.operands).map(|rank| self.input(rank, k));
         let best = |sign: i128| {
             all.clone()
                 .zip(0..)
@@ -72,7 +74,7 @@ impl Values {
             Some(Op::Max | Op::MaxLoc) => return best(-1),
             Some(Op::Product) => all.product(),
             Some(Op::Average) => all.sum::<i128>() / i128::from(self.ranks),
-            Some(Op::LogicalAnd) => (true_count == self.ranks).into(),
+            Some(Op::LogicalAnd) => (true_count == self.operands).into(),
             Some(Op::LogicalOr) => (true_count > 0).into(),
             Some(Op::LogicalXor) => (true_count % 2).into(),
             Some(Op::BitAnd) => all.fold(-1, |a, b| a & b),
@@ -139,7 +141,8 @@ mod tests {
 
     #[test]
     fn a_wrong_or_stale_element_is_counted() {
-        let pattern = Values { dtype: DataType::F32, op: Some(Op::Sum), ranks: 3 }.pattern(None);
+        let pattern =
+            Values { dtype: DataType::F32, op: Some(Op::Sum), ranks: 3, operands: 3 }.pattern(None);
         let mut buffer = vec![0; 4 * 5000];
         pattern.fill(&mut buffer, 7);
         assert_eq!(buffer[..4], (7.0f32 + 44.0 + 81.0).to_le_bytes());

@@ -78,6 +78,13 @@ class Team:
     def reduce_scatter(self, data: Array, out: Array = None, *, op: str = "sum", counts: Counts = None) -> Request:
         return self._post("reduce-scatter" + _v(counts), data, out, op=op, counts=(counts, counts))
 
+    def scan(self, data: Array, out: Array = None, *, op: str = "sum") -> Request:
+        return self._post("scan", data, out, op=op)
+
+    def exscan(self, data: Array, out: Array = None, *, op: str = "sum") -> Request:
+        """Rank 0's output is left as it is."""
+        return self._post("exscan", data, out, op=op)
+
     def broadcast(self, data: Array, *, root: int) -> Request:
         return self._post("broadcast", data, None, root=root, writes=root != self.rank)
 

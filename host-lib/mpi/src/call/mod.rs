@@ -1,0 +1,134 @@
+//! What a call of a collective means: its arguments, datatypes and neighbours.
+
+pub mod arguments;
+pub mod datatypes;
+pub mod elements;
+pub mod narrowing;
+pub mod neighbours;
+
+use crate::host::Word;
+use dpucoll_common::types::Kind;
+use serde::{Deserialize, Serialize};
+
+/// MPI's collectives, by the names that tables and reports use.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Name {
+    Allgather,
+    Allgatherv,
+    Allreduce,
+    Alltoall,
+    Alltoallv,
+    Alltoallw,
+    Barrier,
+    Broadcast,
+    Exscan,
+    Gather,
+    Gatherv,
+    Reduce,
+    ReduceScatter,
+    ReduceScatterv,
+    Scan,
+    Scatter,
+    Scatterv,
+    NeighborAllgather,
+    NeighborAllgatherv,
+    NeighborAlltoall,
+    NeighborAlltoallv,
+    NeighborAlltoallw,
+}
+
+impl Name {
+    /// The agent's collective. `None` for one among neighbours, which is a send and a receive for each.
+    #[inline(always)]
+    pub fn kind(self) -> Option<Kind> {
+        Some(match self {
+            Self::Allgather => Kind::Allgather,
+            Self::Allgatherv => Kind::Allgatherv,
+            Self::Allreduce => Kind::Allreduce,
+            Self::Alltoall => Kind::Alltoall,
+            Self::Alltoallv | Self::Alltoallw => Kind::Alltoallv,
+            Self::Barrier => Kind::Barrier,
+            Self::Broadcast => Kind::Broadcast,
+            Self::Exscan => Kind::Exscan,
+            Self::Gather => Kind::Gather,
+            Self::Gatherv => Kind::Gatherv,
+            Self::Reduce => Kind::Reduce,
+            Self::ReduceScatter => Kind::ReduceScatter,
+            Self::ReduceScatterv => Kind::ReduceScatterv,
+            Self::Scan => Kind::Scan,
+            Self::Scatter => Kind::Scatter,
+            Self::Scatterv => Kind::Scatterv,
+            _ => return None,
+        })
+    }
+
+    /// Whether every rank can tell the size of the message from its own arguments.
+    pub fn has_common_size(self) -> bool {
+        self.kind().is_some_and(|kind| !kind.has_private_counts())
+    }
+}
+
+/// With the place for the request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Blocking,
+    Immediate(Word),
+    Persistent(Word),
+}
+
+impl Form {
+    pub fn request(self) -> Option<Word> {
+        match self {
+            Self::Blocking => None,
+            Self::Immediate(place) | Self::Persistent(place) => Some(place),
+        }
+    }
+}
+
+/// Why a call stays with the host MPI.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+pub enum Reason {
+    #[strum(to_string = "offload is off")]
+    Off,
+    #[strum(to_string = "a rank cannot reach its agent")]
+    NoAgent,
+    #[strum(to_string = "an agent is of a release that lacks this")]
+    OldAgent,
+    #[strum(to_string = "an intercommunicator, or processes of another job")]
+    Communicator,
+    #[strum(to_string = "a rank has too many communicators")]
+    Limit,
+    #[strum(to_string = "a user op")]
+    UserOp,
+    #[strum(to_string = "the agent has no such op on this datatype")]
+    Datatype,
+    #[strum(to_string = "the agent has no vector code for this op and datatype")]
+    SlowDatatype,
+    #[strum(to_string = "an invalid argument")]
+    Invalid,
+    #[strum(to_string = "a communicator of one")]
+    Alone,
+    #[strum(to_string = "too small to gain, by the table")]
+    Small,
+    #[strum(to_string = "no gain at this size and layout, by the table")]
+    NoGain,
+    #[strum(to_string = "only some ranks know its size")]
+    UnknownSize,
+    #[strum(to_string = "a rank's buffer has gaps, is not from malloc, or is a device's")]
+    Memory,
+}

@@ -1,0 +1,267 @@
+//! MPI's start, wait and test calls, on any mix of our requests and its own.
+
+use crate::choice::profile;
+use crate::host::{ABI, Code, SUCCESS, Word, load, out, store};
+use crate::run::requests::{Taken, any_active};
+use crate::run::waiting;
+use std::time::{Duration, Instant};
+
+/// Where a call says which requests it completed.
+#[derive(Clone, Copy)]
+enum Outcome {
+    One,
+    Any { index: Word },
+    All { statuses: Word },
+    Some { count: Word, indices: Word, statuses: Word },
+}
+
+impl Outcome {
+    /// `flag` is `None` for a wait.
+    fn has_come(self, flag: Option<Word>) -> bool {
+        let flag = if let Self::Some { count, .. } = self { Some(count) } else { flag };
+        flag.is_none_or(|flag| load::<i32>(flag, 0) != 0)
+    }
+
+    /// If the call completed this request, its place among the statuses.
+    fn position(self, request: usize) -> Option<usize> {
+        let is_it = |array, position| load::<i32>(array, position) as usize == request;
+        match self {
+            Self::One => Some(0),
+            Self::Any { index } => is_it(index, 0).then_some(0),
+            Self::All { .. } => Some(request),
+            Self::Some { count, indices, .. } => (0..load::<i32>(count, 0).max(0) as usize)
+                .find(|position| is_it(indices, *position)),
+        }
+    }
+}
+
+/// An array of requests, and its length as a C `int`.
+#[derive(Clone, Copy)]
+struct Requests(Word, Word);
+
+impl Requests {
+    fn len(self) -> usize {
+        if self.0 == 0 { 0 } else { (self.1 as i32).max(0) as usize }
+    }
+
+    fn handles(self) -> impl Iterator<Item = Word> {
+        (0..self.len()).map(move |index| ABI.handle_at(self.0, index))
+    }
+
+    fn take(self) -> Taken {
+        Taken::from(self.0, self.len())
+    }
+
+    /// Returns the first of ours that is still running.
+    fn advance(self, ours: &mut Taken) -> Option<usize> {
+        let running = ours.advance();
+        if let Some(mut profile) = profile::get() {
+            let times = ours
+                .0
+                .iter()
+                .map(|(index, entry)| (ABI.handle_at(self.0, *index), entry.time_on_agent));
+            times.for_each(|(request, time)| profile.note_time_on_agent(request, time));
+        }
+        running
+    }
+
+    /// Whether one of the host MPI's own has yet to finish.
+    fn awaits_host(self, ours: &Taken) -> bool {
+        let is_pending = |(_, request)| {
+            let mut is_done = 0i32;
+            host!("Request_get_status", request, out(&mut is_done), ABI.no_status) == SUCCESS
+                && is_done == 0
+        };
+        let is_hosts =
+            |(index, _): &(usize, Word)| ours.0.binary_search_by_key(index, |own| own.0).is_err();
+        self.handles().enumerate().filter(is_hosts).any(is_pending)
+    }
+
+    /// Shares the call's time among the collectives that it was for.
+    #[inline(always)]
+    fn profiled(self, outcome: Outcome, flag: Option<Word>, call: impl FnOnce() -> Code) -> Code {
+        let Some(profile) = profile::get() else { return call() };
+        let known: Vec<_> = self
+            .handles()
+            .enumerate()
+            .filter(|(_, request)| profile.is_pending(*request))
+            .collect();
+        drop(profile);
+        let (since, code) = (Instant::now(), call());
+        if let Some((mut profile, each)) =
+            profile::get().zip(since.elapsed().checked_div(known.len() as u32))
+        {
+            for (index, request) in known {
+                let has_completed = code != SUCCESS
+                    || (outcome.has_come(flag) && outcome.position(index).is_some());
+                profile.note_wait(request, each, has_completed);
+            }
+        }
+        code
+    }
+
+    /// `test` is the host MPI's test call, which sets the flag that it is given.
+    #[inline(always)]
+    fn wait(
+        self,
+        outcome: Outcome,
+        host: impl FnOnce() -> Code,
+        test: impl Fn(Word) -> Code,
+    ) -> Code {
+        self.profiled(outcome, None, || {
+            if !any_active() {
+                return host();
+            }
+            let mut ours = self.take();
+            let code = self.await_ours(&mut ours, outcome, &test).unwrap_or_else(host);
+            self.report(code, outcome, &mut ours)
+        })
+    }
+
+    /// `None` once none of ours is running, if the call has yet to complete.
+    fn await_ours(
+        self,
+        ours: &mut Taken,
+        outcome: Outcome,
+        test: &dyn Fn(Word) -> Code,
+    ) -> Option<Code> {
+        let needs_all = matches!(outcome, Outcome::One | Outcome::All { .. });
+        let (mut code, mut is_done) = (None, false);
+        waiting::until(|patience| {
+            while !is_done {
+                let Some(running) = self.advance(ours) else { return true };
+                if !needs_all {
+                    let mut flag = 0i32;
+                    code = Some(test(out(&mut flag)))
+                        .filter(|code| *code != SUCCESS || outcome.has_come(Some(out(&mut flag))));
+                    is_done = code.is_some();
+                }
+                // The host MPI's own requests move only while it is polled, so they get no pause.
+                if !is_done && self.awaits_host(ours) {
+                    std::thread::yield_now();
+                } else if !is_done && !ours.0[running].1.wait(patience) {
+                    return false;
+                }
+            }
+            true
+        });
+        code
+    }
+
+    #[inline(always)]
+    fn test(self, outcome: Outcome, flag: Word, host: impl FnOnce() -> Code) -> Code {
+        self.profiled(outcome, Some(flag), || {
+            if !any_active() {
+                return host();
+            }
+            let mut ours = self.take();
+            self.advance(&mut ours);
+            match host() {
+                SUCCESS if outcome.has_come(Some(flag)) => self.report(SUCCESS, outcome, &mut ours),
+                code => code,
+            }
+        })
+    }
+
+    /// Adds the errors of those of our requests that the call completed.
+    fn report(self, mut code: Code, outcome: Outcome, ours: &mut Taken) -> Code {
+        let statuses = match outcome {
+            Outcome::One | Outcome::Any { .. } => None,
+            Outcome::All { statuses } => Some((statuses, self.len())),
+            Outcome::Some { count, statuses, .. } => {
+                Some((statuses, load::<i32>(count, 0).max(0) as usize))
+            }
+        };
+        for (index, entry) in ours.0.iter_mut().filter(|(_, entry)| entry.has_failed()) {
+            let Some((position, error)) =
+                outcome.position(*index).and_then(|position| Some((position, entry.report()?)))
+            else {
+                continue;
+            };
+            if let Some((statuses, count)) =
+                statuses.filter(|(statuses, _)| *statuses != ABI.no_status)
+            {
+                let (stride, field) = ABI.status_layout;
+                (0..count)
+                    .filter(|_| code == SUCCESS)
+                    .for_each(|other| store(statuses, other * stride + field, SUCCESS));
+                store(statuses, position * stride + field, error);
+            }
+            code = if statuses.is_some() { ABI.error_in_status } else { error };
+        }
+        code
+    }
+
+    /// For the calls that look at requests without completing them.
+    fn peek(self, host: impl FnOnce() -> Code) -> Code {
+        if any_active() {
+            self.advance(&mut self.take());
+        }
+        host()
+    }
+
+    fn start(self, host: impl FnOnce() -> Code) -> Code {
+        let (since, code) = (profile::is_on().then(Instant::now), host());
+        if code == SUCCESS {
+            self.take().0.iter_mut().for_each(|(_, entry)| entry.start());
+        }
+        if let Some((mut profile, since)) = profile::get().zip(since) {
+            let each = since.elapsed().checked_div(self.len() as u32).unwrap_or(Duration::ZERO);
+            self.handles().for_each(|request| profile.note_start(request, each));
+        }
+        code
+    }
+
+    fn free(self, host: impl FnOnce() -> Code) -> Code {
+        let mut ours = self.take();
+        // MPI forbids freeing a collective that is running. Its buffers are in use, so it finishes first.
+        waiting::until(|patience| ours.0.iter().all(|(_, entry)| entry.wait(patience)));
+        ours.advance();
+        ours.0.drain(..).for_each(|(_, mut entry)| _ = entry.report());
+        if let Some(mut profile) = profile::get() {
+            self.handles().for_each(|request| profile.forget(request));
+        }
+        host()
+    }
+}
+
+wrap!("Start", (request), |host| Requests(request, 1).start(host));
+wrap!("Startall", (n, array), |host| Requests(array, n).start(host));
+wrap!("Request_free", (request), |host| Requests(request, 1).free(host));
+wrap!("Wait", (request, status), |host| {
+    Requests(request, 1).wait(Outcome::One, host, |flag| host!("Test", request, flag, status))
+});
+wrap!("Waitany", (n, array, index, status), |host| {
+    Requests(array, n)
+        .wait(Outcome::Any { index }, host, |flag| host!("Testany", n, array, index, flag, status))
+});
+wrap!("Waitall", (n, array, statuses), |host| {
+    Requests(array, n)
+        .wait(Outcome::All { statuses }, host, |flag| host!("Testall", n, array, flag, statuses))
+});
+wrap!("Waitsome", (n, array, count, indices, statuses), |host| {
+    let test = |_| host!("Testsome", n, array, count, indices, statuses);
+    Requests(array, n).wait(Outcome::Some { count, indices, statuses }, host, test)
+});
+wrap!("Test", (request, flag, status), |host| Requests(request, 1).test(Outcome::One, flag, host));
+wrap!("Testany", (n, array, index, flag, status), |host| Requests(array, n).test(
+    Outcome::Any { index },
+    flag,
+    host
+));
+wrap!("Testall", (n, array, flag, statuses), |host| Requests(array, n).test(
+    Outcome::All { statuses },
+    flag,
+    host
+));
+wrap!("Testsome", (n, array, count, indices, statuses), |host| {
+    Requests(array, n).test(Outcome::Some { count, indices, statuses }, 0, host)
+});
+
+wrap!("Request_get_status", (request, flag, status), |host| Requests(out(&mut { request }), 1)
+    .peek(host));
+wrap!("Request_get_status_any", (n, array, index, flag, status), |host| Requests(array, n)
+    .peek(host));
+wrap!("Request_get_status_all", (n, array, flag, statuses), |host| Requests(array, n).peek(host));
+wrap!("Request_get_status_some", (n, array, count, indices, statuses), |host| Requests(array, n)
+    .peek(host));

@@ -1,0 +1,8 @@
+//! MPI's functions, as this layer defines them.
+
+mod collectives;
+mod completion;
+mod constructors;
+mod lifecycle;
+mod routing;
+mod windows;

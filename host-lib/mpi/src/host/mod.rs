@@ -1,0 +1,135 @@
+//! The host MPI: finding it, calling it, and standing in front of it.
+//!
+//! Every argument of the functions that we wrap is an integer or a pointer, and takes one register or
+//! stack word. So one signature of [`Word`]s serves every MPI, and only a value's meaning differs.
+#![allow(unsafe_code)]
+
+/// Calls the host MPI. Arguments are integers, or `out(..)` for what it fills in.
+macro_rules! host {
+    ($name:expr $(, $argument:expr)* $(,)?) => {{
+        static FUNCTION: std::sync::OnceLock<Option<$crate::host::Word>> = std::sync::OnceLock::new();
+        let function = *FUNCTION.get_or_init(|| $crate::host::library::function($name));
+        $crate::host::invoke(function, [$($argument as $crate::host::Word),*])
+    }};
+}
+
+/// Defines an MPI function. `$host` names a closure that passes the call on.
+///
+/// The work is done under the `PMPI_` name, which profilers and Fortran's bindings call. The `MPI_` name
+/// first goes to a profiler that is linked behind this layer, if there is one.
+macro_rules! wrap {
+    ($name:expr, ($($argument:ident),*), |$host:ident| $body:expr) => {
+        wrap!("MPI_", $name, ($($argument),*), |$host| $body);
+    };
+    ($prefix:literal, $name:expr, ($($argument:ident),*), |$host:ident| $body:expr) => {
+        #[allow(unsafe_code, clippy::too_many_arguments)]
+        const _: () = {
+            use $crate::host::{Code, Word};
+
+            // Not exported, or a profiler's function of the same name would replace it.
+            #[inline(never)]
+            fn work($($argument: Word),*) -> Code {
+                let $host = || host!($name $(, $argument)*);
+                $crate::host::errors::contain(|| $body)
+            }
+
+            #[unsafe(export_name = concat!("P", $prefix, $name))]
+            extern "C" fn beneath_profilers($($argument: Word),*) -> Code {
+                work($($argument),*)
+            }
+
+            #[unsafe(export_name = concat!($prefix, $name))]
+            extern "C" fn above_profilers($($argument: Word),*) -> Code {
+                static PROFILER: std::sync::OnceLock<Option<Word>> = std::sync::OnceLock::new();
+                match *PROFILER.get_or_init(|| $crate::host::library::profiler(concat!($prefix, $name))) {
+                    None => work($($argument),*),
+                    profiler => $crate::host::invoke(profiler, [$($argument),*]),
+                }
+            }
+        };
+    };
+}
+
+pub mod abi;
+pub mod errors;
+pub mod library;
+mod lookups;
+
+pub use abi::ABI;
+
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+
+/// An argument. Where it is a C `int`, its upper half is junk.
+pub type Word = usize;
+pub type Code = i32;
+pub const SUCCESS: Code = 0;
+
+#[inline(always)]
+pub fn invoke<const N: usize>(function: Option<Word>, arguments: [Word; N]) -> Code {
+    function.map_or_else(|| ABI.other_error, |function| call(function, arguments) as Code)
+}
+
+#[inline(always)]
+pub fn call<const N: usize>(function: Word, arguments: [Word; N]) -> Word {
+    type Widest = extern "C" fn(
+        Word,
+        Word,
+        Word,
+        Word,
+        Word,
+        Word,
+        Word,
+        Word,
+        Word,
+        Word,
+        Word,
+        Word,
+    ) -> Word;
+
+    let mut all = [0; 12];
+    all[..N].copy_from_slice(&arguments);
+    let [a, b, c, d, e, f, g, h, i, j, k, l] = all;
+    // SAFETY: in C's convention the caller clears the stack, so arguments beyond a function's own are ignored.
+    let function =
+        unsafe { std::mem::transmute::<*const (), Widest>(with_exposed_provenance(function)) };
+    function(a, b, c, d, e, f, g, h, i, j, k, l)
+}
+
+pub fn out<T>(value: &mut T) -> Word {
+    std::ptr::from_mut(value).expose_provenance()
+}
+
+/// Element `index` of an array of the program's.
+pub fn load<T: Copy>(array: Word, index: usize) -> T {
+    // SAFETY: the program passed the array to MPI, for at least this many elements.
+    unsafe { with_exposed_provenance::<T>(array).add(index).read_unaligned() }
+}
+
+pub fn store<T: Copy>(array: Word, index: usize, value: T) {
+    // SAFETY: as in `load`, for an array that MPI may write.
+    unsafe { with_exposed_provenance_mut::<T>(array).add(index).write_unaligned(value) }
+}
+
+/// An array of ours, for MPI to read or fill.
+pub fn array<T>(values: &mut [T]) -> Word {
+    values.as_mut_ptr().expose_provenance()
+}
+
+/// This rank, and the size.
+pub fn place(communicator: Word) -> (u32, u32) {
+    let (mut rank, mut size) = (0, 0);
+    host!("Comm_rank", communicator, out(&mut rank));
+    host!("Comm_size", communicator, out(&mut size));
+    (rank, size)
+}
+
+pub fn is_intercommunicator(communicator: Word) -> bool {
+    let mut is_inter = 0i32;
+    host!("Comm_test_inter", communicator, out(&mut is_inter));
+    is_inter != 0
+}
+
+/// Gives every rank the bitwise or of all ranks' bytes.
+pub fn join_bits(communicator: Word, bytes: &mut [u8]) {
+    host!("Allreduce", ABI.in_place, array(bytes), bytes.len(), ABI.byte, ABI.bit_or, communicator);
+}

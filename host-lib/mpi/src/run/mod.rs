@@ -1,0 +1,8 @@
+//! Carrying a call out on the agent: its buffers, its operations, its request, and waiting for it.
+
+mod flight;
+pub mod offload;
+mod packing;
+pub mod requests;
+pub mod transfer;
+pub mod waiting;

@@ -1,0 +1,106 @@
+//! Sleeping on the agent while the host MPI, which moves only when it is called, still gets its turns.
+//!
+//! No MPI says whether a poll did anything, but one that handles a message takes several times as long as
+//! one that does not. So after each sleep a rank polls for a moment, and goes on for as long as slow polls
+//! keep coming.
+
+use crate::host::{ABI, Word, out};
+use crate::job::JOB;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+const SHORTEST_SLEEP: Duration = Duration::from_micros(250);
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+/// How long it polls after a sleep, in idle polls. That covers a peer's answer to what the first poll did.
+const FIRST_LOOK: u32 = 100;
+/// How long it goes on after a slow poll, likewise.
+const LINGER: u32 = 400;
+const POLLS_BETWEEN_YIELDS: u32 = 64;
+
+/// A receive that never matches. Testing it is the one call that makes every MPI progress.
+struct Probe(Word);
+
+impl Probe {
+    fn new() -> Self {
+        let mut request: Word = 0;
+        JOB.get().inspect(|job| {
+            _ = host!("Irecv", 0, 0, ABI.byte, 0, 0, job.private, out(&mut request))
+        });
+        Self(request)
+    }
+
+    fn poll(&mut self) -> Duration {
+        let since = Instant::now();
+        host!("Test", out(&mut self.0), out(&mut 0i32), ABI.no_status);
+        since.elapsed()
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        host!("Cancel", out(&mut self.0));
+        host!("Wait", out(&mut self.0), ABI.no_status);
+    }
+}
+
+/// The slowest of a run of idle polls. MPIs look at some of their networks only now and then.
+static SLOWEST_IDLE: OnceLock<Duration> = OnceLock::new();
+
+/// To be called when no message is under way.
+pub fn calibrate() {
+    let mut probe = Probe::new();
+    let slowest = (0..8).filter_map(|_| (0..32).map(|_| probe.poll()).max()).min();
+    SLOWEST_IDLE.get_or_init(|| slowest.unwrap_or_default());
+}
+
+/// Polls the host MPI until it has been idle for a moment, or `is_done`. Returns whether it was busy.
+fn serve(probe: &mut Probe, is_done: &mut impl FnMut(Duration) -> bool) -> bool {
+    let floor = 2 * SLOWEST_IDLE.get().copied().unwrap_or_default();
+    let (mut left, mut fastest, mut slow_polls) = (FIRST_LOOK, Duration::MAX, 0);
+    for turn in 0u32.. {
+        let time = probe.poll();
+        fastest = fastest.min(time);
+        // The first polls after a sleep or a yield find the caches cold.
+        if turn % POLLS_BETWEEN_YIELDS > 1 && time > floor.max(3 * fastest) {
+            (left, slow_polls) = (LINGER, slow_polls + 1);
+        }
+        left -= 1;
+        if left == 0 || is_done(Duration::ZERO) {
+            break;
+        } else if (turn + 1) % POLLS_BETWEEN_YIELDS == 0 {
+            std::thread::yield_now();
+        }
+    }
+    slow_polls > 2
+}
+
+/// Returns once `is_done`, which may sleep for as long as it is told.
+pub fn until(mut is_done: impl FnMut(Duration) -> bool) {
+    let (mut sleep, mut probe) = (SHORTEST_SLEEP, None);
+    while !is_done(sleep) {
+        let was_busy = serve(probe.get_or_insert_with(Probe::new), &mut is_done);
+        sleep = if was_busy { SHORTEST_SLEEP } else { LONGEST_SLEEP.min(2 * sleep) };
+    }
+}
+
+/// Waits for a request of the host MPI's own: at first as that would, and after a while mostly asleep.
+pub fn for_host(request: &mut Word) {
+    const SPIN: Duration = Duration::from_millis(5);
+    let (since, mut is_done) = (Instant::now(), 0i32);
+    let mut test = || {
+        is_done != 0
+            || host!("Test", out(request), out(&mut is_done), ABI.no_status) != 0
+            || is_done != 0
+    };
+    while !test() {
+        if since.elapsed() > SPIN {
+            return until(|sleep| {
+                test() || {
+                    std::thread::sleep(sleep.min(since.elapsed() / 32));
+                    test()
+                }
+            });
+        }
+        std::thread::yield_now();
+    }
+}
