@@ -175,7 +175,7 @@ impl Pair {
 
     /// Makes a float's bits compare, as an integer, in the float's order. Doing it again undoes it.
     fn reorder(&self, index: &mut [u8]) {
-        if let [rest @ .., top @ 0x80..] = index
+        if let [rest @ .., top @ 0x80..=0xff] = index
             && self.has_float_index
         {
             *top ^= 0x7f;
