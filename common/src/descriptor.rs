@@ -25,6 +25,8 @@ pub enum Verb {
     /// Completes once the survivors have agreed, with their completed operations and then a bit for
     /// each of [`SURVIVORS_PER_ANSWER`] ranks from `count` on.
     Shrink = 6,
+    /// Completes, with its rank, once a sender waits for this rank's receive with the lane's tag.
+    Probe = 7,
 }
 
 /// Where the bytes of an [`Area`] are.
@@ -178,6 +180,8 @@ impl Descriptor {
     pub const CHAINED: u32 = 2;
     /// A hint: unless the result is inline, the completion holds the operation's time in nanoseconds.
     pub const TIMED: u64 = 1;
+    /// A hint: the timeout runs only while a rank is missing, and starts anew when a collective finishes.
+    pub const PATIENT: u64 = 2;
 
     pub fn new(verb: Verb, team: u32) -> Self {
         Self { verb: verb as u8, team, ..Self::zeroed() }

@@ -1,6 +1,7 @@
 //! What an operation does, apart from its buffers.
 
 use crate::{Block, Op};
+use dpucoll_common::descriptor::Descriptor;
 use dpucoll_common::types::Kind;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +18,7 @@ pub struct Collective {
     pub(crate) input_blocks: Option<Arc<[Block]>>,
     pub(crate) output_blocks: Option<Arc<[Block]>>,
     pub(crate) timeout: Option<Duration>,
-    pub(crate) is_timed: bool,
+    pub(crate) hints: u64,
 }
 
 impl Collective {
@@ -30,7 +31,7 @@ impl Collective {
             input_blocks: None,
             output_blocks: None,
             timeout: None,
-            is_timed: false,
+            hints: 0,
         }
     }
 
@@ -55,7 +56,13 @@ impl Collective {
     /// For the MPI layer's report: asks the agent how long it had the operation.
     #[doc(hidden)]
     pub fn timed(self, is_timed: bool) -> Self {
-        Self { is_timed, ..self }
+        Self { hints: self.hints | if is_timed { Descriptor::TIMED } else { 0 }, ..self }
+    }
+
+    /// For the torch backend: a timeout that, like Gloo's, does not run while the team makes progress.
+    #[doc(hidden)]
+    pub fn patient(self, is_patient: bool) -> Self {
+        Self { hints: self.hints | if is_patient { Descriptor::PATIENT } else { 0 }, ..self }
     }
 
     /// Every rank gets the reduction of all inputs.

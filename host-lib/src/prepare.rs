@@ -199,7 +199,7 @@ impl Prepared {
             Kind::Receive => Lane { tag, sender: call.root, receiver: rank },
             _ => team.ordinary_lane(),
         };
-        descriptor.hints = if collective.is_timed { Descriptor::TIMED } else { 0 };
+        descriptor.hints = collective.hints;
         let timeout = collective.timeout.or(team.timeout());
         descriptor.timeout_ms =
             timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32);

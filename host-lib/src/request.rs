@@ -40,6 +40,19 @@ impl Prepared {
     }
 }
 
+impl Label {
+    pub(crate) fn of_probe(team: &Team) -> Self {
+        Self {
+            team: team.shared_name(),
+            kind: Kind::Receive,
+            sequence: 0,
+            bytes: 0,
+            inline_output: Inline::default(),
+            _guards: None,
+        }
+    }
+}
+
 /// An error, with the buffers of the operation that it ended. `?` turns it into an [`Error`].
 pub struct Failure<D> {
     error: Error,
@@ -189,14 +202,13 @@ impl<D: Send + 'static> Request<D> {
         self.settle(Instant::now().checked_add(timeout)) || self.test()
     }
 
-    /// For the MPI layer's report: how long the agent had a timed operation that has finished.
+    /// For dpucoll's bindings: a finished probe's sender, or a timed operation's nanoseconds on the agent.
     #[doc(hidden)]
-    pub fn time_on_agent(&self) -> Option<Duration> {
+    pub fn answer(&self) -> Option<u64> {
         let Pending { queue, receipts, labels, .. } = &self.pending;
         labels.first()?.inline_output.is_empty().then_some(())?;
-        let nanoseconds =
-            *queue.completion(*receipts.first()?).ok()?.outcome().ok()?.first_chunk()?;
-        Some(Duration::from_nanos(u64::from_le_bytes(nanoseconds)))
+        let completion = queue.completion(*receipts.first()?).ok()?;
+        Some(u64::from_le_bytes(*completion.outcome().ok()?.first_chunk()?))
     }
 
     /// Sleeps until the operation has finished, and hands back its buffers.

@@ -4,7 +4,7 @@ use crate::data::sealed::Describe;
 use crate::prepare::{Prepared, Timing};
 use crate::queue::Queue;
 use crate::raw::Operation;
-use crate::request::holding;
+use crate::request::{Label, holding};
 use crate::{Collective, Data, Failure, JoinOptions, Owned, Request, Result};
 use dpucoll_common::auth::Key;
 use dpucoll_common::descriptor::{Completion, Descriptor, Lane, Verb};
@@ -96,7 +96,7 @@ impl Team {
         }))
     }
 
-    /// For the MPI layer: the same team, with an order of operations of its own. It costs the agent
+    /// For dpucoll's bindings: the same team, with an order of operations of its own. It costs the agent
     /// nothing, and fails with the team. `name` must be the same on every rank, and random.
     #[doc(hidden)]
     pub fn channel(&self, name: u64) -> Team {
@@ -161,6 +161,17 @@ impl Team {
     /// Posts an operation and waits for it, so that `data` may be borrowed.
     pub fn run<D: Data>(&self, collective: Collective, mut data: D) -> Result<()> {
         Ok(self.submit(&Describe::describe(&mut data, collective))?.wait()?)
+    }
+
+    /// For the torch backend: finishes once some rank waits to send to this one with `tag`.
+    #[doc(hidden)]
+    pub fn probe(&self, tag: u64) -> Result<Request<()>> {
+        let receipts = self.queue().reserve(1)?;
+        let mut descriptor = Descriptor::new(Verb::Probe, self.0.handle);
+        (descriptor.receipt, descriptor.id.lane.tag) =
+            (receipts[0], tag.wrapping_add(self.0.first_tag));
+        self.queue().push(&descriptor);
+        Ok(Request::of_many(self.queue().clone(), receipts, smallvec![Label::of_probe(self)]))
     }
 
     /// Sets the [timeout](Collective::timeout) of later operations that have none of their own.

@@ -80,8 +80,7 @@ if rank != 1:
     dist.all_reduce(tensor, group=pair)
     same(tensor, 2 * of(2))
 
-refused("sparse", dist.all_reduce, of(rank).to_sparse())
-refused("must name its source", dist.recv, of(rank))
+refused("only torch.distributed.all_reduce takes sparse", dist.broadcast, of(rank).to_sparse(), 0)
 session = dpucoll.Session()
 refused("only CPU tensors", session.join(session.new_team_id(), 0, 1).allreduce, torch.empty(1, device="meta"))
 

@@ -58,6 +58,7 @@ impl Engine {
         }
         self.released.extend(posts.into_iter().map(|post| (post, Ok(()))));
         waiters.into_iter().for_each(|debt| self.complete(debt, Err(&fault)));
+        self.answer_probes(key);
         self.fail_forming_children(key);
         self.reap_team(key);
     }
@@ -87,6 +88,7 @@ impl Engine {
     pub(super) fn depart(&mut self, key: Key, rank: Rank, cause: Error) {
         if let Some(member) = self.member(key, rank) {
             member.presence = Presence::Gone(cause);
+            self.answer_probes(key);
             self.advance_shrink(key);
             self.fail_if_hopeless(key);
             self.reap_team(key);

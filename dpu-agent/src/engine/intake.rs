@@ -142,6 +142,9 @@ impl Engine {
                 self.complete(debt, Ok(&[]));
             }
             (Some(Verb::Shrink), Ok(membership)) => self.shrink(membership, debt, descriptor.count),
+            (Some(Verb::Probe), Ok(membership)) => {
+                self.probe(membership, descriptor.id.lane.tag, debt)
+            }
             (Some(Verb::Operate), Ok(membership)) => {
                 match side.and_then(|side| self.check(debt, membership, descriptor, side)) {
                     Ok(post) => self.enter(post, descriptor),
@@ -222,6 +225,7 @@ impl Engine {
             timeout: (descriptor.timeout_ms > 0)
                 .then(|| Duration::from_millis(descriptor.timeout_ms.into())),
             is_timed: descriptor.hints & Descriptor::TIMED != 0,
+            is_patient: descriptor.hints & Descriptor::PATIENT != 0,
             arrived: self.now,
             bytes: extent.input.max(extent.output),
         })

@@ -43,6 +43,7 @@ impl Engine {
                 operation.missing -= 1;
                 let started = if operation.missing == 0 { self.start(key, None) } else { Ok(()) };
                 self.carry_on(key, started);
+                self.answer_probes(team);
             }
             Err(fault) => {
                 self.fail_team(team, fault);
@@ -149,6 +150,7 @@ impl Engine {
             Ok(operation) => {
                 let delivered = self.deliver(operation, message);
                 self.carry_on(operation, delivered);
+                self.answer_probes(key);
             }
             Err(fault) => self.fail_team(key, fault),
         }
@@ -282,6 +284,9 @@ impl Engine {
         }
         if let Some(team) = self.teams.get_mut(&operation.team) {
             team.operations.remove(&operation.id);
+            if operation.id.lane.is_collective() {
+                team.last_progress = Some(self.now);
+            }
             if team.admitted.remove(&operation.priority()).is_some() {
                 for next in team.admitted.values().take(CONCURRENT_OPERATIONS) {
                     self.operations[next.0].stir(*next, &mut self.runnable);

@@ -19,6 +19,7 @@ mod membership;
 mod operation;
 mod pipeline;
 mod poller;
+mod probes;
 mod rendezvous;
 mod report;
 mod scheduling;

@@ -80,6 +80,7 @@ pub struct Post {
     pub arrived: Instant,
     pub bytes: u64,
     pub is_timed: bool,
+    pub is_patient: bool,
 }
 
 pub enum Slot {

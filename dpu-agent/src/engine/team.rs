@@ -2,6 +2,7 @@
 
 use super::group::Group;
 use super::job::Seat;
+use super::probes::Probe;
 use super::session::{Debt, Post};
 use super::shrink::Shrinking;
 use super::{OperationKey, SessionId};
@@ -17,6 +18,7 @@ use foldhash::HashMap;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 /// Programs kept for each team. Solvers and trainers repeat a few calls.
 const CACHED_PROGRAMS: usize = 8;
@@ -97,6 +99,9 @@ pub struct Team {
     pub shrinking: Option<Box<Shrinking>>,
     /// Nodes that will send nothing more.
     pub silent: HashMap<NodeId, Error>,
+    pub probes: Vec<Probe>,
+    /// When a collective last finished here.
+    pub last_progress: Option<Instant>,
     pub last_algorithm: &'static str,
     programs: VecDeque<CachedProgram>,
 }
@@ -118,6 +123,8 @@ impl Team {
             forming_children: HashMap::default(),
             shrinking: None,
             silent: HashMap::default(),
+            probes: Vec::new(),
+            last_progress: None,
             last_algorithm: "",
             programs: VecDeque::new(),
         }

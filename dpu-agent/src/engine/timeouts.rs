@@ -23,9 +23,11 @@ pub struct RollCall {
     absent: BTreeSet<Rank>,
 }
 
-fn overdue(post: &Post, now: Instant) -> Option<(Rank, Duration)> {
+/// `progress` is when the team was last known to be moving.
+fn overdue(post: &Post, progress: Option<Instant>, now: Instant) -> Option<(Rank, Duration)> {
+    let since = progress.filter(|_| post.is_patient).unwrap_or(post.arrived).max(post.arrived);
     post.timeout
-        .filter(|timeout| now.saturating_duration_since(post.arrived) >= *timeout)
+        .filter(|timeout| now.saturating_duration_since(since) >= *timeout)
         .map(|timeout| (post.seat.rank, timeout))
 }
 
@@ -38,7 +40,7 @@ impl Engine {
         let mut faults = Vec::new();
         for (key, team) in &self.teams {
             if let Phase::Forming(forming) = &team.phase {
-                let late = forming.posts.iter().find_map(|post| overdue(post, self.now));
+                let late = forming.posts.iter().find_map(|post| overdue(post, None, self.now));
                 faults.extend(
                     late.map(|caller| {
                         (*key, timed_out(caller, "some rank has not joined the team"))
@@ -47,11 +49,13 @@ impl Engine {
             }
         }
         for (_, operation) in &mut self.operations {
-            let group = &operation.group;
+            let is_moving = operation.running().is_some_and(|running| running.matched.is_some());
+            let (group, mut posts) = (&operation.group, operation.posts.iter().flatten());
             if operation.roll_call.is_none()
-                && let Some(caller) =
-                    operation.posts.iter().flatten().find_map(|post| overdue(post, self.now))
-                && self.teams.get(&operation.team).is_some_and(|team| team.fault.is_none())
+                && let Some(team) = self.teams.get(&operation.team)
+                && team.fault.is_none()
+                && let progress = if is_moving { Some(self.now) } else { team.last_progress }
+                && let Some(caller) = posts.find_map(|post| overdue(post, progress, self.now))
                 && !faults.iter().any(|(team, _)| *team == operation.team)
             {
                 group.notify(

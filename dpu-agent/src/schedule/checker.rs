@@ -176,7 +176,9 @@ impl Run<'_> {
                     return Err(format!("{event:?} may read {place:?} before it is filled"));
                 }
             };
-        match form == wanted || (terms.len() == 1 && self.input_is_partial) {
+        // Where inputs are partials as they stand, so is any element.
+        let is_either = self.input_is_partial && (terms.len() == 1 || form == Form::Element);
+        match form == wanted || is_either {
             true => Ok(terms),
             false => Err(format!("{event:?} takes a {form:?} for a {wanted:?}")),
         }

@@ -15,7 +15,7 @@ static ORPHANS: Mutex<Vec<Pending>> = Mutex::new(Vec::new());
 #[pyclass(frozen)]
 pub struct Request {
     pending: RwLock<Option<Pending>>,
-    outcome: OnceLock<dpucoll::Result<()>>,
+    outcome: OnceLock<dpucoll::Result<Option<u64>>>,
 }
 
 fn reap_orphans() {
@@ -41,13 +41,20 @@ impl Request {
         let mut pending =
             has_finished.then(|| self.pending.write().unwrap_or_else(PoisonError::into_inner))?;
         let (request, owners) = pending.take()?;
-        self.outcome.get_or_init(|| Ok(request.wait()?));
+        let answer = request.answer();
+        self.outcome.get_or_init(|| Ok(request.wait().map(|()| answer)?));
         Some(owners)
     }
 }
 
 #[pymethods]
 impl Request {
+    /// Once a probe has been waited for, the rank that it found.
+    #[getter]
+    fn sender(&self) -> Option<u64> {
+        *self.outcome.get()?.as_ref().ok()?
+    }
+
     /// Returns whether it has finished, or raises its error.
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
         let deadline =
@@ -58,7 +65,7 @@ impl Request {
             drop(py.detach(|| self.settle(left.min(SLICE))));
             if let Some(outcome) = self.outcome.get() {
                 reap_orphans();
-                return outcome.clone().map(|()| true).map_err(crate::raise);
+                return outcome.clone().map(|_| true).map_err(crate::raise);
             }
             py.check_signals()?;
             if left.is_zero() {

@@ -62,16 +62,24 @@ impl Team {
             .map(|shrunk| (Self(shrunk.team), shrunk.ranks, shrunk.completed))
     }
 
+    fn channel(&self, name: u64) -> Self {
+        Self(self.0.channel(name))
+    }
+
+    fn probe(&self, py: Python<'_>, tag: u64) -> PyResult<Request> {
+        Ok(Request::new(self.0.probe(tag).map_err(raise)?, py.None()))
+    }
+
     /// `owners` keeps the memory alive. With no `input`, the operation is in place.
     fn post(
         &self,
         call: (String, String, String, u32, u64),
         input: Option<Side>,
         output: Side,
-        timeout: Option<f64>,
+        timeout: (Option<f64>, bool),
         owners: Py<PyAny>,
     ) -> PyResult<Request> {
-        let (kind, dtype, op, root, tag) = call;
+        let ((kind, dtype, op, root, tag), (timeout, is_patient)) = (call, timeout);
         let [inputs, outputs] = [input.as_ref().unwrap_or(&output), &output]
             .map(|side| side.2.clone().map(Block::packed));
         let collective = Collective::from_parts(
@@ -81,7 +89,7 @@ impl Team {
             [inputs.as_deref(), outputs.as_deref()],
         );
         let operation = Operation::new(
-            duration(timeout).into_iter().fold(collective, Collective::timeout),
+            duration(timeout).into_iter().fold(collective.patient(is_patient), Collective::timeout),
             named("type", &dtype)?,
         );
         let operation = match input {

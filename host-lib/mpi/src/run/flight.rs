@@ -119,14 +119,13 @@ impl Flight {
             )
         };
         if requests.iter().all(has_finished) {
-            let longest =
-                requests.iter().filter_map(Request::time_on_agent).max().unwrap_or_default();
+            let longest = requests.iter().filter_map(Request::answer).max().unwrap_or(0);
             let outcomes = requests.drain(..).map(|request| Ok(request.wait()?));
             let outcome = outcomes.fold(posted.clone(), Result::and);
             lock(&POSTED).try_remove(*place);
             OPERATIONS.fetch_sub(postings.len(), SeqCst);
             self.communicator.posted.fetch_sub(1, SeqCst);
-            *stage = Stage::Finished(outcome.map(|()| longest));
+            *stage = Stage::Finished(outcome.map(|()| Duration::from_nanos(longest)));
         }
     }
 

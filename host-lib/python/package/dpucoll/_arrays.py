@@ -48,7 +48,7 @@ def check_tensor(tensor: Array) -> None:
     if not tensor.is_cpu:
         raise Error(f"dpucoll: only CPU tensors are supported, not {tensor.device}; use .cpu(), or NCCL for this group")
     if str(tensor.layout) != "torch.strided":
-        raise Error("dpucoll: sparse tensors are not supported; use .to_dense(), or sparse=False in the embedding")
+        raise Error("dpucoll: only torch.distributed.all_reduce takes sparse tensors; use .to_dense()")
 
 
 def reduction(type_name: str, op: str) -> tuple[str, int, str]:

@@ -11,6 +11,7 @@ class Memory:
     address: int
 
 class Request:
+    sender: int
     def wait(self, seconds: float | None) -> bool: ...
 
 class Team:
@@ -21,12 +22,14 @@ class Team:
     def split(self, colour: int | None, key: int) -> Team | None: ...
     def subset(self, ranks: Sequence[int]) -> Team: ...
     def shrink(self) -> tuple[Team, list[int], int]: ...
+    def channel(self, name: int) -> Team: ...
+    def probe(self, tag: int) -> Request: ...
     def post(
         self,
         call: tuple[str, str, str, int, int],
         input: _Side | None,
         output: _Side,
-        timeout: float | None,
+        timeout: tuple[float | None, bool],
         owners: object,
     ) -> Request: ...
 

@@ -5,3 +5,11 @@ class Error(RuntimeError):
         super().__init__(message)
         self.kind = kind
         self.rank = rank
+
+
+class Unfinished(Error, TimeoutError):
+    """A wait has run out of time. Gloo raises a RuntimeError for that, and Python a TimeoutError."""
+
+    def __init__(self, seconds: float | None) -> None:
+        super().__init__(f"dpucoll: the operation has not finished after {seconds} s; `dpucoll status` shows why")
+        self.kind = "timed_out"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from . import _core
 from ._arrays import Array, elements, reduction
-from ._error import Error
+from ._error import Error, Unfinished
 
 Counts = Sequence[int] | None
 
@@ -23,7 +23,7 @@ class Request:
     def wait(self, timeout: float | None = None) -> None:
         """Sleeps without the GIL. After a TimeoutError or Ctrl-C the operation goes on."""
         if not self._core.wait(timeout):
-            raise TimeoutError(f"dpucoll: the operation has not finished after {timeout} s; `dpucoll status` shows why")
+            raise Unfinished(timeout)
 
 
 class Team:
@@ -33,8 +33,10 @@ class Team:
     elements, where they differ. `op` is sum, prod, min, max, avg, land, lor, lxor, band, bor or bxor.
     """
 
-    def __init__(self, core: _core.Team) -> None:
+    def __init__(self, core: _core.Team, _patience: float | None = None) -> None:
         self._core = core
+        # The torch backend's timeout, which does not run while the team makes progress.
+        self._timeout = _patience, _patience is not None
 
     @property
     def rank(self) -> int:
@@ -67,7 +69,8 @@ class Team:
         return Shrunk(Team(core), ranks, completed)
 
     def barrier(self, *, timeout: float | None = None) -> Request:
-        return Request(self._core.post(("barrier", "u8", "sum", 0, 0), None, (0, 0, None), timeout, None))
+        limit = self._timeout if timeout is None else (timeout, False)
+        return Request(self._core.post(("barrier", "u8", "sum", 0, 0), None, (0, 0, None), limit, None))
 
     def allreduce(self, data: Array, out: Array = None, *, op: str = "sum") -> Request:
         return self._post("allreduce", data, out, op=op)
@@ -137,7 +140,7 @@ class Team:
         ]
         call = (kind, dtype, op, root, tag)
         return Request(
-            self._core.post(call, sides[0] if is_apart else None, sides[1], None, (source.owner, output.owner))
+            self._core.post(call, sides[0] if is_apart else None, sides[1], self._timeout, (source.owner, output.owner))
         )
 
 

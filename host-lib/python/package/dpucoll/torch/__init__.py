@@ -1,16 +1,20 @@
 """Importing this registers the torch.distributed backend "dpucoll", for CPU tensors."""
 
+import os
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
 from ._backend import create
+from ._gloo import serve_gloo
 from ._memory import allocate
 
 __all__ = ["empty", "use_registered_memory"]
 
 dist.Backend.register_backend("dpucoll", create, devices=["cpu"])
+if os.environ.get("DPUCOLL_SERVE_GLOO") == "1":
+    serve_gloo()
 
 
 def empty(shape: int | Sequence[int], *, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -1,6 +1,9 @@
 """The two ways of being a backend: as a Backend where Python may subclass that, else as a ProcessGroup."""
 
+import atexit
 import os
+import sys
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -10,12 +13,32 @@ from torch._C._distributed_c10d import Backend, Store
 
 from .._team import Team
 from ._collectives import Collectives
-from ._memory import allocate, session
+from ._meeting import meet
+from ._memory import allocate
+from ._work import Line
+
+# pybind11 documents a class's constructors, and where there is none says nothing of `self`.
+IS_BACKEND = "self:" in (Backend.__init__.__doc__ or "")
+
+_lines: weakref.WeakSet[Line] = weakref.WeakSet()
 
 
 class _Member(Collectives):
     def getBackendName(self) -> str:
         return "dpucoll"
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """As in Gloo, it starts at 0."""
+
+    def _enable_collectives_timing(self) -> None:
+        """As in Gloo, there is nothing to turn on."""
+
+    @property
+    def options(self) -> Any:
+        return Backend.Options("dpucoll", self.timeout)
 
     def supports_tensor_alloc(self, device: Any) -> bool:
         return True
@@ -24,29 +47,34 @@ class _Member(Collectives):
         return allocate(size, dtype)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.team.set_timeout(timeout.total_seconds())
+        self.timeout = timeout
+
+    _set_default_timeout = set_timeout
 
     def abort(self) -> None:
         self.team.abort()
 
     def shutdown(self) -> None:
         """The rank leaves the team when the group is collected."""
+        self.line.finish()
 
 
 class _Backend(_Member, Backend):
     def __init__(self, team: Team) -> None:
         Backend.__init__(self, team.rank, team.size)
-        self.team = team
 
 
 class _Group(_Member, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, team: Team) -> None:
         dist.ProcessGroup.__init__(self, team.rank, team.size)  # type: ignore[call-arg]
-        self.team = team
         self._name = self._description = ""
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:  # type: ignore[override]
+        return [torch.device("cpu")]
 
     def getGroupName(self) -> str:
         return self._name
@@ -64,11 +92,18 @@ class _Group(_Member, dist.ProcessGroup):  # type: ignore[misc]
 def create(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
     # DDP asks its backend for its buckets only when this is 0.
     os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
-    # A store outlives its groups and its processes, so each team has a key of its own.
-    key = f"dpucoll/team/{store.add(f'dpucoll/joins/{rank}', 1)}"
-    if rank == 0:
-        store.set(key, session().new_team_id())
-    team = session().join(store.get(key).decode(), rank, size, name=os.environ.get("DPUCOLL_JOB_NAME", "torch"))
-    team.set_timeout(timeout.total_seconds())
-    # pybind11 documents a class's constructors, and where there is none says nothing of `self`.
-    return _Backend(team) if "self:" in (Backend.__init__.__doc__ or "") else _Group(team)
+    team = meet(store, rank, size, timeout)
+    member = _Backend(team) if IS_BACKEND else _Group(team)
+    member._start(team, timeout)
+    _lines.add(member.line)
+    return member
+
+
+os.register_at_fork(after_in_child=_lines.clear)
+
+
+@atexit.register
+def _finish_lines() -> None:
+    has_crashed = hasattr(sys, "last_value")
+    for line in [] if has_crashed else list(_lines):
+        line.finish()

@@ -1,7 +1,9 @@
 """torch.distributed's calls, as operations on a team."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,8 +11,11 @@ import torch.distributed as dist
 
 from .._error import Error
 from .._team import Request, Team
+from . import _sparse
+from ._futures import Completer
 from ._staging import Staging, counts
-from ._work import Work
+from ._transfers import Transfer, Transfers
+from ._work import Line, Step, Work
 
 Tensors = Sequence[torch.Tensor]
 
@@ -24,6 +29,26 @@ _OPS = {
     "BOR": "bor",
     "BXOR": "bxor",
 }
+_ON_HOST = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+
+
+# Before 2.16 a program calls these methods directly, so they also take what torch's overloads do: one
+# tensor for a list, and an op or a root for the options.
+def _listed(tensors: Tensors | torch.Tensor) -> Tensors:
+    return [tensors] if isinstance(tensors, torch.Tensor) else tensors
+
+
+def _root(opts: Any) -> int:
+    return int(getattr(opts, "rootRank", opts or 0))
 
 
 def _op(opts: Any) -> str:
@@ -34,99 +59,146 @@ def _op(opts: Any) -> str:
     return _OPS[name]
 
 
+def _timeout(opts: Any) -> float | None:
+    timeout = getattr(opts, "timeout", opts)
+    return timeout.total_seconds() if isinstance(timeout, timedelta) and timeout > timedelta(0) else None
+
+
 def _split(tensor: torch.Tensor, rows: Sequence[int], ranks: int) -> list[int]:
     row = math.prod(tensor.shape[1:])
     return [count * row for count in rows] or [tensor.numel() // ranks] * ranks
 
 
 class Collectives:
-    team: Team
+    def _start(self, team: Team, timeout: timedelta) -> None:
+        self.team, self.timeout = team, timeout
+        self.line = Line()
+        self.calls = 0
+        self._transfers = Transfers(team)
+        self._sparse_calls = 0
 
-    def _work(self, staging: Staging, outputs: Tensors, *requests: Request) -> Work:
-        return Work(self.team, requests, staging, outputs)
+    def _timed(self, opts: Any) -> Team:
+        return Team(self.team._core, _timeout(opts) or _timeout(self.timeout))
 
-    def barrier(self, opts: Any = None) -> Work:
-        seconds = opts.timeout.total_seconds() if opts else 0
-        return self._work(Staging(), [], self.team.barrier(timeout=seconds if seconds > 0 else None))
+    def _work(self, opts: Any, stage: Staging, outputs: Tensors, *requests: Request) -> Work:
+        steps = stage.after([request._core.wait for request in requests])
+        return self._begin(steps, outputs, needs_host=stage.needs_host and getattr(opts, "asyncOp", True))
+
+    def _begin(self, steps: Iterator[Step], outputs: Tensors, *, needs_host: bool) -> Work:
+        self.calls += 1
+        self.line.release_finished()
+        work = Work(self.team, steps, outputs, self.line)
+        if needs_host:
+            Completer.submit(work)
+        return work
+
+    def barrier(self, opts: Any = None, *, timeout: timedelta | None = None) -> Work:
+        """It finishes after every earlier collective, so their outputs are then filled."""
+        earlier, request = self.line.earlier(), self._timed(timeout or opts).barrier()
+        return self._begin((step for steps in (earlier, [request._core.wait]) for step in steps), [], needs_host=False)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        """Its error always names every rank that did not arrive. torch passes a time, or options that hold one."""
-        timeout = getattr(timeout, "timeout", timeout)
-        self.team.barrier(timeout=timeout.total_seconds() if timeout else None).wait()
+        """Only rank 0 keeps the time. Every rank's error names all that did not arrive."""
+        self.barrier(timeout if self.team.rank == 0 else None).wait()
 
-    def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Work:
-        stage, tensors = Staging(), [tensors] if isinstance(tensors, torch.Tensor) else tensors
-        return self._work(
-            stage, tensors, *(self.team.allreduce(stage.changed(tensor), op=_op(opts)) for tensor in tensors)
-        )
+    def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None, *, op: Any = None) -> Work:
+        stage, tensors, op = Staging(), _listed(tensors), _op(op or opts)
+        if tensors[0].is_sparse:
+            if op != "sum":
+                raise Error("dpucoll: sparse tensors can be reduced only with ReduceOp.SUM")
+            self._sparse_calls += 1
+            own = Team(self.team._core.channel(self._sparse_calls), _timeout(opts) or _timeout(self.timeout))
+            return self._begin(_sparse.allreduce(own, tensors), tensors, needs_host=True)
+        if len(tensors) == 1:
+            return self._work(opts, stage, tensors, self._timed(opts).allreduce(stage.changed(*tensors), op=op))
+        # Each of a rank's tensors counts as one more input, and gets the result.
+        total = functools.reduce(_ON_HOST[op], [tensor.detach() for tensor in tensors]).contiguous()
+        stage.copy_later(total, tensors)
+        return self._work(opts, stage, tensors, self._timed(opts).allreduce(total, op=op))
 
-    allreduce_coalesced = allreduce_sparse = allreduce
+    allreduce_sparse = allreduce
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        stage = Staging()
-        return self._work(stage, tensors, self.team.reduce(stage.changed(*tensors), root=opts.rootRank, op=_op(opts)))
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        stage, team = Staging(), self._timed(opts)
+        parts = [stage.changed(tensor) for tensor in tensors]
+        return self._work(opts, stage, tensors, *(team.allreduce(part, op=_op(opts)) for part in parts))
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        stage = Staging()
-        data = stage.read(*tensors) if opts.rootRank == self.team.rank else stage.written(*tensors)
-        return self._work(stage, tensors, self.team.broadcast(data, root=opts.rootRank))
+    def reduce(self, tensors: Tensors | torch.Tensor, opts: Any = None, op: Any = None) -> Work:
+        stage, tensors, op = Staging(), _listed(tensors), _op(op or (None if isinstance(opts, int) else opts))
+        request = self._timed(opts).reduce(stage.changed(*tensors), root=_root(opts), op=op)
+        return self._work(opts, stage, tensors, request)
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        stage, pairs = Staging(), zip(outputs, inputs, strict=True)
+    def broadcast(self, tensors: Tensors | torch.Tensor, opts: Any = None, *, root: int | None = None) -> Work:
+        stage, tensors, root = Staging(), _listed(tensors), _root(opts) if root is None else root
+        own = tensors[getattr(opts, "rootTensor", 0)]
+        data = stage.read(own) if root == self.team.rank else stage.written(own)
+        stage.copy_later(data.view(own.shape), [tensor for tensor in tensors if tensor is not own])
+        return self._work(opts, stage, tensors, self._timed(opts).broadcast(data, root=root))
+
+    def allgather(self, outputs: Any, inputs: Tensors | torch.Tensor, opts: Any = None) -> Work:
+        """Each list of outputs gets every rank's inputs."""
+        stage, team, outputs = Staging(), self._timed(opts), [outputs] if torch.is_tensor(inputs) else outputs
+        own, each = stage.read(*_listed(inputs)), len(_listed(inputs))
         requests = [
-            self.team.allgather(stage.read(own), stage.written(*every), counts=counts(every)) for every, own in pairs
+            team.allgather(
+                own,
+                stage.written(*every),
+                counts=[sum(counts(every[start : start + each])) for start in range(0, len(every), each)],
+            )
+            for every in outputs
         ]
-        return self._work(stage, [tensor for every in outputs for tensor in every], *requests)
+        return self._work(opts, stage, [tensor for every in outputs for tensor in every], *requests)
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        return self.allgather(list(zip(*outputs, strict=True)), inputs)
+        stage, team, pairs = Staging(), self._timed(opts), zip(zip(*outputs, strict=True), inputs, strict=True)
+        requests = [team.allgather(stage.read(own), stage.written(*every), counts=counts(every)) for every, own in pairs]
+        return self._work(opts, stage, [tensor for every in outputs for tensor in every], *requests)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        stage, pairs = Staging(), zip(outputs, inputs, strict=True)
-        return self._work(
-            stage, outputs, *(self.team.allgather(stage.read(own), stage.written(every)) for every, own in pairs)
-        )
+        stage, team, pairs = Staging(), self._timed(opts), zip(outputs, inputs, strict=True)
+        requests = [team.allgather(stage.read(own), stage.written(every)) for every, own in pairs]
+        return self._work(opts, stage, outputs, *requests)
 
     def all_gather_single(self, output: torch.Tensor, own: torch.Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [own])
+        return self.all_gather_single_coalesced([output], [own], opts)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        stage = Staging()
+    def reduce_scatter(self, outputs: Tensors | torch.Tensor, inputs: Any, opts: Any = None) -> Work:
+        stage, team, inputs = Staging(), self._timed(opts), [inputs] if torch.is_tensor(outputs) else inputs
         requests = [
-            self.team.reduce_scatter(stage.read(*every), stage.written(own), op=_op(opts), counts=counts(every))
-            for own, every in zip(outputs, inputs, strict=True)
+            team.reduce_scatter(stage.read(*every), stage.written(own), op=_op(opts), counts=counts(every))
+            for own, every in zip(_listed(outputs), inputs, strict=True)
         ]
-        return self._work(stage, outputs, *requests)
+        return self._work(opts, stage, _listed(outputs), *requests)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        stage, pairs = Staging(), zip(outputs, inputs, strict=True)
-        requests = [
-            self.team.reduce_scatter(stage.read(every), stage.written(own), op=_op(opts)) for own, every in pairs
-        ]
-        return self._work(stage, outputs, *requests)
+        stage, team, pairs = Staging(), self._timed(opts), zip(outputs, inputs, strict=True)
+        requests = [team.reduce_scatter(stage.read(every), stage.written(own), op=_op(opts)) for own, every in pairs]
+        return self._work(opts, stage, outputs, *requests)
 
     def reduce_scatter_single(self, own: torch.Tensor, every: torch.Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([own], [every], opts)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        stage, every = Staging(), outputs[0] if outputs else []
+    def gather(self, outputs: Any, inputs: Tensors | torch.Tensor, opts: Any = None) -> Work:
+        stage, every = Staging(), outputs if torch.is_tensor(inputs) or not outputs else outputs[0]
         out = stage.written(*every) if every else None
-        return self._work(stage, every, self.team.gather(stage.read(*inputs), out, root=opts.rootRank))
+        request = self._timed(opts).gather(stage.read(*_listed(inputs)), out, root=_root(opts))
+        return self._work(opts, stage, every, request)
 
     def gather_single(self, output: torch.Tensor, own: torch.Tensor, opts: Any) -> Work:
-        return self.gather([[output]] * (opts.rootRank == self.team.rank), [own], opts)
+        return self.gather([[output]] * (_root(opts) == self.team.rank), [own], opts)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
-        stage = Staging()
-        data = stage.read(*inputs[0]) if inputs and inputs[0] else None
-        return self._work(stage, outputs, self.team.scatter(data, stage.written(*outputs), root=opts.rootRank))
+    def scatter(self, outputs: Tensors | torch.Tensor, inputs: Any, opts: Any = None) -> Work:
+        stage, every = Staging(), inputs if torch.is_tensor(outputs) or not inputs else inputs[0]
+        data = stage.read(*every) if every else None
+        request = self._timed(opts).scatter(data, stage.written(*_listed(outputs)), root=_root(opts))
+        return self._work(opts, stage, _listed(outputs), request)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         stage = Staging()
-        request = self.team.alltoall(
+        request = self._timed(opts).alltoall(
             stage.read(*inputs), stage.written(*outputs), counts=counts(inputs), out_counts=counts(outputs)
         )
-        return self._work(stage, outputs, request)
+        return self._work(opts, stage, outputs, request)
 
     def all_to_all_single(
         self,
@@ -141,24 +213,22 @@ class Collectives:
         if (not input_rows and len(data) % ranks) or (not output_rows and len(output) % ranks):
             raise Error(f"dpucoll: without split sizes, dimension 0 must divide by {ranks}")
         sent, received = _split(data, input_rows, ranks), _split(output, output_rows, ranks)
-        return self._work(
-            stage,
-            [output],
-            self.team.alltoall(stage.read(data), stage.written(output), counts=sent, out_counts=received),
-        )
+        request = self._timed(opts).alltoall(stage.read(data), stage.written(output), counts=sent, out_counts=received)
+        return self._work(opts, stage, [output], request)
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
-        stage = Staging()
-        return _unordered(self._work(stage, tensors, self.team.send(stage.read(*tensors), to=to, tag=tag)))
+        return self._counted(self._transfers.send(tensors, to, tag))
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Work:
-        stage = Staging()
-        return _unordered(
-            self._work(stage, tensors, self.team.receive(stage.written(*tensors), source=source, tag=tag))
-        )
+        return self._counted(self._transfers.receive(tensors, source, tag))
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        raise Error("dpucoll: a receive must name its source")
+        return self._counted(self._transfers.receive_from_any(tensors, tag))
+
+    def _counted(self, transfer: Transfer) -> Transfer:
+        self.calls += 1
+        transfer.default_timeout = self.timeout
+        return transfer
 
     # Their names in earlier releases of torch.
     _allgather_base = all_gather_single
@@ -166,8 +236,3 @@ class Collectives:
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
-
-
-def _unordered(work: Work) -> Work:
-    work.lane = object()
-    return work

@@ -1,11 +1,20 @@
 """Contiguous stand-ins for tensors that are not, and for lists of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from .._arrays import check_tensor
+from .._error import Error
 from ._memory import allocate
+from ._work import Step
+
+# A result this small comes back in the operation's completion, from which the host copies it.
+_INLINE_BYTES = 64
+
+
+class _MixedTypes(Error, TypeError):
+    """Gloo raises a RuntimeError for it."""
 
 
 class Staging:
@@ -13,6 +22,8 @@ class Staging:
 
     def __init__(self) -> None:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        # Whether the outputs fill only when somebody waits.
+        self.needs_host = False
 
     def read(self, *tensors: torch.Tensor) -> torch.Tensor:
         return self._flatten(tensors, is_read=True, is_written=False)
@@ -28,24 +39,31 @@ class Staging:
             check_tensor(tensor)
         first = tensors[0]
         if len(tensors) == 1 and first.is_contiguous() and not first.is_conj() and not first.is_neg():
+            self.needs_host |= is_written and first.nbytes <= _INLINE_BYTES
             return first
         if any(tensor.dtype != first.dtype for tensor in tensors):
-            raise TypeError("dpucoll: the tensors of one call must have one dtype")
+            raise _MixedTypes("dpucoll: the tensors of one call must have one dtype")
         flat = allocate(sum(counts(tensors)), first.dtype)
         with torch.inference_mode():
             for tensor, part in zip(tensors, flat.split_with_sizes(counts(tensors)), strict=True):
                 if is_read:
                     part.view(tensor.shape).copy_(tensor)
                 if is_written:
-                    # `data`, since a collective does not count as a change that autograd must refuse.
-                    self._copies.append((tensor.data, part.view(tensor.shape)))
+                    self.copy_later(part.view(tensor.shape), [tensor])
         return flat
 
-    def deliver(self) -> None:
-        while self._copies:
-            tensor, part = self._copies.pop()
-            with torch.inference_mode():
+    def copy_later(self, source: torch.Tensor, targets: Sequence[torch.Tensor]) -> None:
+        # `data`, since a collective does not count as a change that autograd must refuse.
+        self._copies += [(target.data, source) for target in targets]
+        self.needs_host |= bool(targets)
+
+    def after(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """The steps, and then the copies to the program's tensors."""
+        yield from steps
+        with torch.inference_mode():
+            for tensor, part in self._copies:
                 tensor.copy_(part)
+        self._copies.clear()
 
 
 def counts(tensors: Sequence[torch.Tensor]) -> list[int]:

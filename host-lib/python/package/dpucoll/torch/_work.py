@@ -1,50 +1,78 @@
-"""Work that asks the core directly, and futures that a thread completes in order."""
+"""One call of torch.distributed, as steps that whichever thread waits for it carries forward."""
 
-import atexit
 import contextlib
-import queue
-import signal
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 
-from .. import _core
-from .._error import Error
-from .._team import Request, Team
-from ._staging import Staging
+from .._error import Error, Unfinished
+from .._team import Team
+from ._futures import Completer
 
-_SLICE_SECONDS = 0.5
-_closing = threading.Event()
+Step: TypeAlias = Callable[[float | None], bool]
+"""Waits for up to some seconds, and says whether it has finished."""
 
 
 class Work(dist.Work):
-    def __init__(
-        self, team: Team, requests: Sequence[Request], staging: Staging, outputs: Sequence[torch.Tensor]
-    ) -> None:
+    """`steps` yields what it must wait for, and does the host's part in between."""
+
+    def __init__(self, team: Team, steps: Iterator[Step], outputs: Sequence[torch.Tensor], line: "Line") -> None:
         super().__init__()
         self.team = team
-        self._requests = requests
-        self._staging = staging
-        self._outputs = list(outputs)
-        self._delivering = threading.Lock()
+        self.line = line
+        self.outputs = list(outputs)
+        self._steps = steps
+        self._stepping = threading.Lock()
+        self._error: Error | None = None
         self._future: torch.futures.Future[Any] | None = None
-        # Sends and receives may finish in any order, so each of those has a lane of its own.
-        self.lane: object = team
+        self._step = next(steps, None)
+        if self._step:
+            line.enter(self)
+
+    def settle(self, seconds: float | None) -> bool:
+        """Whether it has finished within `seconds`. It raises its error, if it had one."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while step := self._step:
+            try:
+                if not step(None if deadline is None else deadline - time.monotonic()):
+                    return False
+                self._pass(step)
+            except Error as error:
+                self._error, self._step = error, None
+            except KeyboardInterrupt:
+                self.line.is_abandoned = True
+                raise
+        self.line.leave(self)
+        if self._error:
+            raise self._error
+        return True
+
+    def _pass(self, step: Step) -> None:
+        with self._stepping:
+            try:
+                self._step = next(self._steps, None) if self._step is step else self._step
+            except BaseException as cause:
+                # The steps have ended, short of their results.
+                self._error = cause if isinstance(cause, Error) else Error(f"dpucoll: a call broke off: {cause!r}")
+                self._step = None
+                if not isinstance(cause, Exception):
+                    raise
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        for request in self._requests:
-            request.wait(timeout.total_seconds() if timeout else None)
-        with self._delivering:
-            self._staging.deliver()
+        seconds = timeout.total_seconds() if timeout else None
+        with Completer.waiting():
+            if not self.settle(seconds):
+                raise Unfinished(seconds)
         return True
 
     def is_completed(self) -> bool:
         try:
-            return all(request.test() for request in self._requests) and self.wait()
+            return self.settle(0)
         except Error:
             return True
 
@@ -52,15 +80,14 @@ class Work(dist.Work):
         return self.exception() is None
 
     def exception(self) -> Error | None:
-        try:
-            all(request.test() for request in self._requests)
-        except Error as error:
-            return error
-        return None
+        return self._error if self.is_completed() else None
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._outputs
+        return self.outputs
+
+    def synchronize(self) -> None:
+        """A CPU has no streams."""
 
     def get_future(self) -> torch.futures.Future[Any]:
         if self._future is None:
@@ -71,61 +98,44 @@ class Work(dist.Work):
         return self._future
 
 
-class Completer(threading.Thread):
-    """Runs one team's callbacks in posting order, so that collectives which they post match on every rank."""
+class Line:
+    """Unfinished works that have an order among themselves."""
 
-    _by_lane: ClassVar[dict[object, "Completer"]] = {}
-    _lock = threading.Lock()
+    def __init__(self) -> None:
+        self.is_abandoned = False
+        self._works: dict[Work, int] = {}
+        self._entered = 0
+        self._lock = threading.RLock()
 
-    def __init__(self, lane: object) -> None:
-        super().__init__(name="dpucoll-futures", daemon=True)
-        self._lane = lane
-        self._queue: queue.SimpleQueue[tuple[Work, torch.futures.Future[Any]]] = queue.SimpleQueue()
+    def enter(self, work: Work) -> None:
+        with self._lock:
+            self._entered += 1
+            self._works[work] = self._entered
 
-    @classmethod
-    def submit(cls, work: Work, settled: torch.futures.Future[Any]) -> None:
-        if isinstance(threading.current_thread(), Completer):
-            # The callback may wait for this future, which its own thread would have to complete.
-            _complete(work, settled)
-            return
-        with cls._lock:
-            if work.lane not in cls._by_lane:
-                cls._by_lane[work.lane] = cls(work.lane)
-                cls._by_lane[work.lane].start()
-            cls._by_lane[work.lane]._queue.put((work, settled))
+    def leave(self, work: Work) -> None:
+        with self._lock:
+            self._works.pop(work, None)
 
-    def run(self) -> None:
-        while not _closing.is_set():
-            try:
-                _complete(*self._queue.get(timeout=_SLICE_SECONDS))
-            except queue.Empty:
-                with self._lock:
-                    if self._queue.empty():
-                        del self._by_lane[self._lane]
-                        return
+    def _first(self) -> tuple[Work | None, int]:
+        with self._lock:
+            return next(iter(self._works.items()), (None, 0))
 
+    def release_finished(self) -> None:
+        """Lets go of the tensors of works that nobody has waited for."""
+        while (work := self._first()[0]) and work.is_completed():
+            pass
 
-def _complete(work: Work, settled: torch.futures.Future[Any]) -> None:
-    interrupts, was_interrupted = _core.count_interrupts(), False
-    while not _closing.is_set():
-        with contextlib.suppress(Error, TimeoutError):
-            work.wait(timedelta(seconds=_SLICE_SECONDS))
-        if work.is_completed():
-            settled.set_result(work)
-            return
-        if was_interrupted:
-            # Future.wait ignores Ctrl-C, so only the operation's end lets the main thread see it.
-            with contextlib.suppress(Error):
-                work.team.abort()
-        was_interrupted = (
-            _core.count_interrupts() > interrupts and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
+    def earlier(self) -> Iterator[Step]:
+        """Steps that finish every work that is in the line now."""
 
+        def steps(last: int) -> Iterator[Step]:
+            while (first := self._first())[0] and first[1] <= last:
+                yield first[0].settle
 
-@atexit.register
-def _stop_completers() -> None:
-    """A thread that is inside torch when the interpreter ends aborts the process."""
-    _closing.set()
-    for thread in threading.enumerate():
-        if isinstance(thread, Completer):
-            thread.join()
+        return steps(self._entered)
+
+    def finish(self) -> None:
+        """Other ranks may need this one's part of works that nobody has waited for."""
+        with contextlib.suppress(Error):
+            for step in () if self.is_abandoned else self.earlier():
+                step(None)

@@ -1,0 +1,134 @@
+"""Threads that finish works which nobody waits for, and run their futures' callbacks."""
+
+import atexit
+import contextlib
+import queue
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from .. import _core
+from .._error import Error
+
+if TYPE_CHECKING:
+    from ._work import Line, Work
+
+_SLICE_SECONDS = 0.5
+_closing = threading.Event()
+
+Jobs = queue.SimpleQueue[tuple["Work", torch.futures.Future[Any] | None]]
+
+
+class Completer(threading.Thread):
+    """Runs one line's callbacks in posting order, so that collectives which they post match on every rank.
+
+    Gloo has several threads, so a callback may block until a later one has run. Each completer therefore has a
+    deputy, which takes over from one that sleeps in a callback on anything but a work.
+    """
+
+    _by_line: ClassVar[dict["Line", Jobs]] = {}
+    _lock = threading.Lock()
+
+    def __init__(self, line: "Line", jobs: Jobs, leader: "Completer | None" = None) -> None:
+        super().__init__(name="dpucoll-futures", daemon=True)
+        self._line, self._jobs, self._leader = line, jobs, leader
+        self._is_in_callback = False
+        self._waits = 0
+        self._retired = threading.Event()
+
+    @classmethod
+    def submit(cls, work: "Work", settled: torch.futures.Future[Any] | None = None) -> None:
+        if settled is not None and isinstance(threading.current_thread(), Completer):
+            # The callback may wait for this future, which its own thread would have to complete.
+            with cls.waiting():
+                if _await(work):
+                    settled.set_result(work)
+            return
+        with cls._lock:
+            if work.line not in cls._by_line:
+                cls._by_line[work.line] = queue.SimpleQueue()
+                cls(work.line, cls._by_line[work.line]).start()
+            cls._by_line[work.line].put((work, settled))
+
+    @staticmethod
+    @contextlib.contextmanager
+    def waiting() -> Iterator[None]:
+        thread = threading.current_thread()
+        if not isinstance(thread, Completer):
+            yield
+            return
+        thread._waits += 1
+        try:
+            yield
+        finally:
+            thread._waits -= 1
+
+    def run(self) -> None:
+        self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        if self._leader and not self._leader._is_relieved():
+            return
+        self._leader, has_deputy = None, False
+        while not _closing.is_set() and not self._retired.is_set():
+            try:
+                work, settled = self._jobs.get(timeout=_SLICE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if self._jobs.empty():
+                        del self._by_line[self._line]
+                        break
+                continue
+            if _await(work) and settled is not None:
+                if not has_deputy:
+                    has_deputy = True
+                    Completer(self._line, self._jobs, self).start()
+                self._is_in_callback = True
+                settled.set_result(work)
+                with self._lock:
+                    self._is_in_callback = False
+            del work, settled
+        with self._lock:
+            self._retired.set()
+
+    def _is_relieved(self) -> bool:
+        """Called by the deputy. Returns once this thread has ended, or has been stuck and must end."""
+        used = 0.0
+        while not self._retired.wait(_SLICE_SECONDS):
+            with self._lock:
+                if self._is_in_callback and not self._waits and not self._jobs.empty():
+                    before, used = used, time.clock_gettime(self._clock)
+                    if before == used:
+                        self._retired.set()
+                        return True
+        return False
+
+
+def _await(work: "Work") -> bool:
+    """False if the interpreter ends first."""
+    interrupts, was_interrupted = _core.count_interrupts(), False
+    while not _closing.is_set():
+        try:
+            if work.settle(_SLICE_SECONDS):
+                return True
+        except Error:
+            return True
+        if was_interrupted:
+            # Future.wait ignores Ctrl-C, so only the operation's end lets the main thread see it.
+            with contextlib.suppress(Error):
+                work.team.abort()
+        was_interrupted = (
+            _core.count_interrupts() > interrupts and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+    return False
+
+
+@atexit.register
+def _stop_completers() -> None:
+    """A thread that is inside torch when the interpreter ends aborts the process."""
+    _closing.set()
+    for thread in threading.enumerate():
+        if isinstance(thread, Completer):
+            thread.join()
