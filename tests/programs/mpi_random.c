@@ -1,5 +1,6 @@
-/* mpi_random FIRST_SEED SEEDS PREFIX: runs the legal MPI program that each seed stands for, and writes a
- * digest of every buffer to PREFIX.RANK. The files must be the same with and without the layer.
+/* mpi_random FIRST_SEED SEEDS PREFIX [reference]: runs the legal MPI program that each seed stands for, and
+ * writes a digest of every buffer to PREFIX.RANK. The files must be the same with and without the layer.
+ * A reference makes every collective a blocking one, since some non-blocking ones hang in Open MPI.
  *
  * Each step draws from two generators: `shared` gives every rank the same numbers, and `own` does not.
  * Values are small whole numbers, so that no order of reduction rounds. */
@@ -24,6 +25,8 @@ struct buffer {
 /* A call whose results have yet to be looked at. Its arrays must last as long as its request. */
 struct slot {
   const char *name;
+  /* Only data that is merely moved may be any bytes. */
+  int only_moves;
   int step, is_persistent, counts[2][MOST_RANKS], places[2][MOST_RANKS];
   MPI_Aint addresses[2][MOST_RANKS];
   MPI_Datatype types[2][MOST_RANKS];
@@ -36,7 +39,7 @@ static struct slot slots[SLOTS];
 static MPI_Request requests[2 * SLOTS];
 static MPI_Comm communicators[COMMUNICATORS];
 static uint64_t seed, shared, own;
-static int world_rank, step;
+static int world_rank, step, is_reference;
 static FILE *digests;
 
 static uint64_t mix(uint64_t x) {
@@ -110,7 +113,7 @@ static void finish(int first, int count) {
   }
 }
 
-/* One of several ways to lay `ints` ints out in at most `4 * ints`. It lives until the next step but one. */
+/* One of several ways to lay `ints` ints out in at most `4 * ints`. It lives until 64 more have been made. */
 static MPI_Datatype some_type(int ints) {
   static MPI_Datatype made[64];
   static int next;
@@ -144,25 +147,39 @@ static size_t extent(MPI_Datatype type) {
 }
 
 /* Lays one side's blocks out, forwards or backwards and perhaps with gaps. Returns the bytes that they span. */
-static size_t lay_out(struct slot *slot, int side, int blocks, int is_in_bytes) {
+static size_t lay_out(struct slot *slot, int side, int blocks, int has_many_types) {
   int is_backwards = below(&own, 2), gap = below(&own, 2);
   size_t end = 0;
   for (int turn = 0; turn < blocks; turn++) {
     int i = is_backwards ? blocks - 1 - turn : turn;
     size_t each = extent(slot->types[side][i]);
     slot->addresses[side][i] = end;
-    slot->places[side][i] = is_in_bytes ? end : end / each;
-    end += (slot->counts[side][i] + gap) * each;
+    slot->places[side][i] = has_many_types ? end : end / each;
+    /* Some types start an int late. */
+    end += (slot->counts[side][i] + gap) * each + (has_many_types ? sizeof(int) : 0);
   }
   return end;
 }
 
-#define CALL(blocking, immediate, ...)                                                     \
-  do {                                                                                     \
+/* Before a persistent call's second start, which must read the input afresh. */
+static void renew(struct slot *slot, MPI_Request *request) {
+  complete(request, 1);
+  look_at(slot);
+  for (size_t i = 0; i < slot->input.used; i++) slot->input.whole[i]++;
+}
+
+#define CALL(blocking, immediate, ...)                                                              \
+  do {                                                                                              \
     slot->name = form == BLOCKING ? #blocking : form == IMMEDIATE ? #immediate : #blocking "_init"; \
-    if (form == BLOCKING) MPI_##blocking(__VA_ARGS__);                                     \
-    else if (form == IMMEDIATE) MPI_##immediate(__VA_ARGS__, request);                     \
-    else PERSISTENT(blocking)(__VA_ARGS__, MPI_INFO_NULL, request);                        \
+    slot->is_persistent = form == REPEATED && !is_reference;                                        \
+    if (slot->is_persistent) PERSISTENT(blocking)(__VA_ARGS__, MPI_INFO_NULL, request);             \
+    for (int start = 0; start <= (form == REPEATED && slot->only_moves); start++) {                 \
+      if (start) renew(slot, request);                                                              \
+      if (form == BLOCKING || is_reference) MPI_##blocking(__VA_ARGS__);                            \
+      else if (form == IMMEDIATE) MPI_##immediate(__VA_ARGS__, request);                            \
+      else if (start) MPI_Startall(1, request);                                                     \
+      else MPI_Start(request);                                                                      \
+    }                                                                                               \
   } while (0)
 
 struct call {
@@ -265,7 +282,7 @@ static void among_neighbours(struct call call, int topology) {
       slot->counts[side][i] = which >= 3 ? between(shared, rank, peer, n) : which == 1 ? between(shared, peer, peer, n) : n;
       slot->types[side][i] = which == 4 ? some_type(ints) : types[side];
     }
-  void *from = prepare(&slot->input, lay_out(slot, 0, degrees[0], 0) + n * extent(s)), *to = prepare(&slot->output, lay_out(slot, 1, degrees[1], 0));
+  void *from = prepare(&slot->input, lay_out(slot, 0, degrees[0], which == 4) + n * extent(s)), *to = prepare(&slot->output, lay_out(slot, 1, degrees[1], which == 4));
   int *sent = slot->counts[0], *got = slot->counts[1];
   if (which == 0) CALL(Neighbor_allgather, Ineighbor_allgather, from, n, s, to, n, r, comm);
   if (which == 1) CALL(Neighbor_allgatherv, Ineighbor_allgatherv, from, between(shared, rank, rank, n), s, to, got, slot->places[1], r, comm);
@@ -334,26 +351,19 @@ static void take_step(void) {
   finish(index, 1);
   if (call.comm == MPI_COMM_NULL) return;
   MPI_Comm_rank(call.comm, &call.rank), MPI_Comm_size(call.comm, &call.size), MPI_Topo_test(call.comm, &topology);
-  call.slot->step = step, call.slot->defined = SIZE_MAX;
+  call.slot->step = step, call.slot->defined = SIZE_MAX, call.slot->only_moves = action >= 12;
   if (action < 5) return messages(call);
   if (action < 6) barrier(call);
   else if (topology != MPI_UNDEFINED && action % 2) among_neighbours(call, topology);
   else if (action < 12) reduction(call);
   else movement(call);
-  if ((call.slot->is_persistent = call.form == REPEATED)) MPI_Start(call.request);
-  /* A second start must read the input afresh. Only data that is merely moved may be any bytes. */
-  if (call.form == REPEATED && action >= 12) {
-    complete(call.request, 1);
-    look_at(call.slot);
-    for (size_t i = 0; i < call.slot->input.used; i++) call.slot->input.whole[i]++;
-    MPI_Startall(1, call.request);
-  }
 }
 
 int main(int argc, char **argv) {
   char path[4096];
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
+  is_reference = argc > 4;
   snprintf(path, sizeof path, "%s.%d", argv[3], world_rank);
   digests = fopen(path, "w");
   setlinebuf(digests);

@@ -71,9 +71,10 @@ fn extend(
     for (&rank, place) in ranks.iter().zip(1..) {
         let before = (total, finished);
         if is_inclusive || is_passed_on || place < ranks.len() {
-            let operands = total.into_iter().chain([flow.partial_of(rank)]).collect();
-            total =
-                Some(flow.reduce(operands, if is_plain { Form::Element } else { Form::Partial }));
+            let (own, form) =
+                (flow.partial_of(rank), if is_plain { Form::Element } else { Form::Partial });
+            // As in every MPI, a first input is passed on as it is, where a logical op would make it 0 or 1.
+            total = Some(total.map_or(own, |total| flow.reduce(vec![total, own], form)));
             finished = total.filter(|_| is_plain);
         }
         let (partial, result) = if is_inclusive { (total, finished) } else { before };

@@ -10,7 +10,7 @@ use crate::job::Agent;
 use crate::job::communicators::Communicator;
 use dpucoll::raw::Operation;
 use dpucoll::{Collective, Result};
-use dpucoll_common::types::{Kind, Rank};
+use dpucoll_common::types::{Kind, Op, Rank};
 use smallvec::SmallVec;
 use std::ptr::with_exposed_provenance_mut as pointer;
 use std::sync::Arc;
@@ -41,12 +41,15 @@ impl<'a> Call<'a> {
                 Some(side) => datatypes::reduction(side.2, arguments.op)?,
                 None => Reduction::NONE,
             };
+        // MPIs copy a lone rank's input, which a logical op would make 0 or 1.
+        let is_logical = matches!(reduction.op, Op::LogicalAnd | Op::LogicalOr | Op::LogicalXor);
+        let op = if is_logical && communicator.size() == 1 { Op::Max } else { reduction.op };
         Ok(Self {
             arguments,
             pieces: pieces.collect::<Result<_, _>>()?,
             communicator,
             sides,
-            reduction,
+            reduction: Reduction { op, ..reduction },
         })
     }
 }
