@@ -178,6 +178,10 @@ const _: () = assert!(size_of::<Descriptor>() == 256);
 impl Descriptor {
     pub const IN_PLACE: u32 = 1;
     pub const CHAINED: u32 = 2;
+    /// The trigger is no trigger. The agent raises that word to its value before it starts the operation,
+    /// and if the word is beyond that, the ranks have done the work: it then answers [`Self::DECLINED`].
+    pub const CONTESTED: u32 = 4;
+    pub const DECLINED: u64 = u64::MAX;
     /// A hint: unless the result is inline, the completion holds the operation's time in nanoseconds.
     pub const TIMED: u64 = 1;
     /// A hint: the timeout runs only while a rank is missing, and starts anew when a collective finishes.
@@ -203,7 +207,7 @@ impl Descriptor {
     pub fn call(&self, side: &[u8], rank: Rank, size: u32) -> Result<Call> {
         let unknown =
             |what, code| error!(Protocol, "this agent knows no {what} {code}; upgrade it");
-        let known_flags = self.flags & !(Self::IN_PLACE | Self::CHAINED) == 0;
+        let known_flags = self.flags & !(Self::IN_PLACE | Self::CHAINED | Self::CONTESTED) == 0;
         ensure!(
             known_flags,
             Protocol,

@@ -26,6 +26,10 @@ pub struct Use {
     pub address: usize,
     pub len: usize,
     pub reach: u32,
+    /// False if another loan follows for the same operation. Then nothing moves, and no use is counted.
+    pub counts: bool,
+    /// False if the borrower maps the file, and copies the edges there itself.
+    pub stores_edges: bool,
 }
 
 /// A buffer's place in its block, which holds until the loan is ended.

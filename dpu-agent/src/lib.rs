@@ -7,7 +7,6 @@ mod engine;
 mod fabric;
 mod host;
 pub mod parsers;
-mod reduce;
 pub mod schedule;
 mod settings;
 mod telemetry;

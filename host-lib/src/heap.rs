@@ -61,7 +61,8 @@ impl Blocks {
             false => Reach::FileAsItIs,
         };
         let mut loan = Loan::default();
-        let is_lent = (self.heap.lend)(&Use { address, len, reach: reach as u32 }, &mut loan);
+        let wanted = Use { address, len, reach: reach as u32, counts: true, stores_edges: true };
+        let is_lent = (self.heap.lend)(&wanted, &mut loan);
         let mut known = lock(&self.known);
         // The layer never calls a session, since `free` may be called with any lock held.
         let retired = (self.heap.retired)();

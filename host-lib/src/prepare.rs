@@ -262,6 +262,10 @@ impl Prepared {
             (descriptor.trigger, descriptor.trigger_value) =
                 (areas.of(word, 8, Access::default())?.0, value);
         }
+        if let Some(contest) = operation.contest {
+            (descriptor.trigger, descriptor.trigger_value) = contest;
+            descriptor.flags |= Descriptor::CONTESTED;
+        }
         let guards = (!areas.guards.is_empty()).then(|| areas.guards.into());
         Ok(Self {
             descriptor,

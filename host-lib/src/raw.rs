@@ -5,7 +5,7 @@
 use crate::prepare::{Prepared, Timing};
 use crate::queue::Queue;
 use crate::{Collective, DataType, Request, Result, Session, Team};
-use dpucoll_common::descriptor::Descriptor;
+use dpucoll_common::descriptor::{Area, Descriptor};
 use dpucoll_common::ensure;
 use std::sync::Arc;
 
@@ -26,6 +26,7 @@ pub struct Operation {
     pub(crate) output: Slice,
     pub(crate) in_place: bool,
     pub(crate) trigger: Option<(usize, u64)>,
+    pub(crate) contest: Option<(Area, u64)>,
 }
 
 impl Operation {
@@ -38,6 +39,7 @@ impl Operation {
             output: Slice::default(),
             in_place: false,
             trigger: None,
+            contest: None,
         }
     }
 
@@ -69,6 +71,13 @@ impl Operation {
     /// starts it with one release store. A word in a [`Buffer`](crate::Buffer) is seen soonest.
     pub fn trigger(self, word: *const u64, value: u64) -> Self {
         Self { trigger: Some((word.expose_provenance(), value)), ..self }
+    }
+
+    /// For the MPI layer: the ranks may do the work themselves, by raising a word past `value` first.
+    #[doc(hidden)]
+    pub fn contested(self, file: &SharedFile, offset: usize, value: u64) -> Self {
+        let word = Area { address: offset as u64, len: 8, ..file.area };
+        Self { contest: Some((word, value)), ..self }
     }
 
     /// Posts the operation.
@@ -202,5 +211,18 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         self.queue.allocator.forget(self.start);
+    }
+}
+
+/// For the MPI layer: a memory file that a local agent maps until this is dropped.
+#[doc(hidden)]
+pub struct SharedFile {
+    area: Area,
+    _guard: crate::link::Guard,
+}
+
+impl SharedFile {
+    pub fn new(session: &Session, file: std::os::fd::BorrowedFd<'_>) -> Result<Self> {
+        session.queue().link.share(file).map(|(area, _guard)| Self { area, _guard })
     }
 }

@@ -84,6 +84,15 @@ impl Window {
         self.read(&mut bytes[start..]);
     }
 
+    /// Maps its pages in one go, where writing would fault on each. Refusal only costs speed.
+    pub fn populate(&self) {
+        const MADV_POPULATE_READ: libc::c_int = 22;
+        let skipped = self.as_ptr().addr() % rustix::param::page_size();
+        let start = self.as_ptr().wrapping_sub(skipped).cast();
+        // SAFETY: the pages are inside the mapping, and the advice does not change their contents.
+        unsafe { libc::madvise(start, skipped + self.len, MADV_POPULATE_READ) };
+    }
+
     /// The word at the start, or `None` if there is no aligned one.
     pub fn word(&self) -> Option<&std::sync::atomic::AtomicU64> {
         let word = self.as_ptr().cast::<std::sync::atomic::AtomicU64>();

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::session::{Debt, Post, Slot};
-use dpucoll_common::descriptor::{Completion, INLINE_BYTES};
+use dpucoll_common::descriptor::{Completion, Descriptor, INLINE_BYTES};
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Error, Result};
 
@@ -12,10 +12,12 @@ impl Engine {
         let mut result = [0; INLINE_BYTES];
         let mut len = post.inline_output.as_ref().map_or(0, Window::len);
         post.inline_output.iter().for_each(|output| output.read(&mut result));
-        if post.is_timed && len == 0 {
+        let time = post.is_timed.then(|| post.arrived.elapsed().as_nanos() as u64);
+        if let Some(answer) = post.is_declined.then_some(Descriptor::DECLINED).or(time)
+            && len == 0
+        {
             len = size_of::<u64>();
-            result[..len]
-                .copy_from_slice(&(post.arrived.elapsed().as_nanos() as u64).to_le_bytes());
+            result[..len].copy_from_slice(&answer.to_le_bytes());
         }
         self.complete(post.debt, outcome.map(|()| &result[..len]));
         self.note_completion(post, outcome.is_ok());

@@ -196,7 +196,7 @@ impl Engine {
             }
             _ => None,
         };
-        let trigger = match descriptor.trigger.space()? {
+        let mut trigger = match descriptor.trigger.space()? {
             Space::Absent => None,
             _ => {
                 ensure!(
@@ -213,6 +213,7 @@ impl Engine {
                 })
             }
         };
+        let contest = trigger.take_if(|_| descriptor.flags & Descriptor::CONTESTED != 0);
         Ok(Post {
             debt,
             team,
@@ -222,6 +223,8 @@ impl Engine {
             seat: Seat { rank, session: debt.session, input, output },
             inline_output,
             trigger,
+            contest,
+            is_declined: false,
             timeout: (descriptor.timeout_ms > 0)
                 .then(|| Duration::from_millis(descriptor.timeout_ms.into())),
             is_timed: descriptor.hints & Descriptor::TIMED != 0,

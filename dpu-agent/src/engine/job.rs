@@ -2,11 +2,11 @@
 
 use super::{SessionId, Ticket};
 use crate::host::{Direction, Region};
-use crate::reduce::{Form, Kernel};
 use crate::schedule::{Action, Place, Program, Routine, Side, Span};
 use dpucoll_common::memory::Window;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Result, error};
+use dpucoll_reduce::{Form, Kernel};
 use smallvec::SmallVec;
 use std::ops::Range;
 use std::sync::Arc;

@@ -41,7 +41,8 @@ impl Engine {
                 let operation = &mut self.operations[key.0];
                 operation.posts[seat] = Some(post);
                 operation.missing -= 1;
-                let started = if operation.missing == 0 { self.start(key, None) } else { Ok(()) };
+                let is_due = operation.missing == 0 && operation.win_contest();
+                let started = if is_due { self.start(key, None) } else { Ok(()) };
                 self.carry_on(key, started);
                 self.answer_probes(team);
             }
@@ -235,6 +236,9 @@ impl Engine {
     /// Returns whether the operation has finished.
     fn run_operation(&mut self, key: OperationKey) -> Result<bool> {
         let operation = &mut self.operations[key.0];
+        if operation.is_declined() {
+            return Ok(true);
+        }
         let Some(team) = self.teams.get_mut(&operation.team) else { return Ok(false) };
         team.fault.as_ref().or_else(|| operation.obstacle(team)).cloned().map_or(Ok(()), Err)?;
         let priority = operation.priority();

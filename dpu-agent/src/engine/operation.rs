@@ -3,11 +3,12 @@
 use super::OperationKey;
 use super::execution::Execution;
 use super::group::Group;
-use super::session::Post;
+use super::session::{Post, Trigger};
 use super::team::{Presence, Team};
 use super::timeouts::RollCall;
 use super::verdict::Verdict;
 use crate::fabric::{Header, Landing, Message, Peer};
+use crate::host::Region;
 use crate::schedule::NodeId;
 use dpucoll_common::Error;
 use dpucoll_common::auth::Key;
@@ -17,6 +18,7 @@ use dpucoll_common::types::Rank;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::time::Instant;
 
 pub struct Running {
@@ -79,6 +81,24 @@ impl Operation {
     /// Its place in [`Team::admitted`]. Sequence comes first, so that no lane starves another.
     pub fn priority(&self) -> (u64, Lane) {
         (self.id.sequence, self.id.lane)
+    }
+
+    /// Claims an operation that every rank has posted. Returns false if the ranks have done so first.
+    pub fn win_contest(&mut self) -> bool {
+        let contest = self.posts.iter().flatten().find_map(|post| post.contest.as_ref());
+        let Some(Trigger { word: Region::Mapped(word), value, .. }) = contest else { return true };
+        // One try, since only the ranks' own claim can come between, and a host must not keep us looping.
+        let is_won = self.group.topology.node_count() > 1
+            || word.word().is_none_or(|word| {
+                let now = word.load(Acquire);
+                now <= *value && word.compare_exchange(now, *value, AcqRel, Acquire).is_ok()
+            });
+        self.posts.iter_mut().flatten().for_each(|post| post.is_declined = !is_won);
+        is_won
+    }
+
+    pub fn is_declined(&self) -> bool {
+        self.posts.first().is_some_and(|post| post.as_ref().is_some_and(|post| post.is_declined))
     }
 
     pub fn absentees(&self) -> impl Iterator<Item = Rank> {

@@ -32,7 +32,9 @@ impl Engine {
             id: operation.id,
             collective: call.kind,
             algorithm: running
-                .map_or("none", |running| running.execution.binding.program.choice.name),
+                .map_or(if operation.is_declined() { "by-ranks" } else { "none" }, |running| {
+                    running.execution.binding.program.choice.name
+                }),
             bytes: posts
                 .clone()
                 .map(|post| post.bytes)

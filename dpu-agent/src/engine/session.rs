@@ -75,6 +75,9 @@ pub struct Post {
     /// Parts of the result that must also be copied into the process.
     pub edges: Vec<(Window, Region)>,
     pub trigger: Option<Trigger>,
+    /// The word through which the ranks may take the work for themselves.
+    pub contest: Option<Trigger>,
+    pub is_declined: bool,
     pub timeout: Option<Duration>,
     /// When nothing on the host's side held it back any more.
     pub arrived: Instant,

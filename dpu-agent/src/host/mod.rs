@@ -11,10 +11,10 @@ pub use local::LocalLink;
 pub use verbs::VerbsLink;
 
 use crate::engine::{Finished, Ticket};
-use crate::reduce::Kernel;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor};
 use dpucoll_common::memory::{ProcessMemory, Window};
 use dpucoll_common::{Error, Result, error};
+use dpucoll_reduce::Kernel;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 

@@ -1,9 +1,9 @@
 //! The words that algorithms are written in.
 
 use super::topology::{NodeId, Topology};
-use crate::reduce::{Form, Reducer, Stage};
 use dpucoll_common::call::Call;
 use dpucoll_common::types::Rank;
+use dpucoll_reduce::{Form, Reducer, Stage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {

@@ -3,9 +3,9 @@
 //! that no order of execution can overwrite an input before it is read.
 
 use super::{Action, NodeId, Place, Program, Routine, Side, Span, Topology};
-use crate::reduce::Form;
 use dpucoll_common::call::Call;
 use dpucoll_common::types::{Kind, Rank};
+use dpucoll_reduce::Form;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 /// The input elements that a value combines, in order, for a flow's first element.

@@ -9,8 +9,8 @@ use super::builder::{Flow, Step};
 use super::lower::{Action, Routine};
 use super::select::{Choice, Tuning};
 use super::topology::{NodeId, Topology};
-use crate::reduce::Form;
 use dpucoll_common::call::Call;
+use dpucoll_reduce::Form;
 use std::collections::HashMap;
 
 /// Rates are in bytes per second, and times in seconds.

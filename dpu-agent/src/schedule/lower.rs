@@ -4,8 +4,8 @@
 use super::builder::{Flow, Side, Span, Step, Value};
 use super::select::Choice;
 use super::topology::{NodeId, Topology};
-use crate::reduce::{Form, Stage};
 use dpucoll_common::call::Call;
+use dpucoll_reduce::{Form, Stage};
 use smallvec::SmallVec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

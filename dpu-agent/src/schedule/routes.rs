@@ -2,8 +2,8 @@
 
 use super::builder::{Flow, Value};
 use super::topology::NodeId;
-use crate::reduce::Form;
 use dpucoll_common::call::Block;
+use dpucoll_reduce::Form;
 
 /// How data gets from one node to one other.
 #[derive(Clone, Copy, PartialEq, Eq)]

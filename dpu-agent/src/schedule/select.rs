@@ -3,10 +3,10 @@
 use super::algorithms::{self, Algorithm};
 use super::builder::{Builder, Flow, Site};
 use super::topology::{NodeId, Topology};
-use crate::reduce::{Form, Reducer};
 use dpucoll_common::call::{Block, Call};
 use dpucoll_common::types::Kind;
 use dpucoll_common::{Error, Result, error};
+use dpucoll_reduce::{Form, Reducer};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::str::FromStr;

@@ -87,8 +87,9 @@ impl Block {
         self.exposure.as_ref().map(|exposure| exposure.id)
     }
 
+    /// A loan may outlast the block's use, if the ranks took the operation from the agent.
     pub fn is_worth_keeping(&self) -> bool {
-        !self.is_fixed && self.exposure.as_ref().is_some_and(|exposure| exposure.loans == 0)
+        !self.is_fixed && self.exposure.is_some()
     }
 
     pub fn lend(&mut self, wanted: &Use) -> Option<Loan> {
@@ -96,8 +97,8 @@ impl Block {
         self.is_movable(&buffer).then_some(())?;
         self.was_used = true;
         let may_move = wanted.reach == Reach::File as u32 && wanted.len >= SMALLEST_BLOCK_BYTES / 2;
-        let is_due = self.patience == 0;
-        self.patience = self.patience.saturating_sub(1);
+        let is_due = wanted.counts && self.patience == 0;
+        self.patience = self.patience.saturating_sub(wanted.counts.into());
         if is_due && wanted.reach == Reach::Registration as u32 {
             self.exposure.get_or_insert_with(|| Box::new(Exposure::new(None)));
         } else if is_due && may_move && self.move_pages(&buffer).is_none() {
@@ -116,7 +117,7 @@ impl Block {
             for gap in exposure.moved.gaps(&buffer) {
                 // A page that also holds other data stays private, and the file gets a copy of the buffer's part.
                 let is_edge = may_move && gap.len() < pages::page();
-                (is_edge && backing.store(&gap)).then_some(())?;
+                (is_edge && (!wanted.stores_edges || backing.store(&gap))).then_some(())?;
                 loan.edges[usize::from(gap.start != buffer.start)] = gap.len() as u32;
             }
             (loan.file, loan.offset) = (backing.descriptor(), buffer.start - backing.base);
@@ -165,8 +166,8 @@ impl Block {
         Some(())
     }
 
-    pub fn end_loan(&mut self, id: u64) {
-        if let Some(exposure) = self.exposure.as_mut().filter(|exposure| exposure.id == id) {
+    pub fn end_loan(&mut self) {
+        if let Some(exposure) = &mut self.exposure {
             exposure.loans = exposure.loans.saturating_sub(1);
         }
     }

@@ -174,6 +174,12 @@ impl Blocks {
         before_end.take_while(move |block| block.room.end > range.start)
     }
 
+    pub fn end_loan(&mut self, start: Word, id: u64) {
+        let is_it = |block: &&mut Block| block.id() == Some(id);
+        let live = self.live.get_mut(&start).into_iter();
+        live.chain(&mut self.kept).find(is_it).into_iter().for_each(Block::end_loan);
+    }
+
     pub fn is_current(&self, start: Word, id: u64) -> bool {
         self.live.get(&start).into_iter().chain(&self.kept).any(|block| block.id() == Some(id))
     }

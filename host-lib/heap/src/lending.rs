@@ -30,7 +30,7 @@ extern "C" fn lend(wanted: &Use, loan: &mut Loan) -> bool {
 }
 
 extern "C" fn end_loan(block: usize, id: u64) {
-    with_block(block, |block| block.end_loan(id));
+    with_blocks(|blocks| blocks.end_loan(block, id));
 }
 
 extern "C" fn is_current(block: usize, id: u64) -> bool {

@@ -2,10 +2,10 @@
 //! receives the result, or both. Two hops, and S bytes each way on each node's link. The aggregator's
 //! own link carries n S, as a switch's backplane does.
 
-use crate::reduce::Form;
 use crate::schedule::builder::{Builder, Flow, Value};
 use crate::schedule::topology::NodeId;
 use dpucoll_common::types::Kind;
+use dpucoll_reduce::Form;
 
 pub fn describe(builder: &mut Builder<'_, '_>) {
     let (site, call) = (builder.site, builder.site.shared());

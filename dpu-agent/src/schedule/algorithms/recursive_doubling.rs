@@ -2,9 +2,9 @@
 //! differs in bit k. log n rounds of S bytes. Nodes beyond a power of two first hand their partial
 //! to a neighbour, and get the result from it, in two more rounds.
 
-use crate::reduce::Form;
 use crate::schedule::builder::{Builder, Flow, Value};
 use crate::schedule::topology::NodeId;
+use dpucoll_reduce::Form;
 
 pub fn describe(builder: &mut Builder<'_, '_>) {
     builder.flow(0, builder.site.shared().count, |flow| {

@@ -1,9 +1,9 @@
 //! Reduce: up a tree in log n rounds, in which the root receives S log n; or in two rounds, in which
 //! the other nodes each reduce a share and pass it to the root, so that no node receives over S.
 
-use crate::reduce::Form;
 use crate::schedule::builder::Builder;
 use crate::schedule::routes::{Collect, share};
+use dpucoll_reduce::Form;
 
 pub fn tree(builder: &mut Builder<'_, '_>) {
     let site = builder.site;

@@ -4,9 +4,9 @@
 //! Shares go straight to their owner, not round a ring, so that operands combine in order and
 //! 16-bit floats are rounded only twice. On one node this is a single pass over the buffers.
 
-use crate::reduce::Form;
 use crate::schedule::builder::Builder;
 use crate::schedule::routes::{Collect, share};
+use dpucoll_reduce::Form;
 
 pub fn describe(builder: &mut Builder<'_, '_>) {
     let site = builder.site;

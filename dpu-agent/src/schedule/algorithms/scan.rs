@@ -2,10 +2,10 @@
 //! running total visits the ranks in order: n - 1 rounds, and S bytes on each link, which chunks fill
 //! together. By doubling, each node first learns the total of all earlier nodes: log n rounds of S bytes.
 
-use crate::reduce::Form;
 use crate::schedule::builder::{Builder, Flow, Value};
 use crate::schedule::topology::NodeId;
 use dpucoll_common::types::{Kind, Rank};
+use dpucoll_reduce::Form;
 
 pub fn chain(builder: &mut Builder<'_, '_>) {
     let (site, topology) = (builder.site, builder.site.topology);

@@ -131,4 +131,6 @@ pub enum Reason {
     UnknownSize,
     #[strum(to_string = "a rank's buffer has gaps, is not from malloc, or is a device's")]
     Memory,
+    #[strum(to_string = "too small for the agent, and the ranks cannot do it themselves")]
+    Unshared,
 }

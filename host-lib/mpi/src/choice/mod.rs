@@ -2,5 +2,6 @@
 
 pub mod policy;
 pub mod profile;
+pub mod question;
 pub mod report;
 pub mod table;

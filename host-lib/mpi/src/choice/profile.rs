@@ -17,6 +17,7 @@ pub struct Sort {
     /// The size, rounded down to a power of four.
     pub size: u64,
     pub passed: Option<Reason>,
+    pub is_by_ranks: bool,
     /// The table has it.
     pub would_gain: bool,
     pub function: std::borrow::Cow<'static, str>,

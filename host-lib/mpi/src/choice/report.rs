@@ -50,13 +50,15 @@ fn fates(ranks: &[Measured]) -> String {
     let mut by_rank = BTreeMap::<_, Vec<u64>>::new();
     for (index, rank) in ranks.iter().enumerate() {
         for (sort, totals) in &rank.totals {
-            by_rank.entry((sort.passed, &sort.function)).or_insert_with(|| vec![0; ranks.len()])
-                [index] += totals.calls;
+            by_rank
+                .entry((sort.passed, sort.is_by_ranks, &sort.function))
+                .or_insert_with(|| vec![0; ranks.len()])[index] += totals.calls;
         }
     }
     let mut text = format!("dpucoll: offloaded {}, passed {}\n", first(false), first(true));
-    for ((reason, function), counts) in by_rank {
-        let fate = reason.map_or("on the agent".into(), |reason| format!("left to MPI: {reason}"));
+    for ((reason, is_by_ranks, function), counts) in by_rank {
+        let ours = if is_by_ranks { "by the waiting ranks" } else { "on the agent" };
+        let fate = reason.map_or(ours.into(), |reason| format!("left to MPI: {reason}"));
         text += &format!("  {:>9} MPI_{function:<22} {fate}\n", counts.iter().max().unwrap_or(&0));
     }
     text
@@ -87,19 +89,15 @@ fn times(ranks: &[Measured]) -> String {
 
     let mut rows = BTreeMap::<_, Totals>::new();
     for (sort, totals) in ranks.iter().flat_map(|rank| &rank.totals) {
-        let row = rows
-            .entry((sort.name, !sort.is_blocking, sort.size, sort.passed.is_some()))
-            .or_default();
+        let ours = if sort.is_by_ranks { "ranks" } else { "agent" };
+        let by = if sort.passed.is_some() { "MPI" } else { ours };
+        let row = rows.entry((sort.name, !sort.is_blocking, sort.size, by)).or_default();
         (row.calls, row.bytes) = (row.calls + totals.calls, row.bytes.saturating_add(totals.bytes));
         (row.exposed, row.hidden) = (row.exposed + totals.exposed, row.hidden + totals.hidden);
     }
     text += "  collective           form         size from  run by  calls, all ranks         bytes  exposed s  hidden s\n";
-    for ((name, is_nonblocking, size, is_passed), Totals { calls, bytes, exposed, hidden }) in rows
-    {
-        let (form, by) = (
-            if is_nonblocking { "nonblocking" } else { "blocking" },
-            if is_passed { "MPI" } else { "agent" },
-        );
+    for ((name, is_nonblocking, size, by), Totals { calls, bytes, exposed, hidden }) in rows {
+        let form = if is_nonblocking { "nonblocking" } else { "blocking" };
         let (size, exposed, hidden) = (Bytes(size), mean(exposed), mean(hidden));
         text += &format!(
             "  {name:<20} {form:<12} {size:>9}  {by:<6} {calls:>17} {bytes:>13} {exposed:>10.4} {hidden:>9.4}\n"

@@ -1,6 +1,6 @@
 //! The sizes at which `auto` offloads each collective, by layout: built in, or from `dpucoll tune`.
 
-use crate::call::Name;
+use crate::call::{Name, Reason};
 use crate::job::Facts;
 use crate::job::communicators::Layout;
 use dpucoll::{ErrorKind, Result};
@@ -48,6 +48,16 @@ pub struct Table {
     version: u32,
     #[serde(default, rename = "layout")]
     rows: Vec<Row>,
+}
+
+impl Sizes {
+    pub fn check(self, bytes: u64) -> Result<(), Reason> {
+        match bytes {
+            _ if bytes < self.from => Err(Reason::Small),
+            _ if self.until.is_some_and(|until| bytes >= until) => Err(Reason::NoGain),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Table {

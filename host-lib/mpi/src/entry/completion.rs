@@ -130,7 +130,9 @@ impl Requests {
         waiting::until(|patience| {
             while !is_done {
                 let Some(running) = self.advance(ours) else { return true };
-                if !needs_all {
+                if needs_all {
+                    ours.0[running].1.help();
+                } else {
                     let mut flag = 0i32;
                     code = Some(test(out(&mut flag)))
                         .filter(|code| *code != SUCCESS || outcome.has_come(Some(out(&mut flag))));

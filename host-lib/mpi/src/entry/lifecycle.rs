@@ -7,7 +7,7 @@ use crate::choice::{profile, report};
 use crate::host::abi::Family;
 use crate::host::{self, ABI, Code, SUCCESS, array, errors, out};
 use crate::job::communicators::{self, Communicator};
-use crate::job::{Agent, Facts, JOB, Job};
+use crate::job::{Agent, Facts, JOB, Job, Wishes};
 use crate::run::waiting;
 use dpucoll::{Error, Result, Session};
 use dpucoll_common::launcher::variable;
@@ -18,6 +18,7 @@ wrap!("Init_thread", (count, words, required, provided), |host| start(host()));
 wrap!("Finalize", (), |host| {
     let measured = profile::get().map(|profile| profile.measured());
     measured.iter().for_each(report::print);
+    JOB.get().into_iter().flat_map(|job| &job.agent).for_each(Agent::catch_up);
     // Callbacks that run inside it may still call collectives.
     let code = host();
     communicators::forget_all();
@@ -111,7 +112,7 @@ fn agree_and_connect() -> Result<()> {
     }
     let facts = Facts { has_dpu, has_old_agent, lacks_heap, has_faster_network };
     let tables = [users_table()?, Table::built_in(facts)?];
-    let (job, formed) = Job::new(session, facts)?;
+    let (job, formed) = Job::new(session, facts, Wishes { may_share_work: auto, reports })?;
     let job = JOB.get_or_init(|| job);
     if let Some(formed) = formed {
         waiting::until(|patience| formed.wait_for(patience));

@@ -4,6 +4,7 @@ use crate::call::arguments::Arguments;
 use crate::call::{Form, Reason};
 use crate::choice::policy::{POLICY, Policy, Sized};
 use crate::choice::profile::{self, Sort};
+use crate::choice::question::Runner;
 use crate::host::{Code, SUCCESS, Word};
 use crate::job::{JOB, Job};
 use crate::run::offload::Offload;
@@ -20,7 +21,7 @@ pub fn route(
     let Some((job, policy)) = JOB.get().zip(POLICY.get()) else { return host() };
     if !profile::is_on() {
         return offload((job, policy), arguments, form, Sized::new(arguments, communicator))
-            .unwrap_or_else(|_| host());
+            .map_or_else(|_| host(), |(code, _)| code);
     }
     let (name, since, sized) =
         (arguments.name, Instant::now(), Sized::new(arguments, communicator));
@@ -28,13 +29,14 @@ pub fn route(
         .as_ref()
         .map_or((0, false), |sized| (sized.bytes, policy.would_gain(name, form, sized)));
     let outcome = offload((job, policy), arguments, form, sized);
-    let code = outcome.unwrap_or_else(|_| host());
+    let code = outcome.map_or_else(|_| host(), |(code, _)| code);
     let size = bytes.checked_ilog(4).map_or(0, |power| 4u64.pow(power));
     let sort = Sort {
         name,
         is_blocking: form == Form::Blocking,
         size,
         passed: outcome.err(),
+        is_by_ranks: matches!(outcome, Ok((_, true))),
         would_gain,
         function: function.into(),
     };
@@ -49,23 +51,28 @@ pub fn route(
     code
 }
 
+/// Also returns whether the ranks did the work.
 fn offload(
     (job, policy): (&'static Job, &Policy),
     arguments: &Arguments,
     form: Form,
     sized: Result<Sized, Reason>,
-) -> Result<Code, Reason> {
+) -> Result<(Code, bool), Reason> {
     let agent = job.agent.as_ref().map_err(|reason| *reason)?;
-    let call = policy.accept(job, arguments, form, sized?)?;
-    let outcome = Offload::new(agent, &call, form, profile::is_on()).and_then(|mut offload| {
-        match form.request() {
-            Some(place) => requests::enter(job, offload, form, place),
-            None => {
-                offload.start()?;
-                waiting::until(|patience| offload.wait(patience));
-                offload.deliver().map(drop)
-            }
+    let (call, runner) = policy.accept(job, arguments, form, sized?)?;
+    let post = |is_contested| {
+        let mut offload = Offload::new(agent, &call, form, is_contested)?;
+        if let Some(place) = form.request() {
+            return requests::enter(job, offload, form, place);
         }
-    });
-    Ok(outcome.map_or_else(|error| call.communicator.fail(&error), |()| SUCCESS))
+        offload.start()?;
+        waiting::until(|patience| offload.wait(patience));
+        offload.deliver().map(drop)
+    };
+    let (outcome, is_by_ranks) = match runner {
+        Runner::Agent => (post(false), false),
+        Runner::AgentOrRanks => (post(true), false),
+        Runner::Ranks(outcome) => (outcome, true),
+    };
+    Ok((outcome.map_or_else(|error| call.communicator.fail(&error), |()| SUCCESS), is_by_ranks))
 }

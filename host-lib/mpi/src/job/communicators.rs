@@ -5,6 +5,7 @@ use super::{Agent, Job};
 use crate::call::neighbours::{self, Edge};
 use crate::call::{Name, Reason};
 use crate::host::{self, ABI, Code, Word, array, errors, out};
+use crate::run::direct::Meetings;
 use dpucoll::{Error, Result, Team};
 use dpucoll_common::auth::Key;
 use foldhash::HashMap;
@@ -58,6 +59,8 @@ pub struct Communicator {
     /// Counts what its ranks make in the same order, to name each.
     made: AtomicU64,
     neighbours: OnceLock<Option<[Vec<Edge>; 2]>>,
+    /// Set if its ranks can do a call's work themselves.
+    pub meetings: Option<Meetings>,
     /// By collective and size.
     pub refusals: Mutex<HashMap<(Name, u32), Refusal>>,
     /// Its calls that the agent has, and those that wait for room there.
@@ -115,7 +118,7 @@ impl Members {
 
 impl Communicator {
     /// Every member calls this. `twin` is a communicator of the same ranks.
-    pub fn agree(job: &Job, handle: Word, twin: Option<&Self>) -> Known {
+    pub fn agree(job: &'static Job, handle: Word, twin: Option<&Self>) -> Known {
         if host::is_intercommunicator(handle) {
             return Err(Reason::Communicator);
         }
@@ -129,12 +132,21 @@ impl Communicator {
         let mut reservation = Reservation { name: Key::default(), team: OnceLock::new() };
         let name = if rank == 0 { Key::random().ok() } else { Some(Key::default()) };
         let is_full = job.agent.as_ref().is_ok_and(|agent| reserved >= agent.most_teams);
-        let mut agreed = [(is_full || name.is_none()).into(); 17];
+        let node = job.node.as_ref().filter(|_| members.layout.nodes == 1 && size > 1);
+        let slot = node.filter(|_| rank == 0).and_then(|node| node.reserve(&members.ranks));
+        let mut agreed = [(is_full || name.is_none()).into(); 19];
         agreed[..16].copy_from_slice(&name.unwrap_or_default().0);
+        agreed[17..].copy_from_slice(&slot.map_or(0, |slot| slot + 1).to_le_bytes());
         host::join_bits(handle, &mut agreed);
         reservation.name.0.copy_from_slice(&agreed[..16]);
+        let slot = u16::from_le_bytes([agreed[17], agreed[18]]).checked_sub(1);
+        let meetings =
+            node.zip(slot).map(|(node, slot)| Meetings::new(node.slot(slot, &members.ranks)));
         (agreed[16] == 0).then_some(()).ok_or(Reason::Limit)?;
-        Ok(Self::new((handle, rank), members, Arc::new(reservation), None))
+        Ok(Arc::new(Self {
+            meetings,
+            ..Self::new((handle, rank), members, Arc::new(reservation), None)
+        }))
     }
 
     fn new(
@@ -142,8 +154,8 @@ impl Communicator {
         members: Arc<Members>,
         reservation: Arc<Reservation>,
         channel: Option<u64>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
+    ) -> Self {
+        Self {
             handle,
             rank,
             members,
@@ -154,17 +166,14 @@ impl Communicator {
             refusals: Mutex::default(),
             posted: AtomicUsize::new(0),
             queued: AtomicUsize::new(0),
-        })
+            meetings: None,
+        }
     }
 
     /// A duplicate that needs no word between the ranks.
     pub fn channel(&self, handle: Word) -> Arc<Self> {
-        Self::new(
-            (handle, self.rank),
-            self.members.clone(),
-            self.reservation.clone(),
-            Some(self.next_name()),
-        )
+        let (members, reservation) = (self.members.clone(), self.reservation.clone());
+        Arc::new(Self::new((handle, self.rank), members, reservation, Some(self.next_name())))
     }
 
     /// A random number that every rank gets alike.

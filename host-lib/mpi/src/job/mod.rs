@@ -1,6 +1,7 @@
 //! What this rank knows of its job: the other ranks, their agents, and each communicator.
 
 pub mod communicators;
+pub mod node;
 
 use crate::call::Reason;
 use crate::host::{self, ABI, Word, array, out};
@@ -9,6 +10,7 @@ use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::variable;
 use dpucoll_common::limits::{MAX_ADDRESS_BYTES, MAX_IN_FLIGHT};
 use dpucoll_common::{error, lock};
+use node::Node;
 use std::sync::{Mutex, OnceLock};
 
 /// What holds of some rank, and so counts for all.
@@ -23,12 +25,19 @@ pub struct Facts {
     pub has_faster_network: bool,
 }
 
+pub struct Wishes {
+    pub may_share_work: bool,
+    pub reports: bool,
+}
+
 pub struct Agent {
     pub session: Session,
     /// Of all ranks. No operation runs on it, so no communicator's failure stops another's team forming.
     root: Mutex<Option<Team>>,
     pub most_teams: usize,
     pub most_operations: usize,
+    /// The report wants to know how long each operation took there.
+    pub is_timed: bool,
 }
 
 pub struct Job {
@@ -37,6 +46,8 @@ pub struct Job {
     pub facts: Facts,
     /// By rank in the world: a number for its agent or, without one, for its machine.
     nodes: Vec<u64>,
+    /// Set on all of a node's ranks or on none.
+    pub node: Option<Node>,
     /// A communicator of this rank alone, which the program does not know.
     pub private: Word,
 }
@@ -57,11 +68,23 @@ impl Facts {
     }
 }
 
+fn open_node(nodes: &[u64], session: &Session) -> Option<Node> {
+    let own = host::place(ABI.world).0 as usize;
+    let is_here = |rank: &u32| nodes[*rank as usize] == nodes[own];
+    let ranks: Vec<_> = (0..nodes.len() as u32).filter(is_here).collect();
+    let (first, mut has_failed) = (ranks[0] as usize, vec![0; nodes.len()]);
+    let node = Node::open(ranks, session);
+    has_failed[first] = node.is_none().into();
+    host::join_bits(ABI.world, &mut has_failed);
+    node.filter(|_| has_failed[first] == 0)
+}
+
 impl Job {
     /// Every rank calls this. It also returns a barrier that ends once all have reached their agents.
     pub fn new(
         session: Result<Session, Reason>,
         facts: Facts,
+        Wishes { may_share_work, reports }: Wishes,
     ) -> Result<(Self, Option<Request<()>>)> {
         let (mut private, mut nodes): (Word, _) =
             (0, vec![0u64; host::place(ABI.world).1 as usize]);
@@ -73,15 +96,17 @@ impl Job {
         let mut own = Key::default().derive("node", place);
         host!("Allgather", out(&mut own), 8, ABI.byte, array(&mut nodes), 8, ABI.byte, ABI.world);
 
+        let may_share = may_share_work && !facts.has_dpu && !facts.has_old_agent;
+        let node = session.as_ref().ok().filter(|_| may_share).and_then(|s| open_node(&nodes, s));
         let agent = match session {
-            Ok(session) => Ok(Agent::join(session)?),
+            Ok(session) => Ok(Agent::join(session, reports)?),
             Err(reason) => Err(reason),
         };
         let formed = match &agent {
             Ok(agent) => Some(agent.root()?.post(Collective::barrier(), ())?),
             Err(_) => None,
         };
-        Ok((Self { agent, facts, nodes, private }, formed))
+        Ok((Self { agent, facts, nodes, node, private }, formed))
     }
 
     /// The lowest rank on the same node.
@@ -95,12 +120,17 @@ impl Agent {
         lock(&self.root).clone().ok_or_else(|| error!(InvalidArgument, "MPI has been finalized"))
     }
 
+    /// Returns once the agent has read every post, even those that nobody waits for any more.
+    pub fn catch_up(&self) {
+        let _ = self.root().and_then(|root| root.last_algorithm());
+    }
+
     /// Otherwise the end of the process would count as a death.
     pub fn leave(&self) {
         lock(&self.root).take();
     }
 
-    fn join(session: Session) -> Result<Self> {
+    fn join(session: Session, is_timed: bool) -> Result<Self> {
         let (rank, size) = host::place(ABI.world);
         let mut id = session.new_team_id()?.to_string().into_bytes();
         id.resize(33 + MAX_ADDRESS_BYTES, b' ');
@@ -116,6 +146,7 @@ impl Agent {
             root: Mutex::new(Some(root)),
             most_teams: teams.saturating_sub(1).min(operations / 4),
             most_operations: operations / 2,
+            is_timed,
         })
     }
 }

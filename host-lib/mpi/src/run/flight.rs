@@ -7,6 +7,7 @@ use crate::job::Agent;
 use crate::job::communicators::Communicator;
 use dpucoll::raw::{Operation, Persistent};
 use dpucoll::{Request, Result, Team};
+use dpucoll_common::descriptor::Descriptor;
 use dpucoll_common::{error, lock};
 use foldhash::HashSet;
 use slab::Slab;
@@ -28,8 +29,8 @@ enum Stage {
     Queued,
     /// With its place in [`POSTED`]. If one could not be posted, that error comes too.
     Posted(SmallVec<[Request<()>; 1]>, usize, Result<()>),
-    /// With how long the agent had it.
-    Finished(Result<Duration>),
+    /// With how long the agent had it, or `None` if the ranks did the work.
+    Finished(Result<Option<Duration>>),
 }
 
 pub struct Flight {
@@ -122,15 +123,32 @@ impl Flight {
             let longest = requests.iter().filter_map(Request::answer).max().unwrap_or(0);
             let outcomes = requests.drain(..).map(|request| Ok(request.wait()?));
             let outcome = outcomes.fold(posted.clone(), Result::and);
-            lock(&POSTED).try_remove(*place);
-            OPERATIONS.fetch_sub(postings.len(), SeqCst);
-            self.communicator.posted.fetch_sub(1, SeqCst);
-            *stage = Stage::Finished(outcome.map(|()| Duration::from_nanos(longest)));
+            let time = (longest != Descriptor::DECLINED).then(|| Duration::from_nanos(longest));
+            self.give_room_back(*place, postings.len());
+            *stage = Stage::Finished(outcome.map(|()| time));
+        }
+    }
+
+    fn give_room_back(&self, place: usize, operations: usize) {
+        lock(&POSTED).try_remove(place);
+        OPERATIONS.fetch_sub(operations, SeqCst);
+        self.communicator.posted.fetch_sub(1, SeqCst);
+    }
+
+    pub fn is_posted(&self) -> bool {
+        matches!(lock(&self.state).1, Stage::Posted(_, _, Ok(())))
+    }
+
+    /// The ranks have done the work, so the agent will touch nothing and need not be waited for.
+    pub fn forsake(&self) {
+        let (postings, stage) = &mut *lock(&self.state);
+        if let Stage::Posted(_, place, _) = std::mem::replace(stage, Stage::Finished(Ok(None))) {
+            self.give_room_back(place, postings.len());
         }
     }
 
     /// The outcome, if it has finished within `patience`.
-    pub fn wait(&self, patience: Duration) -> Option<Result<Duration>> {
+    pub fn wait(&self, patience: Duration) -> Option<Result<Option<Duration>>> {
         let mut state = lock(&self.state);
         self.settle(&mut state, patience);
         match &state.1 {

@@ -1,5 +1,6 @@
 //! Carrying a call out on the agent: its buffers, its operations, its request, and waiting for it.
 
+pub mod direct;
 mod flight;
 pub mod offload;
 mod packing;

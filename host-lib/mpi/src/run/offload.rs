@@ -1,8 +1,9 @@
 //! Turns a call that every rank offloads into the agent's operations.
 
+use super::direct::{Contest, Offer};
 use super::flight::Flight;
 use super::packing::Packed;
-use super::transfer::View;
+use super::transfer::{self, View};
 use crate::call::arguments::{Arguments, Pieces, Shape, Sides};
 use crate::call::elements::Reduction;
 use crate::call::{Form, Reason, datatypes};
@@ -20,7 +21,7 @@ use std::time::Duration;
 pub struct Call<'a> {
     pub arguments: &'a Arguments,
     pub communicator: Arc<Communicator>,
-    sides: Sides,
+    pub sides: Sides,
     /// For each of the sides.
     pub pieces: SmallVec<[Pieces; 2]>,
     pub reduction: Reduction,
@@ -59,19 +60,21 @@ pub struct Offload {
     flight: Arc<Flight>,
     /// With whether the agent reads it, and whether it writes it.
     packed: Vec<(Packed, bool, bool)>,
+    contest: Option<Contest>,
+    /// Set once this rank has helped to do the work.
+    won: Option<Result<()>>,
 }
 
 struct Builder<'a> {
     agent: &'static Agent,
     call: &'a Call<'a>,
-    is_timed: bool,
     operations: Vec<Operation>,
     packed: Vec<(Packed, bool, bool)>,
 }
 
 impl Builder<'_> {
     fn operation(&self, collective: Collective) -> Operation {
-        Operation::new(collective.timed(self.is_timed), self.call.reduction.dtype)
+        Operation::new(collective.timed(self.agent.is_timed), self.call.reduction.dtype)
     }
 
     fn keep(&mut self, view: View, is_read: bool, is_written: bool) {
@@ -152,12 +155,19 @@ impl Builder<'_> {
 }
 
 impl Offload {
-    pub fn new(agent: &'static Agent, call: &Call<'_>, form: Form, is_timed: bool) -> Result<Self> {
+    pub fn new(
+        agent: &'static Agent,
+        call: &Call<'_>,
+        form: Form,
+        is_contested: bool,
+    ) -> Result<Self> {
+        let is_host = || call.pieces.iter().all(|pieces| transfer::are_host_memory(pieces));
+        let offer = || is_host().then(|| Offer::new(call, false)).flatten();
+        let contest = is_contested.then(|| Contest::new(&call.communicator, offer())).flatten();
         // Joined first, so that if this rank's call fails, the others hear of it.
         call.communicator.team(agent)?;
         let is_persistent = matches!(form, Form::Persistent(_));
-        let mut builder =
-            Builder { agent, call, is_timed, operations: Vec::new(), packed: Vec::new() };
+        let mut builder = Builder { agent, call, operations: Vec::new(), packed: Vec::new() };
         match call.arguments.name.kind() {
             Some(kind) => builder.collective(kind)?,
             // Persistent calls may start in any order.
@@ -167,9 +177,12 @@ impl Offload {
                 0
             })?,
         }
-        let flight =
-            Flight::new(agent, call.communicator.clone(), builder.operations, is_persistent)?;
-        Ok(Self { flight, packed: builder.packed })
+        let enter = |operation| {
+            contest.iter().fold(operation, |operation, contest| contest.enter(operation))
+        };
+        let operations = builder.operations.into_iter().map(enter).collect();
+        let flight = Flight::new(agent, call.communicator.clone(), operations, is_persistent)?;
+        Ok(Self { flight, packed: builder.packed, contest, won: None })
     }
 
     pub fn communicator(&self) -> &Arc<Communicator> {
@@ -186,6 +199,13 @@ impl Offload {
         Ok(())
     }
 
+    /// For a rank that will wait until it has finished, and so may as well do the work.
+    pub fn help(&mut self) {
+        if let Some(contest) = self.contest.as_mut().filter(|_| self.flight.is_posted()) {
+            self.won = contest.try_to_win().inspect(|_| self.flight.forsake());
+        }
+    }
+
     /// Whether it has finished within `patience`.
     pub fn wait(&self, patience: Duration) -> bool {
         self.flight.wait(patience).is_some()
@@ -193,7 +213,11 @@ impl Offload {
 
     /// Once it has finished: unpacks its results, and says how long the agent had it.
     pub fn deliver(&mut self) -> Result<Duration> {
-        let time = self.flight.wait(Duration::ZERO).transpose()?.unwrap_or_default();
+        let contest = self.contest.take();
+        let Some(time) = self.flight.wait(Duration::ZERO).transpose()?.flatten() else {
+            let late = || contest.map_or(Ok(()), |contest| contest.join_winners());
+            return self.won.take().unwrap_or_else(late).map(|()| Duration::ZERO);
+        };
         self.packed
             .iter_mut()
             .filter(|(.., is_written)| *is_written)

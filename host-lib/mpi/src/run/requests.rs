@@ -131,6 +131,10 @@ impl Entry {
         self.state = outcome.map_or_else(State::Failed, |_| State::Idle);
     }
 
+    pub fn help(&mut self) {
+        self.offload.help();
+    }
+
     /// Whether it has stopped running within `patience`.
     pub fn wait(&self, patience: Duration) -> bool {
         !matches!(self.state, State::Running) || self.offload.wait(patience)

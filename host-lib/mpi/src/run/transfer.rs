@@ -43,6 +43,18 @@ fn span(pieces: &[Piece], starts: &[Word]) -> Range<Word> {
     ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
 }
 
+/// Their span and each one's place in it, if each is one run of bytes.
+pub fn within_one_run(pieces: &[Piece]) -> Option<(Range<Word>, SmallVec<[Range<usize>; 4]>)> {
+    let starts = runs(pieces)?;
+    let span = span(pieces, &starts);
+    let part = |(piece, start): (&Piece, &Word)| match piece.bytes as usize {
+        0 => 0..0,
+        bytes => start - span.start..(start - span.start).saturating_add(bytes),
+    };
+    let parts = pieces.iter().zip(&starts).map(part).collect();
+    Some((span, parts))
+}
+
 fn is_on_heap(bytes: &Range<Word>) -> bool {
     heap::find().is_some_and(|heap| (heap.is_movable)(bytes.start, bytes.len()))
 }
@@ -51,9 +63,9 @@ fn is_on_heap(bytes: &Range<Word>) -> bool {
 fn is_host_memory(address: Word) -> bool {
     static SINK: LazyLock<Option<Window>> =
         LazyLock::new(|| Mapping::anonymous(1).ok().map(Window::from));
-    let own = ProcessMemory::Attached(std::process::id() as i32);
+    let own = || ProcessMemory::Attached(std::process::id() as i32);
     is_on_heap(&(address..address))
-        || SINK.as_ref().is_some_and(|sink| own.read(address as u64, sink).is_ok())
+        || SINK.as_ref().is_some_and(|sink| own().read(address as u64, sink).is_ok())
 }
 
 /// Whether the host can touch the pieces. Only those of an alltoallw or of `MPI_BOTTOM` can be of several kinds.

@@ -83,24 +83,42 @@ pub fn until(mut is_done: impl FnMut(Duration) -> bool) {
     }
 }
 
-/// Waits for a request of the host MPI's own: at first as that would, and after a while mostly asleep.
+/// Waits for other ranks as the host MPI would, polling it and `is_done`, and after a while mostly asleep.
+pub fn busily(mut is_done: impl FnMut() -> bool) {
+    const WITHOUT_MPI: Duration = Duration::from_micros(10);
+    const WITHOUT_YIELD: Duration = Duration::from_micros(50);
+    const WITHOUT_SLEEP: Duration = Duration::from_millis(5);
+    if is_done() {
+        return;
+    }
+    let (since, mut probe) = (Instant::now(), None);
+    while !is_done() {
+        match since.elapsed() {
+            waited if waited < WITHOUT_MPI => std::hint::spin_loop(),
+            waited if waited < WITHOUT_SLEEP => {
+                probe.get_or_insert_with(Probe::new).poll();
+                if waited > WITHOUT_YIELD {
+                    std::thread::yield_now();
+                }
+            }
+            _ => {
+                return until(|sleep| {
+                    is_done() || {
+                        std::thread::sleep(sleep.min(since.elapsed() / 32));
+                        is_done()
+                    }
+                });
+            }
+        }
+    }
+}
+
+/// Waits for a request of the host MPI's own.
 pub fn for_host(request: &mut Word) {
-    const SPIN: Duration = Duration::from_millis(5);
-    let (since, mut is_done) = (Instant::now(), 0i32);
-    let mut test = || {
+    let mut is_done = 0i32;
+    busily(|| {
         is_done != 0
             || host!("Test", out(request), out(&mut is_done), ABI.no_status) != 0
             || is_done != 0
-    };
-    while !test() {
-        if since.elapsed() > SPIN {
-            return until(|sleep| {
-                test() || {
-                    std::thread::sleep(sleep.min(since.elapsed() / 32));
-                    test()
-                }
-            });
-        }
-        std::thread::yield_now();
-    }
+    });
 }

@@ -1,4 +1,5 @@
-//! Reduction kernels: many inputs to many outputs in one pass.
+//! Reduction kernels: many inputs to many outputs in one pass. This library has no stable interface.
+#![deny(clippy::unwrap_used, clippy::expect_used)]
 
 mod arithmetic;
 mod exotic;

@@ -11,6 +11,7 @@ use dpucoll_common::memory::Window;
 use smallvec::SmallVec;
 
 const TILE: usize = 32;
+const CACHE_LINE_BYTES: usize = 64;
 
 struct Operands<'a> {
     inputs: &'a [*const u8],
@@ -111,9 +112,13 @@ unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usi
     stream: impl Fn(*mut [D; N], &[D; N]) -> bool,
 ) {
     let Operands { inputs, outputs, streamed, count, context } = *operands;
+    // malloc's memory starts in the middle of a cache line, where every other vector would span two.
+    let to_line = outputs.first().map_or(0, |output| output.align_offset(CACHE_LINE_BYTES));
+    let head = if to_line % size_of::<D>() == 0 { count.min(to_line / size_of::<D>()) } else { 0 };
+    let tail = count - (count - head) % N;
     // SAFETY: the caller guarantees `count` values behind every pointer; tiles stay below `count`.
     unsafe {
-        for index in (0..count / N).map(|tile| tile * N) {
+        for index in (head..tail).step_by(N) {
             let result = fold::<S, A, D, C, N>(inputs, index, context);
             for (position, output) in outputs.iter().enumerate() {
                 let place = output.cast::<D>().add(index).cast::<[D; N]>();
@@ -122,7 +127,7 @@ unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usi
                 }
             }
         }
-        for index in count - count % N..count {
+        for index in (0..head).chain(tail..count) {
             let [result] = fold::<S, A, D, C, 1>(inputs, index, context);
             outputs.iter().for_each(|output| output.cast::<D>().add(index).write_unaligned(result));
         }
@@ -160,11 +165,13 @@ mod avx2 {
             }
             place.is_aligned()
         };
+        if operands.streamed == 0 {
+            // SAFETY: the caller's guarantee is `sweep`'s. Apart from `stream`, it uses whole vectors.
+            return unsafe { sweep::<S, A, D, C, N>(operands, |_, _| false) };
+        }
         // SAFETY: the caller's guarantee is `sweep`'s.
         unsafe { sweep::<S, A, D, C, N>(operands, stream) };
-        if operands.streamed > 0 {
-            // Streaming stores are weakly ordered; without this the completion could overtake them.
-            _mm_sfence();
-        }
+        // Streaming stores are weakly ordered; without this the completion could overtake them.
+        _mm_sfence();
     }
 }
