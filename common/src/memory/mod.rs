@@ -78,6 +78,12 @@ impl Window {
         }
     }
 
+    /// Copies as much as both hold.
+    pub fn copy_from(&self, source: &Window) {
+        // SAFETY: both ranges are valid for this length, and they may overlap.
+        unsafe { self.as_ptr().copy_from(source.as_ptr(), self.len.min(source.len)) }
+    }
+
     pub fn append_to(&self, bytes: &mut Vec<u8>) {
         let start = bytes.len();
         bytes.resize(start + self.len, 0);

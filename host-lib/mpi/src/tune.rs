@@ -21,7 +21,10 @@ const BUDGET: Duration = Duration::from_secs(45);
 /// The second use of a buffer moves it, so the third is the first that counts.
 const WARM_UPS: usize = 2;
 /// The most of the host MPI's time that counts as a win. A non-blocking call also gains its overlap.
-const MARGINS: [f64; 2] = [0.9, 0.95];
+const MARGINS: [f64; 2] = [0.9, 1.03];
+
+/// Open MPI 4's `MPI_Ibcast` recurses for each segment, and at 64 MiB can overflow a usual stack.
+const STACK_BYTES: usize = 256 << 20;
 
 /// MPI's function, and the collectives that go as it does.
 const RACES: [(&str, &[Name]); 9] = [
@@ -41,6 +44,7 @@ fn contenders(name: &str) -> [Option<Word>; 2] {
     [library::own_function(&format!("PMPI_{name}")), library::function(name)]
 }
 
+/// One contender's buffers. Ours get moved onto other pages, which must not change the host MPI's time.
 struct Track {
     communicator: Word,
     input: Vec<f32>,
@@ -65,40 +69,40 @@ impl Track {
         std::array::from_fn(|_| words.next().unwrap_or(0))
     }
 
-    /// Our time as a share of the host MPI's: medians of the slowest rank, taken in turns.
-    fn race(&mut self, function: &str, is_blocking: bool) -> f64 {
-        let name =
-            if is_blocking { function.into() } else { format!("I{}", function.to_lowercase()) };
-        let rounds = ((4 << 20) / self.input.len()).clamp(3, 15) | 1;
-        let mut times = vec![[0i64; 2]; WARM_UPS + rounds];
-        let sides: Vec<_> = contenders(&name).into_iter().zip(contenders("Wait")).collect();
-        for (round, times) in times.iter_mut().enumerate() {
-            for (time, (call, wait)) in
-                times.iter_mut().zip(&sides).take(if round == 0 { 1 } else { 2 })
-            {
-                // As a program would, it writes its input, and reads its last result.
-                self.input
-                    .iter_mut()
-                    .zip(&self.output)
-                    .for_each(|(new, old)| *new = old.min(1.0) + round as f32);
-                let mut request: Word = 0;
-                let arguments = self.arguments(function, out(&mut request));
-                host!("Barrier", ABI.world);
-                let since = Instant::now();
-                if invoke(*call, arguments) == SUCCESS && !is_blocking {
-                    invoke(*wait, [out(&mut request), ABI.no_status]);
-                }
-                *time = since.elapsed().as_nanos() as i64;
-                host!("Barrier", ABI.world);
-            }
+    /// In nanoseconds.
+    fn time(&mut self, function: &str, [call, wait]: [Option<Word>; 2], round: usize) -> i64 {
+        // As a program would, it writes its input, and reads its last result.
+        self.input.iter_mut().zip(&self.output).for_each(|(new, old)| *new = old.min(1.0) + round as f32);
+        let mut request: Word = 0;
+        let arguments = self.arguments(function, out(&mut request));
+        host!("Barrier", ABI.world);
+        let since = Instant::now();
+        if invoke(call, arguments) == SUCCESS && wait.is_some() {
+            invoke(wait, [out(&mut request), ABI.no_status]);
         }
-        slowest(times.as_flattened_mut());
-        let median = |side: usize| {
-            let mut own: Vec<_> = times[WARM_UPS..].iter().map(|times| times[side]).collect();
-            *own.select_nth_unstable(rounds / 2).1 as f64
-        };
-        median(0) / median(1)
+        let time = since.elapsed();
+        host!("Barrier", ABI.world);
+        time.as_nanos() as i64
     }
+}
+
+/// Our time as a share of the host MPI's: medians of the slowest rank, taken in turns.
+fn race(tracks: &mut [Track; 2], function: &str, is_blocking: bool) -> f64 {
+    let name = if is_blocking { function.into() } else { format!("I{}", function.to_lowercase()) };
+    let (calls, waits) = (contenders(&name), if is_blocking { [None; 2] } else { contenders("Wait") });
+    let rounds = ((8 << 20) / tracks[0].input.len()).clamp(3, 31) | 1;
+    let mut times = vec![[0i64; 2]; WARM_UPS + rounds];
+    for (round, times) in times.iter_mut().enumerate() {
+        for side in 0..if round == 0 { 1 } else { 2 } {
+            times[side] = tracks[side].time(function, [calls[side], waits[side]], round);
+        }
+    }
+    slowest(times.as_flattened_mut());
+    let median = |side: usize| {
+        let mut own: Vec<_> = times[WARM_UPS..].iter().map(|times| times[side]).collect();
+        *own.select_nth_unstable(rounds / 2).1 as f64
+    };
+    median(0) / median(1)
 }
 
 fn slowest(times: &mut [i64]) {
@@ -120,10 +124,10 @@ fn measure(communicator: Word, layout: Layout, budget: Duration) -> (Row, String
     let (since, mut ratios) = (Instant::now(), BTreeMap::<_, Vec<f64>>::new());
     for bytes in SIZES {
         let (started, count) = (since.elapsed(), bytes as usize / 4);
-        let mut track = Track { communicator, input: vec![1.0; count], output: vec![1.0; count] };
+        let mut tracks = [(); 2].map(|()| Track { communicator, input: vec![1.0; count], output: vec![1.0; count] });
         for (index, (function, _)) in RACES.iter().enumerate() {
             for form in 0..2 {
-                ratios.entry((form, index)).or_default().push(track.race(function, form == 0));
+                ratios.entry((form, index)).or_default().push(race(&mut tracks, function, form == 0));
             }
         }
         let mut projected =
@@ -215,11 +219,13 @@ fn tune() -> Result<()> {
 /// The `dpucoll` command calls this once it has loaded the user's MPI. It returns the exit status.
 #[unsafe(no_mangle)]
 extern "C" fn dpucoll_mpi_tune() -> i32 {
-    errors::contain(|| {
+    let run = || {
         table::IS_BEING_MADE.store(true, Relaxed);
         invoke(contenders("Init")[0], [0, 0]);
         let outcome = tune().inspect_err(|error| eprintln!("dpucoll: {error}"));
         invoke(contenders("Finalize")[0], []);
         outcome.is_err().into()
-    })
+    };
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || errors::contain(run));
+    thread.inspect_err(|error| eprintln!("dpucoll: {error}")).map_or(1, |thread| thread.join().unwrap_or(1))
 }

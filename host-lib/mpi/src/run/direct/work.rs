@@ -2,7 +2,7 @@
 
 use super::mailbox::Round;
 use super::offer::{INPUT, OUTPUT, Offer};
-use super::{AGENT_FROM_BYTES, peers};
+use super::peers;
 use dpucoll::Result;
 use dpucoll_common::ensure;
 use dpucoll_common::memory::Window;
@@ -10,6 +10,7 @@ use dpucoll_reduce::Kernel;
 use smallvec::SmallVec;
 
 pub const CHUNK_BYTES: usize = 64 << 10;
+const STREAMED_BYTES: usize = 4 << 20;
 
 pub struct Work<'a> {
     round: &'a Round<'a>,
@@ -31,7 +32,7 @@ impl<'a> Work<'a> {
             has_new_mappings |= input.1 || output.1;
             buffers.push([input.0, output.0]);
         }
-        let streams = buffers.iter().any(|[_, output]| output.len() as u64 >= AGENT_FROM_BYTES);
+        let streams = buffers.iter().any(|[_, output]| output.len() >= STREAMED_BYTES);
         Some(Self { round, offer, buffers, has_new_mappings, streams })
     }
 
@@ -92,7 +93,10 @@ impl<'a> Work<'a> {
             if chunk < chunks {
                 let [from, to] = [(source, INPUT, target), (target, OUTPUT, source)]
                     .map(|end| self.chunk(end, chunk));
-                return self.apply(Kernel::copy(), &[from], &[to]);
+                if self.streams || self.has_new_mappings {
+                    return self.apply(Kernel::copy(), &[from], &[to]);
+                }
+                return to.copy_from(&from);
             }
             chunk -= chunks;
         }
