@@ -41,6 +41,7 @@ skipped() {
 }
 
 PYTHON=$DPUCOLL_CACHE/python/bin
+TRAINER=(transformers==5.27.1 accelerate==1.16.0)
 
 # need_pip FOLDER PACKAGE...: installs from PyPI into a virtual environment in the cache.
 need_pip() {
@@ -75,6 +76,23 @@ need_peers() {
   need_conda openmpi5 openmpi=5 || skipped "Open MPI 5 and UCC" micromamba
   need_conda mpich5 mpich=5 || skipped "MPICH 5" micromamba
   need_conda torch pytorch-cpu=2.13 numpy pip || skipped "conda-forge's torch" micromamba
+  need_in_torch torch "${TRAINER[@]}"
+}
+
+# need_in_torch FOLDER PACKAGE...: adds packages from PyPI to an environment that has torch.
+need_in_torch() {
+  local folder=$DPUCOLL_CACHE/$1
+  shift
+  [[ -e $folder/bin/python && $(cat "$folder/.added" 2>/dev/null) != "$*" ]] || return 0
+  "$folder/bin/python" -m pip install -q --root-user-action ignore "$@"
+  echo "$*" >"$folder/.added"
+}
+
+# The applications that only the benchmark runs.
+need_applications() {
+  need_packages quantum-espresso quantum-espresso-data cp2k gpaw python3-mpi4py-fft libfftw3-{,mpi-}dev
+  need_conda heat pytorch-cpu=2.13 torchvision scipy pillow pip || skipped Heat micromamba
+  need_in_torch heat --no-deps heat==1.8.0 mpi4py==4.1.2
 }
 
 # Builds everything, and installs the wheel in each Python environment.
