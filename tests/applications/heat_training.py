@@ -26,5 +26,7 @@ for _ in range(3):
     step()
 since = time.perf_counter()
 losses = [step() for _ in range(15)]
+# Only a forward pass waits for the last step's allreduces.
+model(batch)
 if heat.MPI_WORLD.rank == 0:
     print(json.dumps({"seconds": time.perf_counter() - since, "result": losses[-1]}))

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import examples, native, sweep, unmodified
+from . import applications, examples, native, sweep, unmodified
 from .report import Report
 
 NATIVE = (
@@ -15,7 +15,8 @@ NATIVE = (
     native.growth,
     native.plan,
 )
-PROGRAMS = unmodified.mpi, unmodified.applications, unmodified.pytorch, examples.cg, examples.summa, examples.kernels
+UNMODIFIED = unmodified.mpi, unmodified.ordinary, unmodified.overhead, unmodified.pytorch, applications.applications
+PROGRAMS = *UNMODIFIED, examples.cg, examples.summa, examples.kernels
 SUITES = {suite.__name__: suite for suite in (*NATIVE, *PROGRAMS, sweep.sweep)}
 
 parser = argparse.ArgumentParser("tests/bench", description=__doc__)

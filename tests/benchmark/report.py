@@ -12,6 +12,7 @@ COLUMNS = [
     "agent_cpu_us",
     "overlap_pct",
     "total_us",
+    "collectives_us",
     "reduction_wait_us",
     "broadcast_wait_us",
 ]

@@ -15,6 +15,8 @@ class Mpi:
     prefix: Path
     suffix: str = ""
     options: str = ""
+    binds: bool = False
+    """Leaves Open MPI's default, a core for each rank. The lab's nodes share their cores, so it suits one node."""
 
     def tool(self, name: str) -> Path:
         return self.prefix / "bin" / (name + self.suffix)
@@ -29,7 +31,7 @@ class Mpi:
             start = f"UCX_TLS={'tcp,self' if uses_tcp else 'self,sm'} MPIR_CVAR_NOLOCAL={int(layout.nodes > 1)} {start}"
             return f"{start} -launcher ssh -launcher-exec $NETLAB_SSH -iface eth0 -hosts {hosts}"
         start += " --mca plm_rsh_agent" if self.suffix else f" --prefix {quoted(self.prefix)} --prtemca plm_ssh_agent"
-        start += f" $NETLAB_SSH --oversubscribe --bind-to none -H {hosts}"
+        start += f" $NETLAB_SSH --oversubscribe {'' if self.binds else '--bind-to none'} -H {hosts}"
         # With more ranks than cores, a rank that spins would keep the others off them.
         start += f" --mca mpi_yield_when_idle {int(layout.ranks > len(os.sched_getaffinity(0)))}"
         if layout.nodes > 1:

@@ -64,7 +64,9 @@ fn launchers_libraries(placement: &Placement) -> Vec<PathBuf> {
         .iter()
         .flat_map(|program| ["../lib", "../lib64"].map(|folder| program.with_file_name(folder)));
     let mut files = beside.flat_map(|folder| names.iter().map(move |name| folder.join(name)));
-    files.find(|file| file.exists()).map_or_else(|| names.iter().map(PathBuf::from).collect(), |file| vec![file])
+    files
+        .find(|file| file.exists())
+        .map_or_else(|| names.iter().map(PathBuf::from).collect(), |file| vec![file])
 }
 
 fn load(file: &Path) -> Result<(), String> {

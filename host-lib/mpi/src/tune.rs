@@ -72,7 +72,10 @@ impl Track {
     /// In nanoseconds.
     fn time(&mut self, function: &str, [call, wait]: [Option<Word>; 2], round: usize) -> i64 {
         // As a program would, it writes its input, and reads its last result.
-        self.input.iter_mut().zip(&self.output).for_each(|(new, old)| *new = old.min(1.0) + round as f32);
+        self.input
+            .iter_mut()
+            .zip(&self.output)
+            .for_each(|(new, old)| *new = old.min(1.0) + round as f32);
         let mut request: Word = 0;
         let arguments = self.arguments(function, out(&mut request));
         host!("Barrier", ABI.world);
@@ -89,7 +92,8 @@ impl Track {
 /// Our time as a share of the host MPI's: medians of the slowest rank, taken in turns.
 fn race(tracks: &mut [Track; 2], function: &str, is_blocking: bool) -> f64 {
     let name = if is_blocking { function.into() } else { format!("I{}", function.to_lowercase()) };
-    let (calls, waits) = (contenders(&name), if is_blocking { [None; 2] } else { contenders("Wait") });
+    let (calls, waits) =
+        (contenders(&name), if is_blocking { [None; 2] } else { contenders("Wait") });
     let rounds = ((8 << 20) / tracks[0].input.len()).clamp(3, 31) | 1;
     let mut times = vec![[0i64; 2]; WARM_UPS + rounds];
     for (round, times) in times.iter_mut().enumerate() {
@@ -124,10 +128,18 @@ fn measure(communicator: Word, layout: Layout, budget: Duration) -> (Row, String
     let (since, mut ratios) = (Instant::now(), BTreeMap::<_, Vec<f64>>::new());
     for bytes in SIZES {
         let (started, count) = (since.elapsed(), bytes as usize / 4);
-        let mut tracks = [(); 2].map(|()| Track { communicator, input: vec![1.0; count], output: vec![1.0; count] });
+        let mut tracks = [(); 2].map(|()| Track {
+            communicator,
+            input: vec![1.0; count],
+            output: vec![1.0; count],
+        });
         for (index, (function, _)) in RACES.iter().enumerate() {
             for form in 0..2 {
-                ratios.entry((form, index)).or_default().push(race(&mut tracks, function, form == 0));
+                ratios.entry((form, index)).or_default().push(race(
+                    &mut tracks,
+                    function,
+                    form == 0,
+                ));
             }
         }
         let mut projected =
@@ -226,6 +238,9 @@ extern "C" fn dpucoll_mpi_tune() -> i32 {
         invoke(contenders("Finalize")[0], []);
         outcome.is_err().into()
     };
-    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || errors::contain(run));
-    thread.inspect_err(|error| eprintln!("dpucoll: {error}")).map_or(1, |thread| thread.join().unwrap_or(1))
+    let thread =
+        std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || errors::contain(run));
+    thread
+        .inspect_err(|error| eprintln!("dpucoll: {error}"))
+        .map_or(1, |thread| thread.join().unwrap_or(1))
 }

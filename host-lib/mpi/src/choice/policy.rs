@@ -8,8 +8,8 @@ use crate::call::{Form, Name, Reason};
 use crate::host::Word;
 use crate::job::Job;
 use crate::job::communicators::{self, Communicator, Refusal};
-use crate::run::direct;
 use crate::run::offload::Call;
+use crate::run::{direct, transfer};
 use dpucoll_common::lock;
 use dpucoll_common::types::Kind;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -80,11 +80,18 @@ impl Policy {
         sizes.get(&name).copied().ok_or(Reason::NoGain)
     }
 
-    /// Whether the table has this call, going by this rank's own size.
-    pub fn would_gain(&self, name: Name, form: Form, sized: &Sized) -> bool {
-        self.sizes(name, form, &sized.communicator)
-            .and_then(|sizes| sizes.check(sized.bytes))
-            .is_ok()
+    /// Whether `auto` would take this call, going by this rank's own size and datatypes.
+    pub fn would_gain(&self, arguments: &Arguments, form: Form, sized: &Sized) -> bool {
+        let (name, Sized { communicator, sides, bytes }) = (arguments.name, sized);
+        let gains = |call: Call<'_>| {
+            let has_gaps = call.pieces.iter().any(|side| transfer::within_one_run(side).is_none());
+            !call.reduction.is_exotic()
+                && (!has_gaps
+                    || form != Form::Blocking
+                    || gains_if_copied(name, communicator, *bytes))
+        };
+        self.sizes(name, form, communicator).and_then(|sizes| sizes.check(*bytes)).is_ok()
+            && Call::new(arguments, communicator.clone(), *sides).is_ok_and(gains)
     }
 
     /// For a job that has its agents.

@@ -27,7 +27,7 @@ pub fn route(
         (arguments.name, Instant::now(), Sized::new(arguments, communicator));
     let (bytes, would_gain) = sized
         .as_ref()
-        .map_or((0, false), |sized| (sized.bytes, policy.would_gain(name, form, sized)));
+        .map_or((0, false), |sized| (sized.bytes, policy.would_gain(arguments, form, sized)));
     let outcome = offload((job, policy), arguments, form, sized);
     let code = outcome.map_or_else(|_| host(), |(code, _)| code);
     let size = bytes.checked_ilog(4).map_or(0, |power| 4u64.pow(power));

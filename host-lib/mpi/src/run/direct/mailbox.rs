@@ -6,8 +6,8 @@
 use super::offer::Offer;
 use crate::job::node::{LINE, Slot};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, fence};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
 
 const NUMBER: usize = 0;
 const BYTES: usize = 1;

@@ -109,7 +109,10 @@ impl Contest {
         let (last, unfinished) = &mut *lock(&communicator.meetings.as_ref()?.contests);
         *last += 1;
         unfinished.insert(*last);
-        offer.as_ref().zip(Self::round(communicator, *last)).inspect(|(offer, round)| offer.store_edges(round));
+        offer
+            .as_ref()
+            .zip(Self::round(communicator, *last))
+            .inspect(|(offer, round)| offer.store_edges(round));
         Some(Self { communicator: communicator.clone(), number: *last, offer, has_arrived: false })
     }
 

@@ -10,8 +10,8 @@ use crate::job::node::{BOUNCE_BYTES, Node, Slot};
 use crate::run::offload::Call;
 use crate::run::transfer;
 use dpucoll::Block;
-use dpucoll_common::memory::Window;
 use dpucoll_common::heap::{self, Heap, Loan, Reach, SMALLEST_BLOCK_BYTES, Use};
+use dpucoll_common::memory::Window;
 use dpucoll_common::types::Kind;
 use dpucoll_reduce::{Form, Kernel, Reducer, Stage};
 use smallvec::SmallVec;
@@ -61,7 +61,8 @@ impl Buffer {
         let (address, len) = (self.bytes.start, self.bytes.len());
         let wanted = Use { address, len, reach: Reach::File as u32, counts, stores_edges: false };
         let mut loan = Loan::default();
-        let lend = |heap: &&Heap| len >= SMALLEST_BLOCK_BYTES / 2 && (heap.lend)(&wanted, &mut loan);
+        let lend =
+            |heap: &&Heap| len >= SMALLEST_BLOCK_BYTES / 2 && (heap.lend)(&wanted, &mut loan);
         let Some(heap) = heap::find().filter(lend) else { return };
         match peers::map(slot, rank, place_of(&loan, len)) {
             Some((window, _)) => self.loan = Some((loan, window)),
@@ -70,14 +71,23 @@ impl Buffer {
     }
 
     /// Where the other ranks see it, and its parts of which that is only a copy.
-    fn copies(&self, round: &Round<'_>, index: usize) -> impl Iterator<Item = (Window, Range<usize>)> {
+    fn copies(
+        &self,
+        round: &Round<'_>,
+        index: usize,
+    ) -> impl Iterator<Item = (Window, Range<usize>)> {
         let Range { start, end } = self.bytes;
         let (window, [first, last]) = match &self.loan {
             Some((loan, window)) => (window.clone(), loan.edges.map(|len| len as usize)),
-            None => (round.slot.node.bounce(round.slot.places[round.rank], index), [end - start, 0]),
+            None => {
+                (round.slot.node.bounce(round.slot.places[round.rank], index), [end - start, 0])
+            }
         };
         let part = move |part: Range<usize>| (window.part(part.start - start, part.len()), part);
-        [start..start + first, end - last..end].into_iter().filter(|part| !part.is_empty()).map(part)
+        [start..start + first, end - last..end]
+            .into_iter()
+            .filter(|part| !part.is_empty())
+            .map(part)
     }
 }
 
@@ -211,7 +221,9 @@ impl Offer {
 
     /// Once every chunk has finished.
     pub fn deliver(&self, round: &Round<'_>) {
-        for (index, buffer) in self.buffers.iter().enumerate().filter(|(_, buffer)| buffer.is_written) {
+        for (index, buffer) in
+            self.buffers.iter().enumerate().filter(|(_, buffer)| buffer.is_written)
+        {
             buffer.copies(round, index).for_each(|(copy, own)| copy.read(bytes(own)));
         }
     }

@@ -27,7 +27,8 @@ impl<'a> Work<'a> {
     pub fn new(round: &'a Round<'a>, offer: &'a Offer) -> Option<Self> {
         let (mut buffers, mut has_new_mappings) = (SmallVec::<[[Window; 2]; 4]>::new(), false);
         for rank in round.ranks() {
-            let [input, output] = [INPUT, OUTPUT].map(|side| peers::map(round.slot, rank, round.place(rank, side)));
+            let [input, output] =
+                [INPUT, OUTPUT].map(|side| peers::map(round.slot, rank, round.place(rank, side)));
             let (input, output) = (input?, output?);
             has_new_mappings |= input.1 || output.1;
             buffers.push([input.0, output.0]);

@@ -1,0 +1,102 @@
+"""The suite that runs whole applications, unmodified, with and without the layer."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from harness.lab import CACHE, ROOT, in_lab, quoted
+from harness.mpi import OPEN_MPI_4
+from harness.outside import hpcc, petsc
+
+from .contenders import Case, Contender, Figures
+from .report import Report
+
+INPUTS = quoted(ROOT / "tests/applications")
+ONE, TWO = Case(), Case(nodes=2, mbit=1000)
+ESPRESSO_ENERGY = r"!\s+total energy\s+=\s+(\S+)"
+
+
+@dataclass(frozen=True)
+class Application:
+    name: str
+    line: Callable[[str], str]
+    """From the launcher's part of a shell line to all of it."""
+    result: str = r'"result": ([^,}]+)'
+    tuning: str = ""
+    """The host MPI's best settings for it."""
+
+    def contender(self, mode: str | None, results: list[float], reports: bool = False) -> Contender:
+        def run(case: Case) -> Figures:
+            options = f"-x OMP_NUM_THREADS=1 -x OPENBLAS_NUM_THREADS=1 {self.tuning * (mode in (None, 'never'))}"
+            mpi = replace(OPEN_MPI_4, options=options, binds=case.nodes == 1 and case.ranks == 2)
+            since = time.perf_counter()
+            printed = in_lab(case, self.line(mpi.offloaded(case, mode, reports) if mode else mpi.launch(case)))
+            seconds = time.perf_counter() - since
+            results.append(float(re.findall(self.result, printed)[-1]))
+            if not math.isclose(results[-1], results[0], rel_tol=1e-6):
+                raise RuntimeError(f"{self.name} gave {results[-1]}, and before that {results[0]}")
+            # A program that times its own loop leaves out its start.
+            own = next((json.loads(line) for line in printed.splitlines() if line.startswith("{")), {})
+            figures = {"time_us": own.get("time_us", 1e6 * own.get("seconds", seconds))}
+            if found := re.search(r"collectives took (\S+) s of \S+ s, or (\S+)%", printed):
+                figures |= {"collectives_us": 1e6 * float(found[1]), "share_pct": float(found[2])}
+            return figures
+
+        return run
+
+
+def plain(command: str, before: str = "true") -> Callable[[str], str]:
+    return lambda launch: f"mount -t tmpfs tmpfs /mnt && cd /mnt && {before} && {launch} {command}"
+
+
+def measure(report: Report, application: Application, case: Case, mode: str = "auto") -> tuple[str, float, float]:
+    """Returns a title, the speed-up of the whole, and that of its collectives."""
+    title = f"{application.name}, {'1 node' if case.nodes == 1 else '2 nodes at 1 Gbit/s'}"
+    title += f", {mode}" * (mode != "auto")
+    results: list[float] = []
+    others = {
+        "Open MPI 4": application.contender(None, results),
+        "profiled": application.contender("never", results, reports=True),
+    }
+    race = report.race(case, application.contender(mode, results, reports=True), others, title)
+    report.show(f"{title}: % of the time in collectives, without us", race.others["profiled"]["share_pct"])
+    return title, race.others["Open MPI 4"]["time_us"] / race.own["time_us"], race.gain("collectives_us")
+
+
+def applications(report: Report) -> None:
+    silicon = f"{INPUTS}/espresso_silicon.in"
+    finer = f"sed 's/ecutwfc=14/ecutwfc=50/; s/conv_thr=1e-4/conv_thr=1e-1/' {silicon} >finer.in"
+    espresso = Application("Quantum ESPRESSO", plain(f"pw.x -i {silicon}"), ESPRESSO_ENERGY)
+    larger = Application("Quantum ESPRESSO at 50 Ry", plain("pw.x -i /mnt/finer.in", finer), ESPRESSO_ENERGY)
+    cp2k = Application("CP2K", plain(f"cp2k.psmp {INPUTS}/cp2k_water.inp"), r"ENERGY\| Total.*\s(\S+)")
+    gpaw = Application("GPAW", plain(f"/usr/bin/python3 {INPUTS}/gpaw_silicon.py"))
+    training = plain(f"{quoted(CACHE)}/heat/bin/python {INPUTS}/heat_training.py")
+    heat = Application("Heat's training loop", training, tuning="--mca coll_libnbc_iallreduce_algorithm 1")
+    cube = OPEN_MPI_4.compiled("tests/applications/fftw_cube.c", flags="-lfftw3_mpi -lfftw3 -lm")
+
+    if (CACHE / "heat").exists():
+        for case, target in (ONE, 1.2), (TWO, 1.25):
+            title, gain, _ = measure(report, heat, case)
+            report.at_least(f"{title}: speed-up over the tuned host MPI", gain, target)
+    else:
+        print("SKIPPED Heat: it needs micromamba")
+    title, gain, in_collectives = measure(report, larger, ONE)
+    report.at_least(f"{title}: times less time in collectives", in_collectives, 1.5)
+    report.show(f"{title}: speed-up", gain)
+    for application in espresso, cp2k, gpaw:
+        for case in ONE, TWO:
+            title, gain, _ = measure(report, application, case)
+            report.at_most(f"{title}: times its time without us", 1 / gain, 1.03)
+    title, gain, _ = measure(report, espresso, TWO, "always")
+    report.at_most(f"{title}: times its time without us", 1 / gain, 1.05)
+    for application, case in (
+        (Application("FFTW-MPI", plain(cube)), ONE),
+        (Application("mpi4py-fft", plain(f"/usr/bin/python3 {INPUTS}/pencil_fft.py")), ONE),
+        (Application("PETSc's pipelined CG", plain(petsc(300)), r'"iterations": (\d+)'), ONE),
+        (Application("hpcc", hpcc, r"\nSuccess=(1)"), Case(ranks=4)),
+    ):
+        title, gain, _ = measure(report, application, case)
+        report.at_most(f"{title}: times its time without us", 1 / gain, 1.05)
