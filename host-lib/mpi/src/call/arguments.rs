@@ -193,13 +193,30 @@ impl Arguments {
         for (side, peers) in sides.all().zip(peers) {
             let is_one_of_many =
                 matches!((self.name, side.1), (Name::Gather | Name::Scatter, Shape::One(_)));
-            let total = self
-                .pieces(side, rank, peers)?
-                .iter()
-                .fold(0u64, |total, piece| total.saturating_add(piece.bytes));
+            let total = self.side_bytes(side, rank, peers)?;
             most = total.saturating_mul(if is_one_of_many { peers as u64 } else { 1 }).max(most);
         }
         Ok(most)
+    }
+
+    /// Most calls are too small to offload, so this asks MPI as little as it can.
+    #[inline(always)]
+    fn side_bytes(&self, side: Side, rank: u32, peers: usize) -> Result<u64, Reason> {
+        let count = match side.1 {
+            Shape::One(count) => self.width.value(count),
+            Shape::Each(each) => self.width.value(each).saturating_mul(peers as i64),
+            Shape::Listed(counts @ 1.., _) | Shape::Packed(counts @ 1..) => {
+                (0..peers).map(|peer| self.width.at(counts, peer)).fold(0, i64::saturating_add)
+            }
+            _ => {
+                let pieces = self.pieces(side, rank, peers)?;
+                return Ok(pieces.iter().map(|piece| piece.bytes).fold(0, u64::saturating_add));
+            }
+        };
+        match u64::try_from(count).map_err(|_| Reason::Invalid)? {
+            0 => Ok(0),
+            count => Ok(count.saturating_mul(datatypes::size(side.2)?)),
+        }
     }
 }
 

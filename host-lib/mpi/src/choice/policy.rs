@@ -12,8 +12,8 @@ use crate::run::offload::Call;
 use crate::run::{direct, transfer};
 use dpucoll_common::lock;
 use dpucoll_common::types::Kind;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 /// Below this, some rank's result could come back in the completion, which then cannot say who did the work.
 const SMALLEST_CONTESTED: u64 = 64 << 10;
@@ -36,30 +36,19 @@ pub struct Policy {
 
 pub static POLICY: OnceLock<Policy> = OnceLock::new();
 
-/// A call that is valid as far as its size.
-pub struct Sized {
-    communicator: Arc<Communicator>,
-    sides: (Sides, [usize; 2]),
-    /// As far as this rank knows.
-    pub bytes: u64,
-}
-
-impl Sized {
-    #[inline(always)]
-    pub fn new(arguments: &Arguments, handle: Word) -> Result<Self, Reason> {
-        let communicator = communicators::find(handle)?;
-        let (rank, size) = (communicator.rank, communicator.size());
-        let peers = match arguments.name.kind() {
-            Some(_) => [size as usize; 2],
-            None => communicator.neighbours()?.each_ref().map(Vec::len),
-        };
-        let sides = arguments.significant(rank, size)?;
-        Ok(Self {
-            bytes: arguments.bytes(sides, rank, peers)?,
-            communicator,
-            sides: (sides, peers),
-        })
-    }
+/// The parts of a call that count on this rank, with the peers of each, and its size as far as this rank knows.
+#[inline(always)]
+fn measure(
+    arguments: &Arguments,
+    communicator: &Communicator,
+) -> Result<((Sides, [usize; 2]), u64), Reason> {
+    let (rank, size) = (communicator.rank, communicator.size());
+    let peers = match arguments.name.kind() {
+        Some(_) => [size as usize; 2],
+        None => communicator.neighbours()?.each_ref().map(Vec::len),
+    };
+    let sides = arguments.significant(rank, size)?;
+    Ok(((sides, peers), arguments.bytes(sides, rank, peers)?))
 }
 
 impl Policy {
@@ -80,41 +69,51 @@ impl Policy {
         sizes.get(&name).copied().ok_or(Reason::NoGain)
     }
 
-    /// Whether `auto` would take this call, going by this rank's own size and datatypes.
-    pub fn would_gain(&self, arguments: &Arguments, form: Form, sized: &Sized) -> bool {
-        let (name, Sized { communicator, sides, bytes }) = (arguments.name, sized);
+    /// The call's size, and whether `auto` would take it, going by this rank's own size and datatypes.
+    pub fn assess(
+        &self,
+        arguments: &Arguments,
+        form: Form,
+        handle: Word,
+    ) -> Result<(u64, bool), Reason> {
+        let (name, communicator) = (arguments.name, communicators::find(handle)?);
+        let (sides, bytes) = measure(arguments, &communicator)?;
         let gains = |call: Call<'_>| {
             let has_gaps = call.pieces.iter().any(|side| transfer::within_one_run(side).is_none());
-            !call.reduction.is_exotic()
-                && (!has_gaps
-                    || form != Form::Blocking
-                    || gains_if_copied(name, communicator, *bytes))
+            let is_refused = has_gaps
+                && form == Form::Blocking
+                && !gains_if_copied(name, &call.communicator, bytes);
+            !call.reduction.is_exotic() && !is_refused
         };
-        self.sizes(name, form, communicator).and_then(|sizes| sizes.check(*bytes)).is_ok()
-            && Call::new(arguments, communicator.clone(), *sides).is_ok_and(gains)
+        let is_listed =
+            self.sizes(name, form, &communicator).and_then(|sizes| sizes.check(bytes)).is_ok();
+        Ok((bytes, is_listed && Call::new(arguments, communicator, sides).is_ok_and(gains)))
     }
 
-    /// For a job that has its agents.
+    /// For a job that has its agents. The cheapest reasons to pass a call on come first.
     #[inline(always)]
     pub fn accept<'a>(
         &self,
         job: &Job,
         arguments: &'a Arguments,
         form: Form,
-        sized: Sized,
+        handle: Word,
     ) -> Result<(Call<'a>, Runner), Reason> {
-        let (name, Sized { communicator, sides, bytes }) = (arguments.name, sized);
+        let (name, communicator) = (arguments.name, communicators::find(handle)?);
         let sizes =
             (self.mode == Mode::Auto).then(|| self.sizes(name, form, &communicator)).transpose()?;
+        let mut common_bytes = 0;
         match sizes {
-            Some(sizes) if name.has_common_size() => sizes.check(bytes)?,
+            Some(sizes) if name.has_common_size() => {
+                common_bytes = measure(arguments, &communicator)?.1;
+                sizes.check(common_bytes)?;
+            }
             Some(Sizes { from: 0, until: None }) | None => {}
             Some(_) if form != Form::Blocking => return Err(Reason::UnknownSize),
             Some(_) => {}
         }
         let asks = sizes.filter(|_| form == Form::Blocking && name != Name::Barrier);
-        let sort =
-            (name, if name.has_common_size() { bytes.checked_ilog2().unwrap_or(0) } else { 0 });
+        let sort = (name, common_bytes.checked_ilog2().unwrap_or(0));
         if asks.is_some()
             && let Some(Refusal { left: left @ 1.., reason: Some(reason), .. }) =
                 lock(&communicator.refusals).get_mut(&sort)
@@ -123,9 +122,9 @@ impl Policy {
             return Err(*reason);
         }
 
+        let (sides, bytes) = measure(arguments, &communicator)?;
         let call = Call::new(arguments, communicator, sides)?;
         let is_new = call.reduction.is_exotic() || name.kind().is_some_and(Kind::scans);
-        let common_bytes = if name.has_common_size() { bytes } else { 0 };
         let is_contested = matches!(form, Form::Immediate(_))
             && call.communicator.meetings.is_some()
             && !job.facts.lacks_heap

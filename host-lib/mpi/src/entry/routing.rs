@@ -2,7 +2,7 @@
 
 use crate::call::arguments::Arguments;
 use crate::call::{Form, Reason};
-use crate::choice::policy::{POLICY, Policy, Sized};
+use crate::choice::policy::{POLICY, Policy};
 use crate::choice::profile::{self, Sort};
 use crate::choice::question::Runner;
 use crate::host::{Code, SUCCESS, Word};
@@ -20,15 +20,12 @@ pub fn route(
 ) -> Code {
     let Some((job, policy)) = JOB.get().zip(POLICY.get()) else { return host() };
     if !profile::is_on() {
-        return offload((job, policy), arguments, form, Sized::new(arguments, communicator))
+        return offload((job, policy), arguments, form, communicator)
             .map_or_else(|_| host(), |(code, _)| code);
     }
-    let (name, since, sized) =
-        (arguments.name, Instant::now(), Sized::new(arguments, communicator));
-    let (bytes, would_gain) = sized
-        .as_ref()
-        .map_or((0, false), |sized| (sized.bytes, policy.would_gain(arguments, form, sized)));
-    let outcome = offload((job, policy), arguments, form, sized);
+    let (bytes, would_gain) = policy.assess(arguments, form, communicator).unwrap_or_default();
+    let (name, since) = (arguments.name, Instant::now());
+    let outcome = offload((job, policy), arguments, form, communicator);
     let code = outcome.map_or_else(|_| host(), |(code, _)| code);
     let size = bytes.checked_ilog(4).map_or(0, |power| 4u64.pow(power));
     let sort = Sort {
@@ -56,10 +53,10 @@ fn offload(
     (job, policy): (&'static Job, &Policy),
     arguments: &Arguments,
     form: Form,
-    sized: Result<Sized, Reason>,
+    communicator: Word,
 ) -> Result<(Code, bool), Reason> {
     let agent = job.agent.as_ref().map_err(|reason| *reason)?;
-    let (call, runner) = policy.accept(job, arguments, form, sized?)?;
+    let (call, runner) = policy.accept(job, arguments, form, communicator)?;
     let post = |is_contested| {
         let mut offload = Offload::new(agent, &call, form, is_contested)?;
         if let Some(place) = form.request() {
