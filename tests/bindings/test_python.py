@@ -1,6 +1,7 @@
 """The installed wheel, with NumPy and with each torch. It runs the command that the wheel carries."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -22,8 +23,8 @@ def tools(request):
     )
 
 
-def torchrun(ranks):
-    return f"dpucoll run -- torchrun --nproc-per-node {ranks}"
+def torchrun(ranks, flag=""):
+    return f"dpucoll run {flag} -- torchrun --nproc-per-node {ranks}"
 
 
 def test_numpy_arrays():
@@ -66,3 +67,28 @@ def test_a_fault_in_the_middle_of_a_step_is_a_named_error(tools, kind, fault, er
     done = attempt(Layout(), f"{tools} dpucoll run -n 2 --nodes 2 -- {program}")
     assert error in next((line for line in done.stdout.splitlines() if "rank 0 caught" in line), ""), done.stdout
     assert done.returncode == 3
+
+
+@pytest.mark.parametrize(("flag", "served_by"), [("", "ProcessGroupGloo"), ("--gloo", "_")], ids=["Gloo", "ours"])
+def test_the_contract_is_gloos(tools, flag, served_by):
+    printed = in_lab(Layout(), f"{tools} {torchrun(3, flag)} {PROGRAMS}/torch_contract.py")
+    assert printed.count(f"all right on {served_by}") == 3
+
+
+def test_random_programs_give_what_gloo_gives_under_torchs_own_checks(tools):
+    for debug, first in ("OFF", 0), ("DETAIL", 100):
+        line = f"{tools} TORCH_DISTRIBUTED_DEBUG={debug} {torchrun(3)} {PROGRAMS}/torch_random.py {first} 4"
+        assert len(re.findall(r"[1-9]\d+ tensors are alike", in_lab(Layout(), line))) == 3
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_torchrun_recovers_from_a_death_before_and_after_joining(tools, victim):
+    printed = in_lab(Layout(), f"{tools} {torchrun(2)} --max-restarts 2 {PROGRAMS}/torch_restart.py {victim}")
+    assert printed.count("attempt 2 sums to 3") == 2
+
+
+def test_hugging_faces_trainer_is_served_with_no_edit(tools, tmp_path):
+    lines = (f"{tools} {torchrun(2, flag)} {PROGRAMS}/torch_trainer.py {tmp_path}" for flag in ("--gloo", ""))
+    ours, gloos = (re.search(r"losses (\S+) (\S+) of 2 ranks on (\w+)", in_lab(Layout(), line)) for line in lines)
+    assert (ours[3].startswith("_"), gloos[3]) == (True, "ProcessGroupGloo")
+    assert [float(ours[1]), float(ours[2])] == pytest.approx([float(gloos[1]), float(gloos[2])], rel=1e-4)

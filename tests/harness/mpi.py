@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import zlib
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -47,7 +48,7 @@ class Mpi:
 
 @cache
 def build(compiler: Path, source: str, flags: str) -> Path:
-    program = CACHE / f"{Path(source).stem}-{compiler.parts[-3]}-{compiler.name}"
+    program = CACHE / f"{Path(source).stem}-{compiler.parts[-3]}-{compiler.name}-{zlib.crc32(flags.encode()):x}"
     compilers = {
         f"{family}_{name}": tool for family in ("OMPI", "MPICH") for name, tool in (("CC", "gcc"), ("CXX", "g++"))
     }

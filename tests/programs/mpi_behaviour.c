@@ -10,6 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "persistent.h"
+
 #define WORLD MPI_COMM_WORLD
 enum { LARGE = 4 << 20 };
 static int rank;
@@ -83,6 +85,11 @@ static void *repeat(void *comm) {
     MPI_Allreduce(MPI_IN_PLACE, values + 1, 1, MPI_INT, MPI_PROD, *(MPI_Comm *)comm);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     assert(values[0] == 2 * round && values[1] == round * round);
+    /* MPI gives this the handle that another thread's collective has just given back. */
+    MPI_Irecv(values, 1, MPI_INT, 1 - rank, 0, *(MPI_Comm *)comm, &request);
+    MPI_Send(&round, 1, MPI_INT, 1 - rank, 0, *(MPI_Comm *)comm);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    assert(values[0] == round);
   }
   return NULL;
 }
@@ -142,34 +149,80 @@ static int is_stopped(pid_t process) {
 }
 
 /* A child of the rank wakes it only once the result is in its memory. */
-static void watch(pid_t process, const float *output) {
+static void watch(pid_t process, const float *output, const float *wanted, size_t bytes) {
   char path[40];
-  float *copy = malloc(4 * LARGE);
+  float *copy = calloc(bytes + 1, 1);
   sprintf(path, "/proc/%d/mem", process);
-  int memory = open(path, O_RDONLY), right = 0;
-  for (alarm(100); right < LARGE; usleep(2000)) {
-    if (!is_stopped(process)) continue;
-    assert(pread(memory, copy, 4 * LARGE, (off_t)output) == 4 * LARGE);
-    for (right = 0; right < LARGE && copy[right] == 2 * (right % 1000) + 1;) right++;
-  }
+  int memory = open(path, O_RDONLY);
+  for (alarm(100); !is_stopped(process) || memcmp(copy, wanted, bytes); usleep(2000))
+    assert(pread(memory, copy, bytes, (off_t)output) == bytes);
   kill(process, SIGCONT);
   _exit(0);
 }
 
-static void frozen(void) {
-  for (int is_heap = 0; is_heap < 2; is_heap++) {
-    float *values = malloc(4 * LARGE);
-    MPI_Request request;
-    if (!is_heap) MPI_Alloc_mem(4 * LARGE, MPI_INFO_NULL, &values);
-    if (!fork()) watch(getppid(), values);
-    for (int i = 0; i < LARGE; i++) values[i] = i % 1000 + rank;
-    usleep((rank == is_heap) * 200000);
-    MPI_Iallreduce(MPI_IN_PLACE, values, LARGE, MPI_FLOAT, MPI_SUM, WORLD, &request);
-    raise(SIGSTOP);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    wait(NULL);
-    if (!is_heap) MPI_Free_mem(values);
+enum { ALLREDUCE, SCAN, EXSCAN, ALLTOALLW, HALO, PERSISTENT_HALO, WAYS };
+
+static float input_at(int rank, int i) { return i % 1000 + 2000 * rank + 1; }
+
+static float result_at(int way, int i, int half) {
+  switch (way) {
+  case ALLREDUCE: return input_at(0, i) + input_at(1, i);
+  case SCAN: return input_at(0, i) + rank * input_at(1, i);
+  case EXSCAN: return rank * input_at(0, i);
+  case ALLTOALLW: return input_at(i / half, rank * half + i % half);
+  case HALO: return input_at(1 - rank, (i + half) % (2 * half));
+  default: return input_at(1 - rank, i % half);
   }
+}
+
+static void freeze_during(int way, int count, int is_heap) {
+  float *input = malloc(4 * count), *output = calloc(count, 4), *wanted = malloc(4 * count);
+  int half = count / 2, counts[] = {half, half}, places[] = {0, 4 * half};
+  MPI_Datatype types[] = {MPI_FLOAT, MPI_FLOAT};
+  MPI_Request request;
+  MPI_Comm ring;
+  MPI_Cart_create(WORLD, 1, (int[]){2}, (int[]){1}, 0, &ring);
+  if (!is_heap) MPI_Alloc_mem(4 * count, MPI_INFO_NULL, &output);
+  for (int i = 0; i < count; i++) input[i] = input_at(rank, i), wanted[i] = result_at(way, i, half);
+  if (!fork()) watch(getppid(), output, wanted, 4 * count);
+  usleep((rank == is_heap) * 100000);
+  switch (way) {
+  case ALLREDUCE: MPI_Iallreduce(input, output, count, MPI_FLOAT, MPI_SUM, WORLD, &request); break;
+  case SCAN: MPI_Iscan(input, output, count, MPI_FLOAT, MPI_SUM, WORLD, &request); break;
+  case EXSCAN: MPI_Iexscan(input, output, count, MPI_FLOAT, MPI_SUM, WORLD, &request); break;
+  case ALLTOALLW: MPI_Ialltoallw(input, counts, places, types, output, counts, places, types, WORLD, &request); break;
+  case HALO: MPI_Ineighbor_alltoall(input, half, MPI_FLOAT, output, half, MPI_FLOAT, ring, &request); break;
+  default:
+    PERSISTENT(Neighbor_allgather)(input, half, MPI_FLOAT, output, half, MPI_FLOAT, ring, MPI_INFO_NULL, &request);
+    MPI_Start(&request);
+  }
+  raise(SIGSTOP);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  int status;
+  assert(wait(&status) > 0 && status == 0);
+}
+
+static void frozen(void) {
+  freeze_during(ALLREDUCE, LARGE, 0);
+  for (int way = ALLREDUCE; way < WAYS; way++) freeze_during(way, LARGE / 4, 1);
+}
+
+/* Rank 1 is stopped in its wait, where it has offered to do the work, before rank 0 posts and is stopped too. */
+static void frozen_while_waiting(void) {
+  enum { COUNT = 1 << 18 };
+  float *values = malloc(4 * COUNT), *wanted = malloc(4 * COUNT);
+  MPI_Request request;
+  for (int i = 0; i < COUNT; i++) values[i] = input_at(rank, i), wanted[i] = result_at(ALLREDUCE, i, 0);
+  if (!fork()) {
+    if (rank) usleep(100000), kill(getppid(), SIGSTOP);
+    watch(getppid(), values, wanted, 4 * COUNT);
+  }
+  usleep(!rank * 300000);
+  MPI_Iallreduce(MPI_IN_PLACE, values, COUNT, MPI_FLOAT, MPI_SUM, WORLD, &request);
+  if (!rank) raise(SIGSTOP);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  int status;
+  assert(wait(&status) > 0 && status == 0 && !memcmp(values, wanted, 4 * COUNT));
 }
 
 int main(int argc, char **argv) {
@@ -177,6 +230,7 @@ int main(int argc, char **argv) {
   MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
   MPI_Comm_rank(WORLD, &rank);
   if (!strcmp(argv[1], "frozen")) frozen();
+  else if (!strcmp(argv[1], "frozen-while-waiting")) frozen_while_waiting();
   else if (!strcmp(argv[1], "errors")) errors();
   else requests(), progress(), threads(), derived();
   return MPI_Finalize();

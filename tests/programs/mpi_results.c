@@ -5,12 +5,8 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
-#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
-#include <mpi-ext.h>
-#define PERSISTENT(name) MPIX_##name##_init
-#else
-#define PERSISTENT(name) MPI_##name##_init
-#endif
+
+#include "persistent.h"
 
 enum { MOST_RANKS = 4, LARGE = 6000, ROOM = 4 * MOST_RANKS * (LARGE + 8) };
 enum { BLOCKING, IMMEDIATE, REPEATED };
@@ -78,6 +74,8 @@ static void every_collective(int n, int in_place) {
   RUN(all, Reduce, Ireduce, root_from, root_output, n, MPI_INT, MPI_MAX, root);
   RUN(n, Reduce_scatter_block, Ireduce_scatter_block, from, output, n, MPI_INT, MPI_SUM);
   RUN(counts[rank], Reduce_scatter, Ireduce_scatter, from, output, counts, MPI_INT, MPI_MIN);
+  RUN(all, Scan, Iscan, from, output, n, MPI_INT, MPI_SUM);
+  RUN(rank ? n : 0, Exscan, Iexscan, from, output, n, MPI_INT, MPI_MAX);
   RUN(all, Allgather, Iallgather, from, n, s, output, n, r);
   RUN(all, Allgatherv, Iallgatherv, from, counts[rank], s, output, counts, places, r);
   RUN(all, Alltoall, Ialltoall, from, n, s, output, n, r);
@@ -142,8 +140,6 @@ static void left_to_mpi(MPI_Comm half) {
   fill(0);
   MPI_Op_create(exclusive_or, 1, &op);
   MPI_Allreduce(input, output, 9, MPI_INT, op, comm);
-  MPI_Scan(input, output + 10, 9, MPI_INT, MPI_SUM, comm);
-  REDUCE(double complex, MPI_C_DOUBLE_COMPLEX, MPI_PROD, in[i] = 1 + i + (world_rank == 1) * I);
   MPI_Intercomm_create(half, 0, comm, 1 - world_rank % 2, 0, &inter);
   MPI_Allreduce(input, output + 20, 9, MPI_INT, MPI_SUM, inter);
   MPI_Intercomm_merge(inter, world_rank % 2, &comm);

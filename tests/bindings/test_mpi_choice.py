@@ -1,0 +1,80 @@
+"""What `auto` chooses, the table that it goes by, `dpucoll tune`, and the report."""
+
+import re
+import tomllib
+
+import pytest
+from harness.lab import DPUCOLL, Layout, attempt, in_lab, quoted
+from harness.mpi import OPEN_MPI_4
+
+TWO = Layout()
+TABLE = 'version = 1\n\n[[layout]]\nnodes = 1\nranks_per_node = 2\n\n[layout.blocking]\nallreduce = "0..1KiB"\n'
+
+
+def job(mode, scenario="plain", layout=TWO):
+    return f"{OPEN_MPI_4.offloaded(layout, mode)} {OPEN_MPI_4.compiled('tests/programs/mpi_unusual.c')} {scenario}"
+
+
+def test_auto_keeps_what_would_be_slower_and_says_why(mpi):
+    program = mpi.compiled("tests/programs/mpi_vector.cpp", "mpicxx")
+    for layout in TWO, Layout(nodes=2):
+        printed = in_lab(layout, f"{mpi.offloaded(layout, 'auto')} {program}")
+        assert all(part in printed for part in ["offloaded 1, passed 2", "too small", "a communicator of one"]), printed
+    assert "offloaded 0, passed 3" in in_lab(TWO, f"{mpi.offloaded(TWO, 'never')} {program}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [TABLE, "\ufeff" + TABLE.replace("\n", "\r\n"), TABLE.replace("0..1KiB", " 0 .. 1 kib ").rstrip()],
+    ids=["clean", "saved on Windows", "typed"],
+)
+def test_the_users_table_decides(text, tmp_path):
+    (tmp_path / "table").write_bytes(text.encode())
+    printed = in_lab(TWO, f"DPUCOLL_MPI_TABLE={tmp_path}/table {job('auto')}")
+    assert re.search(r"1 MPI_Allreduce +by the waiting ranks\n +1 MPI_Iallreduce +left to MPI: no gain", printed)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "No such file"),
+        (TABLE.replace("version = 1", "version = 2"), "it is of version 2, and this release reads 1"),
+        (TABLE.replace("allreduce", "alreduce"), "alreduce"),
+        (TABLE.replace("0..1KiB", "1KiB"), 'expected sizes such as "256KiB.."'),
+        (TABLE + "#" * (1 << 20), "it is over 1 MiB"),
+    ],
+    ids=["missing", "newer", "typo", "no range", "too large"],
+)
+def test_a_bad_table_is_named(text, cause, tmp_path):
+    if text:
+        (tmp_path / "table").write_text(text)
+    done = attempt(TWO, f"DPUCOLL_MPI_TABLE={tmp_path}/table {job('auto')}")
+    assert done.returncode
+    assert f"cannot use the table {tmp_path}/table" in done.stdout
+    assert cause in done.stdout
+
+
+def test_every_rank_goes_by_rank_0s_table(tmp_path):
+    (tmp_path / "0").write_text(TABLE)
+    line = job("auto").replace(" env ", f" sh -c 'DPUCOLL_MPI_TABLE={tmp_path}/$PMIX_RANK exec \"$@\"' - env ")
+    assert "offloaded 1, passed 1" in in_lab(TWO, line)
+
+
+def test_tune_adds_its_layout_to_the_table_and_jobs_read_that(tmp_path):
+    table = tmp_path / "config/dpucoll/mpi-table.toml"
+    table.parent.mkdir(parents=True)
+    table.write_text(TABLE.replace("ranks_per_node = 2", "ranks_per_node = 3"))
+    assert "offloaded 1, passed 1" in in_lab(TWO, job("auto"))
+    assert f"Wrote {table}" in in_lab(TWO, f"{OPEN_MPI_4.launch(TWO)} {quoted(DPUCOLL)} tune")
+    assert [row["ranks_per_node"] for row in tomllib.loads(table.read_text())["layout"]] == [3, 2]
+    assert "offloaded 0, passed 2" in in_lab(TWO, job("auto"))
+
+
+def test_the_report_covers_all_ranks_and_with_offload_off_is_a_profile():
+    layout = Layout(ranks=3)
+    offloaded, profiled = (in_lab(layout, job(mode, "rounding", layout)) for mode in ("always", "never"))
+    for printed, runner in (offloaded, "agent"), (profiled, "MPI"):
+        assert 0 < float(re.search(r"or (\S+)%, as a mean of 3 ranks", printed)[1]) < 100
+        assert re.search(rf"allreduce +nonblocking +1MiB +{runner} +18 +{18 << 20} ", printed), printed
+    assert "left to MPI: offload is off" in profiled
+    assert re.search(r"offloading .* pay: the calls that `auto` would take are (?!0\.0)", profiled)
