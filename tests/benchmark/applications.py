@@ -15,6 +15,7 @@ from .contenders import Case, Contender, Figures
 from .report import Report
 
 INPUTS = quoted(ROOT / "tests/applications")
+HOST = OPEN_MPI_4.name
 ONE, TWO = Case(), Case(nodes=2, mbit=1000)
 ESPRESSO_ENERGY = r"!\s+total energy\s+=\s+(\S+)"
 
@@ -52,18 +53,20 @@ def plain(command: str, before: str = "true") -> Callable[[str], str]:
     return lambda launch: f"mount -t tmpfs tmpfs /mnt && cd /mnt && {before} && {launch} {command}"
 
 
-def measure(report: Report, application: Application, case: Case, mode: str = "auto") -> tuple[str, float, float]:
+def measure(
+    report: Report, application: Application, case: Case, mode: str = "auto", is_in_detail: bool = False
+) -> tuple[str, float, float]:
     """Returns a title, the speed-up of the whole, and that of its collectives."""
     title = f"{application.name}, {'1 node' if case.nodes == 1 else '2 nodes at 1 Gbit/s'}"
     title += f", {mode}" * (mode != "auto")
     results: list[float] = []
-    others = {
-        "Open MPI 4": application.contender(None, results),
-        "profiled": application.contender("never", results, reports=True),
-    }
-    race = report.race(case, application.contender(mode, results, reports=True), others, title)
-    report.show(f"{title}: % of the time in collectives, without us", race.others["profiled"]["share_pct"])
-    return title, race.others["Open MPI 4"]["time_us"] / race.own["time_us"], race.gain("collectives_us")
+    whole = report.race(case, application.contender(mode, results), {HOST: application.contender(None, results)}, title)
+    # The report costs time of its own, so it has runs of its own.
+    profiler = report if is_in_detail else Report(1)
+    ours, hosts = (application.contender(way, results, reports=True) for way in (mode, "never"))
+    profiled = profiler.race(case, ours, {HOST: hosts}, f"{title}, profiled")
+    report.show(f"{title}: % of the time in collectives, without us", profiled.others[HOST]["share_pct"])
+    return title, whole.gain(), profiled.gain("collectives_us")
 
 
 def applications(report: Report) -> None:
@@ -83,7 +86,7 @@ def applications(report: Report) -> None:
             report.at_least(f"{title}: speed-up over the tuned host MPI", gain, target)
     else:
         print("SKIPPED Heat: it needs micromamba")
-    title, gain, in_collectives = measure(report, larger, ONE)
+    title, gain, in_collectives = measure(report, larger, ONE, is_in_detail=True)
     report.at_least(f"{title}: times less time in collectives", in_collectives, 1.5)
     report.show(f"{title}: speed-up", gain)
     for application in espresso, cp2k, gpaw:

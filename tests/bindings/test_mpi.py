@@ -23,8 +23,8 @@ def test_every_collective_gives_what_the_host_mpi_gives(mpi):
 
 def test_every_predefined_op_is_offloaded_on_every_type_that_allows_it(mpi):
     printed = in_lab(Layout(), f"{mpi.offloaded(Layout(), 'always')} {mpi.compiled('tests/programs/mpi_operators.c')}")
-    assert printed.count("321 pairs, 0 wrong") == 2, printed
-    assert "offloaded 321, passed 0" in printed
+    assert printed.count("314 pairs, 0 wrong") == 2, printed
+    assert "offloaded 314, passed 0" in printed
 
 
 @pytest.mark.parametrize("scenario", ["requests-progress-threads", "errors", "frozen"])

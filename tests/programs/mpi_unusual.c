@@ -74,7 +74,7 @@ static void huge_element(void) {
   const size_t half = (1 << 30) + 4096;
   char *bytes = calloc(2, half);
   MPI_Datatype type;
-  MPI_Type_create_struct(2, (int[]){half, half}, (MPI_Aint[]){rank * half, !rank * half}, (MPI_Datatype[]){MPI_CHAR, MPI_CHAR}, &type);
+  MPI_Type_create_struct(2, (int[]){half, half}, (MPI_Aint[]){rank * half, !rank * half}, (MPI_Datatype[]){MPI_CHAR, MPI_BYTE}, &type);
   MPI_Type_commit(&type);
   if (!rank) bytes[1] = 5, bytes[2 * half - 1] = 7;
   MPI_Bcast(bytes, 1, type, 0, WORLD);

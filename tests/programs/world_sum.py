@@ -9,7 +9,7 @@ if sys.argv[1:] == ["before"]:
     from mpi4py import MPI
 team = dpucoll.Session().world()
 total = numpy.array([team.rank + 1])
-team.allreduce(total)
+team.allreduce(total).wait()
 if sys.argv[1:]:
     from mpi4py import MPI
 

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::cell::Cell;
 use std::ffi::CStr;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -28,13 +27,16 @@ pub fn find(known: &AtomicUsize, name: &CStr) -> Word {
 
 #[cold]
 fn look_up(known: &AtomicUsize, name: &CStr) -> Word {
-    thread_local!(static IS_LOOKING: Cell<bool> = const { Cell::new(false) });
+    // No thread-local, since a sanitizer allocates before it lets one be read.
+    static LOOKING_THREAD: AtomicUsize = AtomicUsize::new(0);
+    // SAFETY: it only names the calling thread.
+    let thread = unsafe { libc::pthread_self() } as usize;
     // Before glibc 2.34 `dlsym` itself allocates, and copes with a refusal.
-    if IS_LOOKING.replace(true) {
+    if LOOKING_THREAD.swap(thread, Relaxed) == thread {
         return 0;
     }
     let function = symbol(libc::RTLD_NEXT, name);
-    IS_LOOKING.set(false);
+    LOOKING_THREAD.store(0, Relaxed);
     known.store(function, Relaxed);
     function
 }
