@@ -3,15 +3,23 @@
 #![deny(clippy::unwrap_used, clippy::expect_used)]
 
 mod control;
-mod engine;
+mod datapath;
+mod driver;
 mod fabric;
 mod host;
+#[cfg(test)]
+mod layers;
 pub mod parsers;
+mod protocol;
 pub mod schedule;
+mod sessions;
 mod settings;
+pub mod sim;
 mod telemetry;
+mod transfer;
+mod wire;
 
-pub use telemetry::Status;
+pub use protocol::Status;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use settings::Settings;

@@ -1,9 +1,11 @@
 //! Takes any bytes as far through each of our parsers as they go, for the property tests and for
 //! `tests/fuzz`. Each returns whether it accepted them, and panics only if a promise is broken.
 
-use crate::engine::{Group, SessionId, Signature, Ticket};
-use crate::fabric::{FrameKind, Header, Inbound, Link, Message, Notice, TcpLink};
+use crate::fabric::{Inbound, Link, TcpLink};
+use crate::protocol::{Group, SessionId};
 use crate::schedule::{Action, Place, Program, Side, Span, Topology, Tuning};
+use crate::transfer::WorkId;
+use crate::wire::{FrameKind, Header, Message, Notice, Signature};
 use dpucoll_common::call::Call;
 use dpucoll_common::control::{Inbox, Reply, Request};
 use dpucoll_common::descriptor::{Completion, Descriptor};
@@ -30,7 +32,7 @@ pub fn descriptor(bytes: &[u8]) -> bool {
     let descriptor: Descriptor = bytemuck::pod_read_unaligned(head);
     let Ok(call) = descriptor.call(side, Rank(0), 2) else { return false };
     let Ok(extent) = call.check(Rank(0), 2) else { return false };
-    // The verdict refuses a rank that disagrees with itself, before any program is made.
+    // The agreement refuses a rank that disagrees with itself, before any program is made.
     let sends_itself =
         |call: &Call| call.input_block(Rank(0)).count == call.output_block(Rank(0)).count;
     if call.kind.is_point_to_point() || (call.kind == Kind::Alltoallv && !sends_itself(&call)) {
@@ -93,15 +95,16 @@ pub fn frames(bytes: &[u8]) -> anyhow::Result<bool> {
     socket2::SockRef::from(&writer).set_linger(Some(std::time::Duration::ZERO))?;
 
     let (room, mut messages, mut read) = (Window::from(Mapping::anonymous(4096)?), Vec::new(), 0);
-    let ticket = Ticket::SideArea(SessionId::default());
-    let land = &mut |_: &_, header: &Header| Some((room.get(0, header.len as usize)?, ticket));
+    let work = WorkId::SideArea(SessionId::default());
+    let destination_of =
+        &mut |_: &_, header: &Header| Some((room.get(0, header.len as usize)?, work));
     while read < bytes.len() {
-        link.answer_bell();
+        link.note_wakeup();
         let Ok(more) = link.receive(&mut Inbound {
             peer: &"peer:1".into(),
             messages: &mut messages,
             finished: &mut Vec::new(),
-            land,
+            destination_of,
         }) else {
             return Ok(false);
         };
@@ -114,8 +117,7 @@ pub fn frames(bytes: &[u8]) -> anyhow::Result<bool> {
 fn is_sound(message: &Message) -> bool {
     match (message.kind, serde_json::from_slice(&message.body)) {
         (FrameKind::Notice, Ok(Notice::Formed(roster))) => {
-            Group::of_team(message.header.team, Default::default(), roster, Some(&message.peer))
-                .is_ok()
+            Group::of_team(message.header.team, roster, Some(&message.peer)).is_ok()
         }
         (FrameKind::Notice, notice) => notice.is_ok(),
         _ => Signature::parse(&message.body).is_ok_and(|(signature, _)| {
@@ -182,7 +184,7 @@ mod tests {
             header.len = body.len() as u32;
             [bytemuck::bytes_of(&header), body].concat()
         };
-        let roster = br#"{"Formed":{"agents":["peer:1","b:2"],"agent_of":[0,1,1],"tuning":{"chunk_bytes":8192,"overrides":{}}}}"#;
+        let roster = br#"{"Formed":{"agents":["peer:1","b:2"],"agent_of":[0,1,1],"tuning":{"chunk_bytes":8192,"overrides":{}},"serial":7,"version":2}}"#;
         let stream = [
             frame(FrameKind::Bulk, &[1; 90]),
             frame(FrameKind::Notice, roster),

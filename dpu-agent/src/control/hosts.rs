@@ -4,10 +4,11 @@ use super::channel::Channel;
 use super::keepers::Process;
 use super::listeners::Caller;
 use super::{Agent, HANDSHAKE_WITHIN};
-use crate::engine::{Command, Host, SessionId};
+use crate::driver::Command;
 use crate::host::{HostLink, LateLink, LocalLink};
-use crate::settings::Transport;
+use crate::protocol::SessionId;
 use crate::telemetry::timeline;
+use crate::wire::Transport;
 use dpucoll_common::auth::{Challenge, Key, Role};
 use dpucoll_common::board::Geometry;
 use dpucoll_common::control::{Reply, Request, Versions, Welcome};
@@ -32,22 +33,22 @@ impl Tenants {
     /// The session counts for as long as the result is kept.
     fn admit(&self, user: u32, most: usize) -> Result<Arc<()>> {
         let mut users = lock(&self.0);
-        let seats = users.entry(user).or_default();
+        let sessions = users.entry(user).or_default();
         ensure!(
-            Arc::strong_count(seats) <= most,
+            Arc::strong_count(sessions) <= most,
             LimitReached,
             "user {user} has {most} sessions (limits.sessions_per_user)"
         );
-        Ok(seats.clone())
+        Ok(sessions.clone())
     }
 }
 
-/// A session that the engine has taken.
+/// A session that the driver has taken.
 struct Opened {
     id: SessionId,
     ended: oneshot::Receiver<()>,
     process: Option<Process>,
-    _seat: Option<Arc<()>>,
+    _quota: Option<Arc<()>>,
 }
 
 pub async fn serve(agent: Arc<Agent>, channel: Channel, caller: Caller) {
@@ -105,8 +106,9 @@ async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option
         #[cfg(feature = "verbs")]
         (Request::OpenRemote { endpoint, board }, Caller::Remote(address)) => {
             let link = super::rdma::host_link(agent, channel, endpoint, board).await?;
-            let (id, ended) = hand_over(agent, link, Host::Remote(address.ip())).await?;
-            return Ok(Some(Opened { id, ended, process: None, _seat: None }));
+            let (id, ended) =
+                hand_over(agent, link, format!("a process on {}", address.ip())).await?;
+            return Ok(Some(Opened { id, ended, process: None, _quota: None }));
         }
         (Request::Keep, Caller::Local(user)) => {
             let pid = user.pid().unwrap_or(0);
@@ -119,10 +121,10 @@ async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option
             Reply::Done
         }
         (Request::Status, _) => {
-            let status = serde_json::to_value(agent.engine.ask(Command::Status).await?);
+            let status = serde_json::to_value(agent.driver.ask(Command::Status).await?);
             Reply::Report(status.or_fail(ErrorKind::System, "cannot describe the agent")?)
         }
-        (Request::Trace, _) => Reply::Report(timeline(&agent.engine.ask(Command::Records).await?)),
+        (Request::Trace, _) => Reply::Report(timeline(&agent.driver.ask(Command::Records).await?)),
         _ => return Err(error!(Protocol, "this agent cannot serve that request on this socket")),
     };
     channel.send(&reply, &[]).await.map(|()| None)
@@ -135,7 +137,7 @@ async fn open_local(
     probe: (u64, Key),
 ) -> Result<Opened> {
     let (settings, pid) = (&agent.settings.host, user.pid().unwrap_or(0));
-    let seat = agent.tenants.admit(user.uid(), agent.settings.limits.sessions_per_user)?;
+    let quota = agent.tenants.admit(user.uid(), agent.settings.limits.sessions_per_user)?;
     let (mut link, files) = LocalLink::new(Geometry::new(settings.ring_entries))?;
     // Attaching goes by process id, which survives an exec. A privileged agent must not follow
     // another user's process into a set-user-id program; an open memory file cannot.
@@ -161,21 +163,21 @@ async fn open_local(
     let (memory, others): (Vec<_>, Vec<_>) = lent.into_iter().partition(is_memory_file);
     link.process = attached.or(memory.into_iter().next().map(ProcessMemory::File)).map(Arc::new);
     let process = Process::watch(pid).ok().or_else(|| others.into_iter().find_map(Process::lent));
-    let link: Box<dyn HostLink> = match settings.emulate_dpu_seed {
+    let link: Box<dyn HostLink + Send> = match settings.emulate_dpu_seed {
         Some(seed) => Box::new(LateLink::new(link, seed)),
         None => Box::new(link),
     };
-    let (id, ended) = hand_over(agent, link, Host::Process(pid)).await?;
-    Ok(Opened { id, ended, process, _seat: Some(seat) })
+    let (id, ended) = hand_over(agent, link, format!("process {pid}")).await?;
+    Ok(Opened { id, ended, process, _quota: Some(quota) })
 }
 
 async fn hand_over(
     agent: &Agent,
-    link: Box<dyn HostLink>,
-    host: Host,
+    link: Box<dyn HostLink + Send>,
+    host: String,
 ) -> Result<(SessionId, oneshot::Receiver<()>)> {
     let (ended, has_ended) = oneshot::channel();
-    Ok((agent.engine.ask(|opened| Command::Open { link, host, opened, ended }).await??, has_ended))
+    Ok((agent.driver.ask(|opened| Command::Open { link, host, opened, ended }).await??, has_ended))
 }
 
 fn reads_back(memory: &ProcessMemory, (address, probe): (u64, Key)) -> bool {
@@ -189,7 +191,7 @@ fn reads_back(memory: &ProcessMemory, (address, probe): (u64, Key)) -> bool {
     false
 }
 
-/// Any other file could block the engine, or be written with the agent's rights.
+/// Any other file could block the driver, or be written with the agent's rights.
 fn is_memory_file(file: &OwnedFd) -> bool {
     let is_in_proc =
         rustix::fs::fstatfs(file).is_ok_and(|system| system.f_type == rustix::fs::PROC_SUPER_MAGIC);
@@ -201,7 +203,7 @@ fn is_memory_file(file: &OwnedFd) -> bool {
 async fn attend(
     agent: &Agent,
     channel: &Channel,
-    Opened { id, mut ended, process, _seat }: Opened,
+    Opened { id, mut ended, process, _quota }: Opened,
 ) {
     let mut shared = HashMap::new();
     let death = async {
@@ -216,7 +218,7 @@ async fn attend(
         () = death => false,
         _ = &mut ended => true,
     };
-    agent.engine.tell(Command::Close(id));
+    agent.driver.tell(Command::Close(id));
     // The host takes the closing of this socket to mean that its buffers are its own again.
     if !has_ended {
         let _ = ended.await;
@@ -248,7 +250,7 @@ async fn answer_requests(
         shared.extend(len.map(|len| (key, len)));
         agent.metrics.registered_bytes.add(len.unwrap_or(0) as i64 - was.unwrap_or(0) as i64);
         agent
-            .engine
+            .driver
             .ask(|done| Command::Share { session, key, window, total: shared.values().sum(), done })
             .await?;
         if len.is_some() {

@@ -2,8 +2,8 @@
 
 use super::Agent;
 use super::channel::Channel;
-use crate::fabric::Peer;
 use crate::settings;
+use crate::wire::Peer;
 use anyhow::{Context, Result, ensure};
 use dpucoll_common::control::HostAddress;
 use std::fs::{self, Permissions};

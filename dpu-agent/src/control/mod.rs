@@ -1,8 +1,9 @@
-//! The control plane: listens, admits hosts and peers, hands them to the engine, and stops the agent.
+//! The control plane: listens, admits hosts and peers, hands them to the driver, and stops the agent.
 
 mod channel;
 mod cores;
 mod hosts;
+mod http;
 mod keepers;
 mod listeners;
 mod peers;
@@ -11,10 +12,11 @@ mod rdma;
 mod reactor;
 mod systemd;
 
-use crate::engine::{self, Command, Handle, Surroundings};
-use crate::fabric::{Directory, Peer};
+use crate::driver::{self, Command, Handle, Surroundings};
+use crate::fabric::Directory;
 use crate::settings::{Role, Settings};
-use crate::telemetry::{Metrics, http};
+use crate::telemetry::Metrics;
+use crate::wire::Peer;
 use anyhow::{Context, Result, ensure};
 use keepers::Keepers;
 use listeners::{HostListener, accept_each};
@@ -30,7 +32,7 @@ const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
 /// What every control task shares.
 struct Agent {
     settings: Arc<Settings>,
-    engine: Handle,
+    driver: Handle,
     metrics: Arc<Metrics>,
     directory: Arc<Directory>,
     address: Peer,
@@ -71,7 +73,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
 
     let (dials, mut dial_requests) = mpsc::unbounded_channel();
     let directory = Arc::<Directory>::default();
-    let engine = engine::start(Surroundings {
+    let driver = driver::start(Surroundings {
         address: address.clone(),
         settings: settings.clone(),
         metrics: metrics.clone(),
@@ -84,7 +86,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
         let listener = bind(&settings.http.listen, "http.listen").await?;
         http_address = listener.local_addr()?.to_string();
         let routes = http::routes(http::Subject {
-            engine: engine.clone(),
+            driver: driver.clone(),
             metrics: metrics.clone(),
             is_draining,
         });
@@ -94,7 +96,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     let agent = Arc::new(Agent {
         cores: keeper.map(|_| cores::Cores::new(settings.engine.threads)),
         settings,
-        engine,
+        driver,
         metrics,
         directory,
         address,
@@ -112,7 +114,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     });
     tracing::info!(host = hosts.address()?, fabric = &*agent.address, http = http_address, "ready");
 
-    tokio::spawn(systemd::attend(agent.engine.clone()));
+    tokio::spawn(systemd::attend(agent.driver.clone()));
     let mut serving = Box::pin(accept_each(agent.clone(), hosts, hosts::serve));
     let was_signalled = tokio::select! {
         () = &mut serving => false,
@@ -126,14 +128,13 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
         draining.send_replace(true);
         tokio::select! {
             () = &mut serving => {}
-            _ = tokio::time::timeout(agent.settings.limits.drain_timeout, agent.engine.ask(Command::Drain)) => {}
+            _ = tokio::time::timeout(agent.settings.limits.drain_timeout, agent.driver.ask(Command::Drain)) => {}
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
     }
     drop(serving);
-    // The engine drops its reply when it has stopped.
-    let _ = agent.engine.ask(Command::Stop).await;
+    let _ = agent.driver.ask(Command::Stop).await;
     Ok(())
 }
 

@@ -3,75 +3,59 @@
 use super::channel::Channel;
 use super::listeners::Caller;
 use super::{Agent, HANDSHAKE_WITHIN};
-use crate::engine::Command;
-use crate::fabric::{Claim, Dial, Directory, Expectation, Link, Linked, Peer, TcpLink, Wish};
-use crate::settings::{self, Transport};
-use dpucoll_common::auth::{Challenge, Key, Proof, Role};
+use crate::driver::Command;
+use crate::fabric::{Claim, Dial, Directory, Link, Linked, TcpLink, Wish};
+use crate::protocol::Expectation;
+use crate::settings;
+use crate::wire::{Answer, Hello, Peer, TeamKey, Transport, VERSIONS};
+use dpucoll_common::auth::{Challenge, Key, Role};
 use dpucoll_common::control::Versions;
 use dpucoll_common::error::Context;
 use dpucoll_common::team::check_address;
 use dpucoll_common::{Error, ErrorKind, Result, ensure, error, lock};
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
-
-#[derive(Serialize, Deserialize)]
-struct Hello {
-    versions: Versions,
-    nonce: Key,
-    from: Peer,
-    to: Peer,
-    transport: Transport,
-    /// The caller's `fabric.timeout`.
-    timeout: Duration,
-    /// Which team's token the caller will prove. `None` for the cluster's secret.
-    fingerprint: Option<Key>,
-}
-
-#[derive(Serialize, Deserialize)]
-enum Answer {
-    Challenge(Key),
-    /// With the callee's `fabric.timeout`.
-    Accepted(Proof, Duration),
-    /// No rank has brought that token here yet.
-    NotYet,
-    /// There is a connection between the two already, or one is being made.
-    Crossed,
-    Refused(Error),
-}
+/// The other end's `fabric.timeout` and the version that they speak.
+type Terms = (Duration, u32);
 
 /// How one call went, short of an error that trying again would not mend.
 enum Attempt {
-    Connected(Linked),
+    Connected(Box<dyn Link + Send>, Terms),
     NotYet,
     Crossed,
     Unreachable(Error),
 }
 
 pub async fn dial(agent: Arc<Agent>, dial: Dial) {
-    let mut wishes = Vec::new();
+    let mut wishes = BTreeMap::new();
     if let Err(cause) = keep_calling(&agent, &dial, &mut wishes).await {
-        agent.engine.tell(Command::Unreachable(dial.peer, wishes, cause));
+        agent.driver.tell(Command::Unreachable(dial, wishes.into_keys().collect(), cause));
     }
 }
 
 /// An error holds for the teams that it leaves in `wishes`.
-async fn keep_calling(agent: &Agent, dial: &Dial, wishes: &mut Vec<Wish>) -> Result<()> {
+async fn keep_calling(
+    agent: &Agent,
+    dial: &Dial,
+    wishes: &mut BTreeMap<TeamKey, Wish>,
+) -> Result<()> {
     let (started, settings) = (Instant::now(), &agent.settings);
     while !agent.directory.is_established(&dial.peer) {
         let mut attempt = Attempt::Crossed;
         wishes.clone_from(&lock(&dial.wishes));
-        if let Some(claim) = agent.directory.claim_to_call(&dial.peer) {
+        if wishes.is_empty() {
+            break;
+        } else if let Some(claim) = agent.directory.claim_to_call(&dial.peer) {
             let silent = error!(
                 NodeLost,
                 "it does not answer; check its fabric.listen and fabric.advertise"
             );
-            for (credential, _) in wishes.iter() {
+            for (credential, _) in wishes.values() {
                 let answer =
                     timeout(settings.fabric.timeout, call(agent, &dial.peer, credential)).await;
                 attempt = match answer.unwrap_or(Err(silent.clone())) {
@@ -84,8 +68,8 @@ async fn keep_calling(agent: &Agent, dial: &Dial, wishes: &mut Vec<Wish>) -> Res
                     break;
                 }
             }
-            if let Attempt::Connected(linked) = attempt {
-                hand_over(agent, claim, linked);
+            if let Attempt::Connected(link, terms) = attempt {
+                hand_over(agent, claim, link, terms);
                 continue;
             }
         }
@@ -93,7 +77,7 @@ async fn keep_calling(agent: &Agent, dial: &Dial, wishes: &mut Vec<Wish>) -> Res
         if let Attempt::Unreachable(_) = attempt {
             wishes.clone_from(&lock(&dial.wishes));
         }
-        let expectation = wishes.iter().map(|wish| wish.1).max().unwrap_or(Expectation::Member);
+        let expectation = wishes.values().map(|wish| wish.1).max().unwrap_or(Expectation::Member);
         let (cause, patience) = match attempt {
             Attempt::Unreachable(cause) => (
                 cause,
@@ -141,43 +125,38 @@ async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
         nonce,
         from: agent.address.clone(),
         to: peer.clone(),
+        is_to_aggregator: settings.aggregator.as_deref() == Some(peer),
         transport: settings.transport,
         timeout: settings.timeout,
         fingerprint,
     };
     channel.send(&hello, &[]).await?;
 
-    let mut challenge = None;
-    loop {
-        match (channel.receive().await?, &challenge) {
-            (Answer::Challenge(theirs), None) => {
-                let proof = challenge
-                    .insert(Challenge { secret, nonces: [nonce, theirs] })
-                    .prove(Role::Caller);
-                channel.send(&proof, &[]).await?;
-            }
-            (Answer::Accepted(proof, timeout), Some(challenge))
-                if challenge.accepts(Role::Callee, &proof) =>
-            {
-                return Ok(Attempt::Connected(Linked {
-                    link: link(agent, channel).await?,
-                    timeout,
-                }));
-            }
-            (Answer::NotYet, _) => return Ok(Attempt::NotYet),
-            (Answer::Crossed, _) => return Ok(Attempt::Crossed),
-            (Answer::Refused(error), _) => return Err(error),
-            _ => return Err(error!(Denied, "it did not prove that it holds the secret")),
+    let put_off = |answer| match answer {
+        Answer::NotYet => Ok(Attempt::NotYet),
+        Answer::Crossed => Ok(Attempt::Crossed),
+        Answer::Refused(error) => Err(error),
+        _ => Err(error!(Denied, "it did not prove that it holds the secret")),
+    };
+    let (theirs, version) = match channel.receive().await? {
+        Answer::Challenge { nonce, version } => (nonce, version),
+        other => return put_off(other),
+    };
+    VERSIONS.agree(Versions { oldest: version, newest: version })?;
+    let challenge = Challenge { secret: &hello.bind(version, secret), nonces: [nonce, theirs] };
+    channel.send(&challenge.prove(Role::Caller), &[]).await?;
+    match channel.receive().await? {
+        Answer::Accepted(proof, timeout) if challenge.accepts(Role::Callee, &proof) => {
+            Ok(Attempt::Connected(link(agent, channel).await?, (timeout, version)))
         }
+        other => put_off(other),
     }
 }
 
 pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
     let converse = async {
         match admit(&agent, &channel).await {
-            Ok(Ok((claim, timeout))) => {
-                hand_over(&agent, claim, Linked { link: link(&agent, channel).await?, timeout })
-            }
+            Ok(Ok((claim, terms))) => hand_over(&agent, claim, link(&agent, channel).await?, terms),
             Ok(Err(later)) => channel.send(&later, &[]).await?,
             Err(error) if error.kind() == ErrorKind::NodeLost => {}
             Err(error) => {
@@ -193,10 +172,10 @@ pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
     }
 }
 
-/// Returns the caller's timeout with the claim. The inner error is an answer that tells the caller to try again.
-async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Duration), Answer>> {
+/// The inner error is an answer that tells the caller to try again.
+async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Terms), Answer>> {
     let (hello, settings): (Hello, _) = (channel.receive().await?, &agent.settings.fabric);
-    VERSIONS.agree(hello.versions)?;
+    let version = VERSIONS.agree(hello.versions)?;
     check_address(&hello.from)?;
     let is_aggregator = agent.settings.role == settings::Role::Aggregator;
     let secret = match (&settings.secret, hello.fingerprint) {
@@ -209,12 +188,13 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Durati
         },
         _ => return Err(error!(Denied, "fabric.secret is set on only one of the two agents")),
     };
-    let challenge = Challenge { secret: &secret, nonces: [hello.nonce, Key::random()?] };
-    channel.send(&Answer::Challenge(challenge.nonces[1]), &[]).await?;
+    let (secret, nonce) = (hello.bind(version, &secret), Key::random()?);
+    let challenge = Challenge { secret: &secret, nonces: [hello.nonce, nonce] };
+    channel.send(&Answer::Challenge { nonce, version }, &[]).await?;
     ensure!(
         challenge.accepts(Role::Caller, &channel.receive().await?),
         Denied,
-        "the two agents' fabric.secret differ"
+        "the two agents' fabric.secret differ, or the greeting was changed on its way"
     );
     ensure!(
         hello.transport == settings.transport,
@@ -223,7 +203,7 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Durati
     );
     let own = &agent.address;
     ensure!(
-        hello.to == *own || is_aggregator,
+        hello.to == *own || (is_aggregator && hello.is_to_aggregator),
         InvalidArgument,
         "it must be named as it advertises itself, {own} (fabric.advertise)"
     );
@@ -232,11 +212,11 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Durati
         return Ok(Err(Answer::Crossed));
     };
     channel.send(&Answer::Accepted(challenge.prove(Role::Callee), settings.timeout), &[]).await?;
-    Ok(Ok((claim, hello.timeout)))
+    Ok(Ok((claim, (hello.timeout, version))))
 }
 
 /// Turns a connection whose ends trust each other into a link.
-async fn link(agent: &Agent, channel: Channel) -> Result<Box<dyn Link>> {
+async fn link(agent: &Agent, channel: Channel) -> Result<Box<dyn Link + Send>> {
     match agent.settings.fabric.transport {
         #[cfg(feature = "verbs")]
         Transport::Verbs => super::rdma::fabric_link(agent, channel).await,
@@ -249,8 +229,11 @@ async fn link(agent: &Agent, channel: Channel) -> Result<Box<dyn Link>> {
     }
 }
 
-fn hand_over(agent: &Agent, claim: Claim, linked: Linked) {
+fn hand_over(agent: &Agent, claim: Claim, link: Box<dyn Link + Send>, (timeout, version): Terms) {
     if claim.establish() {
-        agent.engine.tell(Command::Linked(claim, linked));
+        let peer = claim.peer().clone();
+        agent
+            .driver
+            .tell(Command::Linked(link, Linked { peer, timeout, version, claim: Box::new(claim) }));
     }
 }

@@ -51,7 +51,7 @@ pub async fn host_link(
     channel: &Channel,
     theirs: Endpoint,
     board: Remote,
-) -> Result<Box<dyn host::HostLink>> {
+) -> Result<Box<dyn host::HostLink + Send>> {
     let (mut pair, registry) = queue_pair(agent, channel, host::VerbsLink::SHAPE)?;
     pair.connect(&theirs)?;
     channel.send(&Reply::OpenedRemote { endpoint: pair.endpoint() }, &[]).await?;
@@ -64,7 +64,7 @@ pub async fn host_link(
 }
 
 /// Each step's outcome goes to the other end, so that both can name a failure.
-pub async fn fabric_link(agent: &Agent, channel: Channel) -> Result<Box<dyn fabric::Link>> {
+pub async fn fabric_link(agent: &Agent, channel: Channel) -> Result<Box<dyn fabric::Link + Send>> {
     let made = queue_pair(agent, &channel, fabric::VerbsLink::SHAPE);
     channel.send(&made.as_ref().map(|(pair, _)| pair.endpoint()), &[]).await?;
     let (mut pair, registry) = made?;

@@ -1,7 +1,7 @@
-//! What the engine and the control plane both know about peers: who is being connected, so that two
+//! What the driver and the control plane both know about peers: who is being connected, so that two
 //! agents that dial each other end up with one connection, and which teams' tokens admit a caller.
 
-use super::Peer;
+use crate::wire::{Credential, Peer};
 use dpucoll_common::auth::Key;
 use dpucoll_common::lock;
 use std::collections::HashMap;
@@ -38,7 +38,7 @@ impl Directory {
     }
 
     /// Admits callers that prove `token`, for as long as the result is kept.
-    pub fn admit(&self, token: Key) -> Arc<Key> {
+    pub fn admit(&self, token: Key) -> Credential {
         let mut credentials = lock(&self.credentials);
         if credentials.len() == credentials.capacity() {
             credentials.retain(|_, credential| credential.strong_count() > 0);
@@ -49,13 +49,8 @@ impl Directory {
         credential
     }
 
-    pub fn credential(&self, fingerprint: &Key) -> Option<Arc<Key>> {
+    pub fn credential(&self, fingerprint: &Key) -> Option<Credential> {
         lock(&self.credentials).get(fingerprint)?.upgrade()
-    }
-
-    /// Whether a connection exists or is being made. The other end may know that before the engine does.
-    pub fn knows(&self, peer: &Peer) -> bool {
-        lock(&self.peers).0.contains_key(peer)
     }
 
     pub fn is_established(&self, peer: &Peer) -> bool {

@@ -1,8 +1,8 @@
 //! Frames over a TCP stream. Bulk bodies go from and to their windows with no copy of ours.
 
-use super::{FrameKind, HEADER_BYTES, Header, Inbound, Link, Message, closed_by_peer};
-use crate::engine::{Finished, Ticket};
-use crate::host::Readiness;
+use super::link::{Inbound, Link, check_backlog, closed_by_peer};
+use crate::transfer::{Finished, Readiness, WorkId};
+use crate::wire::{FrameKind, HEADER_BYTES, Header, Message};
 use dpucoll_common::error::Context;
 use dpucoll_common::memory::{Part, Window, send_parts, set_low_water};
 use dpucoll_common::{ErrorKind, Result, error};
@@ -20,13 +20,13 @@ const TURN_BYTES: usize = 1 << 20;
 struct Bulk {
     header: Header,
     window: Window,
-    ticket: Ticket,
+    work: WorkId,
 }
 
 enum Reading {
     Header,
     Message { message: Message, left: usize },
-    Landing { window: Window, ticket: Ticket, filled: usize },
+    Destination { window: Window, work: WorkId, filled: usize },
     Discarding { left: usize },
 }
 
@@ -49,7 +49,7 @@ pub struct TcpLink {
     read_ahead: Box<[u8]>,
     unread: std::ops::Range<usize>,
     is_readable: bool,
-    /// How many bytes must have arrived for the socket to wake the engine.
+    /// How many bytes must have arrived for the socket to wake the driver.
     low_water: usize,
 }
 
@@ -107,7 +107,7 @@ impl TcpLink {
             self.bulk.pop_front_if(|frame| self.started >= HEADER_BYTES + frame.window.len())
         {
             self.started -= HEADER_BYTES + frame.window.len();
-            finished.push(Finished { ticket: frame.ticket, outcome: Ok(()) });
+            finished.push(Finished { work: frame.work, outcome: Ok(()) });
         }
         Ok(written)
     }
@@ -115,17 +115,17 @@ impl TcpLink {
     fn read_once(&mut self) -> io::Result<usize> {
         self.read_ahead.copy_within(self.unread.clone(), 0);
         self.unread = 0..self.unread.len();
-        let Reading::Landing { window, filled, .. } = &mut self.reading else {
+        let Reading::Destination { window, filled, .. } = &mut self.reading else {
             let read = self.stream.read(&mut self.read_ahead[self.unread.end..])?;
             self.unread.end += read;
             return Ok(read);
         };
-        // Just the next header, so that the body behind it can land directly too.
+        // Just the next header, so that the body behind it needs no copy either.
         let read =
             window.receive(*filled, self.stream.as_fd(), &mut self.read_ahead[..HEADER_BYTES])?;
-        let landed = read.min(window.len() - *filled);
-        *filled += landed;
-        self.unread.end = read - landed;
+        let arrived = read.min(window.len() - *filled);
+        *filled += arrived;
+        self.unread.end = read - arrived;
         Ok(read)
     }
 
@@ -146,7 +146,7 @@ impl TcpLink {
                     *left -= taken;
                     (taken, *left)
                 }
-                Reading::Landing { window, filled, .. } => {
+                Reading::Destination { window, filled, .. } => {
                     let rest = window.part(*filled, bytes.len());
                     rest.write(bytes);
                     *filled += rest.len();
@@ -168,8 +168,8 @@ impl TcpLink {
                     return Err(closed_by_peer(&message.body));
                 }
                 Reading::Message { message, .. } => inbound.messages.push(message),
-                Reading::Landing { ticket, .. } => {
-                    inbound.finished.push(Finished { ticket, outcome: Ok(()) })
+                Reading::Destination { work, .. } => {
+                    inbound.finished.push(Finished { work, outcome: Ok(()) })
                 }
                 Reading::Header | Reading::Discarding { .. } => {}
             }
@@ -182,8 +182,8 @@ impl Reading {
         let left = header.len as usize;
         match kind {
             FrameKind::Heartbeat => Self::Discarding { left },
-            FrameKind::Bulk => match (inbound.land)(inbound.peer, &header) {
-                Some((window, ticket)) => Self::Landing { window, ticket, filled: 0 },
+            FrameKind::Bulk => match (inbound.destination_of)(inbound.peer, &header) {
+                Some((window, work)) => Self::Destination { window, work, filled: 0 },
                 None => Self::Discarding { left },
             },
             _ => Self::Message {
@@ -195,11 +195,11 @@ impl Reading {
 }
 
 impl Link for TcpLink {
-    fn bells(&self) -> Vec<BorrowedFd<'_>> {
+    fn wakeup_files(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.stream.as_fd()]
     }
 
-    fn answer_bell(&mut self) {
+    fn note_wakeup(&mut self) {
         self.is_readable = true;
         if self.writing == Writing::Blocked {
             self.writing = Writing::Open;
@@ -209,7 +209,9 @@ impl Link for TcpLink {
     fn arm(&mut self) -> Readiness {
         // One wake-up for the rest of a chunk, and not one for each packet.
         let wanted = match &self.reading {
-            Reading::Landing { window, filled, .. } => (window.len() - filled).clamp(1, 256 << 10),
+            Reading::Destination { window, filled, .. } => {
+                (window.len() - filled).clamp(1, 256 << 10)
+            }
             _ => 1,
         };
         if wanted != self.low_water && set_low_water(self.stream.as_fd(), wanted).is_ok() {
@@ -220,7 +222,7 @@ impl Link for TcpLink {
     }
 
     fn is_streaming(&self) -> bool {
-        self.writing == Writing::Blocked || matches!(self.reading, Reading::Landing { .. })
+        self.writing == Writing::Blocked || matches!(self.reading, Reading::Destination { .. })
     }
 
     fn send(&mut self, header: &Header, body: &[u8]) {
@@ -228,12 +230,12 @@ impl Link for TcpLink {
         self.messages.extend(body);
     }
 
-    fn send_bulk(&mut self, header: &Header, window: Window, ticket: Ticket) {
-        self.bulk.push_back(Bulk { header: *header, window, ticket });
+    fn send_bulk(&mut self, header: &Header, window: Window, work: WorkId) {
+        self.bulk.push_back(Bulk { header: *header, window, work });
     }
 
     fn flush(&mut self, finished: &mut Vec<Finished>) -> Result<usize> {
-        super::check_backlog(self.messages.len())?;
+        check_backlog(self.messages.len())?;
         let mut total = 0;
         while self.writing == Writing::Open && self.has_output() && total < TURN_BYTES {
             match self.write_once(finished) {
@@ -273,7 +275,7 @@ impl Link for TcpLink {
         self.is_hanging_up = true;
     }
 
-    fn close(mut self: Box<Self>, why: &str) -> Vec<Ticket> {
+    fn close(mut self: Box<Self>, why: &str) -> Vec<WorkId> {
         // No frame can come in the middle of another.
         if self.writing != Writing::Ended && self.started == 0 {
             let mut header = Header::new(FrameKind::LastWords, Default::default());
@@ -282,10 +284,10 @@ impl Link for TcpLink {
             let _ =
                 send_parts(self.stream.as_fd(), &[Part::of_slice(self.messages.make_contiguous())]);
         }
-        let landing = match self.reading {
-            Reading::Landing { ticket, .. } => Some(ticket),
+        let destination = match self.reading {
+            Reading::Destination { work, .. } => Some(work),
             _ => None,
         };
-        self.bulk.iter().map(|frame| frame.ticket).chain(landing).collect()
+        self.bulk.iter().map(|frame| frame.work).chain(destination).collect()
     }
 }

@@ -1,15 +1,14 @@
 //! Frames over an RDMA reliable connection.
 //!
 //! Messages form a stream of sends. A bulk frame puts only its header and its body's address in that
-//! stream; the receiver reads the body straight into its landing, and then says how many it is done
+//! stream; the receiver reads the body straight into its destination, and then says how many it is done
 //! with. The TCP connection that set the link up stays open, to show the other agent's death at once,
 //! and to carry the reason when the other agent is the first to find that RDMA has failed.
 
-use super::{FrameKind, HEADER_BYTES, Header, Inbound, Link, Message, closed_by_peer};
-use crate::engine::{Finished, Ticket};
-use crate::host::Readiness;
-use crate::telemetry::RdmaCounters;
-use dpucoll_common::auth::Key;
+use super::link::{Inbound, Link, check_backlog, closed_by_peer};
+use crate::transfer::RdmaCounters;
+use crate::transfer::{Finished, Readiness, WorkId};
+use crate::wire::{FrameKind, HEADER_BYTES, Header, Message};
 use dpucoll_common::memory::Window;
 use dpucoll_common::rdma::{Access, Connection, Event, Registry, Remote, Shape};
 use dpucoll_common::{Result, ensure};
@@ -32,7 +31,7 @@ pub enum Work {
 struct Arrival {
     remote: Remote,
     /// `None` if the body is discarded.
-    landing: Option<(Window, Ticket)>,
+    destination: Option<(Window, WorkId)>,
 }
 
 pub struct VerbsLink {
@@ -43,14 +42,14 @@ pub struct VerbsLink {
     has_closed: bool,
     outgoing: VecDeque<u8>,
     /// Bulk frames that are not in the stream yet, and those that the other end is not done with.
-    unsent: VecDeque<(Header, Window, Ticket)>,
-    offered: VecDeque<(Window, Ticket)>,
+    unsent: VecDeque<(Header, Window, WorkId)>,
+    offered: VecDeque<(Window, WorkId)>,
     incoming: Vec<u8>,
     arrivals: VecDeque<Arrival>,
     /// How many of the first arrivals have been started, how many reads have finished and how many
     /// of the offers the other end has finished, that have not been followed up.
     started: usize,
-    landed: usize,
+    arrived: usize,
     taken: usize,
     unacknowledged: usize,
     /// Sends still under way, once it is hanging up.
@@ -69,7 +68,7 @@ impl VerbsLink {
         counters: RdmaCounters,
     ) -> Self {
         let (outgoing, unsent, offered, incoming, arrivals) = Default::default();
-        let (started, landed, taken, unacknowledged) = Default::default();
+        let (started, arrived, taken, unacknowledged) = Default::default();
         Self {
             pair,
             registry,
@@ -82,7 +81,7 @@ impl VerbsLink {
             incoming,
             arrivals,
             started,
-            landed,
+            arrived,
             taken,
             unacknowledged,
             farewells: None,
@@ -94,7 +93,7 @@ impl VerbsLink {
     fn poll(&mut self) -> bool {
         let polled = self.failure.clone().and_then(|()| {
             self.pair.poll(|event| match event {
-                Event::Finished(Work::Read) => self.landed += 1,
+                Event::Finished(Work::Read) => self.arrived += 1,
                 Event::Finished(Work::Farewell) => {
                     self.farewells = self.farewells.map(|left| left - 1)
                 }
@@ -123,7 +122,7 @@ impl VerbsLink {
                     let [address, key]: [u64; 2] = bytemuck::pod_read_unaligned(body);
                     self.arrivals.push_back(Arrival {
                         remote: Remote { address, key: key as u32 },
-                        landing: (inbound.land)(inbound.peer, &header),
+                        destination: (inbound.destination_of)(inbound.peer, &header),
                     });
                 }
                 _ => inbound.messages.push(Message {
@@ -142,22 +141,22 @@ impl VerbsLink {
 
     /// Starts reads in order of arrival, and finishes arrivals in that order. Returns their bytes.
     fn advance_arrivals(&mut self, finished: &mut Vec<Finished>) -> Result<usize> {
-        while let Some(Arrival { remote, landing }) =
+        while let Some(Arrival { remote, destination }) =
             self.arrivals.get(self.started).filter(|_| self.pair.can_read())
         {
-            if let Some((window, _)) = landing {
+            if let Some((window, _)) = destination {
                 self.pair.read(self.registry.local(window.clone())?, *remote, Work::Read);
             }
             self.started += 1;
         }
         let mut bytes = 0;
         while let Some(arrival) = self.arrivals.pop_front_if(|arrival| {
-            self.started > 0 && (arrival.landing.is_none() || self.landed > 0)
+            self.started > 0 && (arrival.destination.is_none() || self.arrived > 0)
         }) {
             (self.started, self.unacknowledged) = (self.started - 1, self.unacknowledged + 1);
-            if let Some((window, ticket)) = arrival.landing {
-                (self.landed, bytes) = (self.landed - 1, bytes + window.len());
-                finished.push(Finished { ticket, outcome: Ok(()) });
+            if let Some((window, work)) = arrival.destination {
+                (self.arrived, bytes) = (self.arrived - 1, bytes + window.len());
+                finished.push(Finished { work, outcome: Ok(()) });
             }
         }
         Ok(bytes)
@@ -165,11 +164,11 @@ impl VerbsLink {
 }
 
 impl Link for VerbsLink {
-    fn bells(&self) -> Vec<BorrowedFd<'_>> {
+    fn wakeup_files(&self) -> Vec<BorrowedFd<'_>> {
         vec![self.pair.bell().as_fd(), self.control.as_fd()]
     }
 
-    fn answer_bell(&mut self) {
+    fn note_wakeup(&mut self) {
         self.pair.bell().answer();
         let mut bytes = [0; MAX_LAST_WORDS_BYTES];
         while !self.has_closed {
@@ -196,16 +195,16 @@ impl Link for VerbsLink {
         self.outgoing.extend(body);
     }
 
-    fn send_bulk(&mut self, header: &Header, window: Window, ticket: Ticket) {
-        self.unsent.push_back((*header, window, ticket));
+    fn send_bulk(&mut self, header: &Header, window: Window, work: WorkId) {
+        self.unsent.push_back((*header, window, work));
     }
 
     fn flush(&mut self, _: &mut Vec<Finished>) -> Result<usize> {
         self.failure.clone()?;
-        super::check_backlog(self.outgoing.len())?;
+        check_backlog(self.outgoing.len())?;
         let mut bytes = 0;
-        while let Some((header, window, ticket)) = self.unsent.pop_front() {
-            self.offered.push_back((window.clone(), ticket));
+        while let Some((header, window, work)) = self.unsent.pop_front() {
+            self.offered.push_back((window.clone(), work));
             bytes += window.len();
             let remote = self.registry.local(window)?.remote();
             self.send(&header, bytemuck::bytes_of(&[remote.address, remote.key.into()]));
@@ -247,7 +246,7 @@ impl Link for VerbsLink {
         inbound.finished.extend(
             self.offered
                 .drain(..std::mem::take(&mut self.taken))
-                .map(|(_, ticket)| Finished { ticket, outcome: Ok(()) }),
+                .map(|(_, work)| Finished { work, outcome: Ok(()) }),
         );
         if self.has_closed {
             return Err(closed_by_peer(&self.last_words));
@@ -258,22 +257,22 @@ impl Link for VerbsLink {
     fn hang_up(&mut self) {
         if self.farewells.is_none() {
             self.farewells = Some(0);
-            self.send(&Header::new(FrameKind::Heartbeat, Key::default()), &[]);
+            self.send(&Header::new(FrameKind::Heartbeat, Default::default()), &[]);
         }
     }
 
-    fn close(self: Box<Self>, why: &str) -> Vec<Ticket> {
+    fn close(self: Box<Self>, why: &str) -> Vec<WorkId> {
         if !self.has_closed {
             let _ =
                 net::send(&self.control, why.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
         self.pair.close();
-        let landings = self.arrivals.into_iter().filter_map(|arrival| arrival.landing);
+        let destinations = self.arrivals.into_iter().filter_map(|arrival| arrival.destination);
         self.offered
             .into_iter()
-            .chain(landings)
-            .map(|(_, ticket)| ticket)
-            .chain(self.unsent.into_iter().map(|(.., ticket)| ticket))
+            .chain(destinations)
+            .map(|(_, work)| work)
+            .chain(self.unsent.into_iter().map(|(.., work)| work))
             .collect()
     }
 }

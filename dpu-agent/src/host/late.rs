@@ -1,8 +1,8 @@
 //! Makes a local link behave as a DPU's does: nothing is mapped, and each copy happens some turns
 //! after it was asked for, in an order that a seed decides.
 
-use super::{HostLink, LocalLink, Readiness, Region, Transfer};
-use crate::engine::Finished;
+use super::{HostLink, LocalLink, Region, Transfer};
+use crate::transfer::{Finished, Readiness};
 use dpucoll_common::Result;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor};
 use dpucoll_common::memory::Window;
@@ -21,12 +21,12 @@ impl LateLink {
 }
 
 impl HostLink for LateLink {
-    fn bell(&self) -> BorrowedFd<'_> {
-        self.link.bell()
+    fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
+        self.link.wakeup_file()
     }
 
-    fn answer_bell(&mut self) -> bool {
-        self.link.answer_bell()
+    fn note_wakeup(&mut self) -> bool {
+        self.link.note_wakeup()
     }
 
     fn arm(&mut self) -> Readiness {
@@ -51,11 +51,11 @@ impl HostLink for LateLink {
 
     fn poll(&mut self, finished: &mut Vec<Finished>) {
         while !self.pending.is_empty() && self.rng.u8(0..3) > 0 {
-            let Transfer { direction, area, offset, window, ticket } =
+            let Transfer { direction, area, offset, window, work } =
                 self.pending.swap_remove(self.rng.usize(..self.pending.len()));
             let outcome =
                 self.link.resolve(&area).and_then(|region| region.copy(direction, offset, &window));
-            finished.push(Finished { ticket, outcome });
+            finished.push(Finished { work, outcome });
         }
     }
 

@@ -1,8 +1,8 @@
 //! The link to a process on this machine: a shared board, shared buffers, and system calls for the
 //! rest of its memory.
 
-use super::{HostLink, Readiness, Region, Transfer};
-use crate::engine::Finished;
+use super::{HostLink, Region, Transfer};
+use crate::transfer::{Finished, Readiness};
 use dpucoll_common::board::{Board, Geometry, Sleeper};
 use dpucoll_common::control::bell;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor, Space};
@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub struct LocalLink {
     board: Board<Words>,
     position: u64,
-    bell: UnixStream,
+    wakeup: UnixStream,
     shared: HashMap<u32, Window>,
     /// `None` if the process can be neither attached to nor opened.
     pub process: Option<Arc<ProcessMemory>>,
@@ -25,16 +25,16 @@ pub struct LocalLink {
 }
 
 impl LocalLink {
-    /// Also returns the board's file and the bell's other end, for the host.
+    /// Also returns the board's file and the wake-up socket's other end, for the host.
     pub fn new(geometry: Geometry) -> Result<(Self, [OwnedFd; 2])> {
         let (mapping, file) = Mapping::create_shared("dpucoll-board", geometry.bytes())?;
         let board = Board::new(Words(Arc::new(mapping)), geometry)?;
-        let (bell, theirs) =
+        let (wakeup, theirs) =
             UnixStream::pair().or_fail(ErrorKind::System, "cannot create a session's socket")?;
         let link = Self {
             board,
             position: 0,
-            bell,
+            wakeup,
             shared: HashMap::default(),
             process: None,
             has_news: false,
@@ -44,12 +44,12 @@ impl LocalLink {
 }
 
 impl HostLink for LocalLink {
-    fn bell(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+    fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.wakeup.as_fd())
     }
 
-    fn answer_bell(&mut self) -> bool {
-        bell::silence(&self.bell)
+    fn note_wakeup(&mut self) -> bool {
+        bell::silence(&self.wakeup)
     }
 
     fn arm(&mut self) -> Readiness {
@@ -113,7 +113,7 @@ impl HostLink for LocalLink {
 
     fn flush(&mut self) {
         if std::mem::take(&mut self.has_news) && self.board.must_wake(Sleeper::Host) {
-            bell::ring(&self.bell);
+            bell::ring(&self.wakeup);
         }
     }
 

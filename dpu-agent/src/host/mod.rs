@@ -10,7 +10,7 @@ pub use local::LocalLink;
 #[cfg(feature = "verbs")]
 pub use verbs::VerbsLink;
 
-use crate::engine::{Finished, Ticket};
+use crate::transfer::{Finished, Readiness, WorkId};
 use dpucoll_common::descriptor::{Area, Completion, Descriptor};
 use dpucoll_common::memory::{ProcessMemory, Window};
 use dpucoll_common::{Error, Result, error};
@@ -45,22 +45,14 @@ pub struct Transfer {
     pub area: Area,
     pub offset: u64,
     pub window: Window,
-    pub ticket: Ticket,
+    pub work: WorkId,
 }
 
-/// Whether a link lets the engine sleep.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Readiness {
-    /// Its descriptor will become readable when there is work.
-    Armed,
-    Busy,
-}
-
-pub trait HostLink: Send {
-    /// Becomes readable when a sleeping engine must wake.
-    fn bell(&self) -> BorrowedFd<'_>;
-    /// Acknowledges the bell. Returns false if the host has gone.
-    fn answer_bell(&mut self) -> bool;
+pub trait HostLink {
+    /// Becomes readable when a sleeping driver must wake.
+    fn wakeup_file(&self) -> Option<BorrowedFd<'_>>;
+    /// Called when that has become readable. Returns false if the host has gone.
+    fn note_wakeup(&mut self) -> bool;
     fn arm(&mut self) -> Readiness;
     fn disarm(&mut self);
 

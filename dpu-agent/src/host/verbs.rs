@@ -1,8 +1,8 @@
 //! The link to a host on another computer, whose memory only RDMA reaches.
 
-use super::{Direction, HostLink, Readiness, Region, Transfer};
-use crate::engine::{Finished, Ticket};
-use crate::telemetry::RdmaCounters;
+use super::{Direction, HostLink, Region, Transfer};
+use crate::transfer::RdmaCounters;
+use crate::transfer::{Finished, Readiness, WorkId};
 use dpucoll_common::board::Geometry;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor, Space};
 use dpucoll_common::limits::MAX_IN_FLIGHT;
@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 pub struct VerbsLink {
     /// Once it has ended, why.
-    pair: Result<Connection<Ticket>>,
-    bell: Arc<Bell>,
+    pair: Result<Connection<WorkId>>,
+    wakeup: Arc<Bell>,
     registry: Arc<Registry>,
     board: Remote,
     requests: VecDeque<Descriptor>,
@@ -34,14 +34,14 @@ impl VerbsLink {
         Shape { depth: 256, message_bytes: size_of::<Completion>(), access: Access::Nothing };
 
     pub fn new(
-        pair: Connection<Ticket>,
+        pair: Connection<WorkId>,
         registry: Arc<Registry>,
         board: Remote,
         counters: RdmaCounters,
     ) -> Self {
         let (requests, reads, writes, completions, finished) = Default::default();
         Self {
-            bell: pair.bell().clone(),
+            wakeup: pair.bell().clone(),
             pair: Ok(pair),
             registry,
             board,
@@ -59,7 +59,7 @@ impl VerbsLink {
         let Ok(pair) = &mut self.pair else { return Ok(()) };
         let mut is_whole = true;
         pair.poll(|event| match event {
-            Event::Finished(ticket) => self.finished.push(Finished { ticket, outcome: Ok(()) }),
+            Event::Finished(work) => self.finished.push(Finished { work, outcome: Ok(()) }),
             Event::Message { body: [], .. } => {}
             Event::Message { body, .. } => match bytemuck::try_pod_read_unaligned(body) {
                 Ok(descriptor) if self.requests.len() < 4 * MAX_IN_FLIGHT as usize => {
@@ -92,13 +92,13 @@ impl VerbsLink {
             .pop_front_if(|_| pair.has_room(1))
             .or_else(|| self.reads.pop_front_if(|_| pair.can_read()))
         {
-            let Transfer { direction, area, offset, window, ticket } = transfer;
+            let Transfer { direction, area, offset, window, work } = transfer;
             let remote = Remote { address: area.address, key: area.key }.plus(offset);
             match (self.registry.local(window), direction) {
-                (Ok(local), Direction::FromHost) => pair.read(local, remote, ticket),
-                (Ok(local), Direction::ToHost) => pair.write(local, remote, ticket),
+                (Ok(local), Direction::FromHost) => pair.read(local, remote, work),
+                (Ok(local), Direction::ToHost) => pair.write(local, remote, work),
                 (Err(error), _) => {
-                    self.finished.push(Finished { ticket, outcome: Err(error.within("its agent")) })
+                    self.finished.push(Finished { work, outcome: Err(error.within("its agent")) })
                 }
             }
         }
@@ -117,13 +117,13 @@ impl VerbsLink {
 }
 
 impl HostLink for VerbsLink {
-    fn bell(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+    fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.wakeup.as_fd())
     }
 
     /// The control connection shows when the host has gone.
-    fn answer_bell(&mut self) -> bool {
-        self.bell.answer();
+    fn note_wakeup(&mut self) -> bool {
+        self.wakeup.answer();
         true
     }
 
@@ -156,9 +156,9 @@ impl HostLink for VerbsLink {
 
     fn start(&mut self, transfer: Transfer) {
         match (&self.pair, transfer.direction) {
-            (Err(error), _) => self
-                .finished
-                .push(Finished { ticket: transfer.ticket, outcome: Err(error.clone()) }),
+            (Err(error), _) => {
+                self.finished.push(Finished { work: transfer.work, outcome: Err(error.clone()) })
+            }
             (_, Direction::FromHost) => self.reads.push_back(transfer),
             (_, Direction::ToHost) => self.writes.push_back(transfer),
         }
@@ -184,11 +184,9 @@ impl HostLink for VerbsLink {
             let posted = std::mem::replace(&mut self.pair, Err(cause.clone()))
                 .map_or(Vec::new(), Connection::close);
             let waiting =
-                self.reads.drain(..).chain(self.writes.drain(..)).map(|transfer| transfer.ticket);
+                self.reads.drain(..).chain(self.writes.drain(..)).map(|transfer| transfer.work);
             self.finished.extend(
-                waiting
-                    .chain(posted)
-                    .map(|ticket| Finished { ticket, outcome: Err(cause.clone()) }),
+                waiting.chain(posted).map(|work| Finished { work, outcome: Err(cause.clone()) }),
             );
         }
     }

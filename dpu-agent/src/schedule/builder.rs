@@ -15,7 +15,7 @@ pub enum Side {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     /// The rank's position among those on this node.
-    pub seat: usize,
+    pub local: usize,
     pub side: Side,
     pub offset: u64,
 }
@@ -61,7 +61,8 @@ impl<'a> Site<'a> {
 
     /// The call of `rank`, if it is on this node.
     pub fn call(&self, rank: Rank) -> Option<&'a Call> {
-        (self.topology.node_of(rank) == self.node).then(|| &self.calls[self.topology.seat(rank)])
+        (self.topology.node_of(rank) == self.node)
+            .then(|| &self.calls[self.topology.local_index(rank)])
     }
 }
 
@@ -105,14 +106,15 @@ impl Flow<'_> {
     }
 
     pub fn read(&mut self, rank: Rank, offset: u64) -> Value {
-        let seat = self.site.topology.seat(rank);
-        let side = if self.site.calls[seat].in_place { Side::Output } else { Side::Input };
-        self.push(Step::Read(Span { seat, side, offset }))
+        let local = self.site.topology.local_index(rank);
+        let side = if self.site.calls[local].in_place { Side::Output } else { Side::Input };
+        self.push(Step::Read(Span { local, side, offset }))
     }
 
     pub fn write(&mut self, value: Value, places: impl IntoIterator<Item = (Rank, u64)>) {
         let topology = self.site.topology;
-        let span = |(rank, offset)| Span { seat: topology.seat(rank), side: Side::Output, offset };
+        let span =
+            |(rank, offset)| Span { local: topology.local_index(rank), side: Side::Output, offset };
         let spans: Vec<_> = places.into_iter().map(span).collect();
         if !spans.is_empty() {
             self.push(Step::Write(value, spans));

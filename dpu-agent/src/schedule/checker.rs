@@ -191,7 +191,7 @@ impl Run<'_> {
         routine: &Routine,
         terms: Option<Terms>,
     ) -> Rank {
-        let rank = self.topology.ranks_on(event.0)[span.seat];
+        let rank = self.topology.ranks_on(event.0)[span.local];
         let fenced = routine.instructions[event.1].fenced;
         self.trace.accesses.push(Access {
             rank,

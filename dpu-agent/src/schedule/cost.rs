@@ -199,12 +199,14 @@ fn time<'a>(
 
     let rounds =
         if model.choice.is_aggregated { 2.0 } else { model.topology.doublings().count() as f64 };
-    let verdict = rounds * hardware.link_latency;
+    let agreement = rounds * hardware.link_latency;
     let waiting = match model.choice.eager {
-        true => verdict.max(path),
-        // A library on the host has no verdict, and both need a round of credit.
+        true => agreement.max(path),
+        // A library on the host has no agreement, and both need a round of credit.
         false => {
-            hardware.pcie.map_or(0.0, |_| verdict) + rounds.min(1.0) * hardware.link_latency + path
+            hardware.pcie.map_or(0.0, |_| agreement)
+                + rounds.min(1.0) * hardware.link_latency
+                + path
         }
     };
     // The descriptor, a read there and back, the result and the completion.

@@ -86,6 +86,15 @@ impl Program {
         routines.sort_unstable_by_key(|routine| routine.id);
         Self { choice, routines }
     }
+
+    /// The nodes that it sends to or receives from, some of them several times.
+    pub fn peers(&self) -> impl Iterator<Item = NodeId> {
+        let instructions = self.routines.iter().flat_map(|routine| &routine.instructions);
+        instructions.filter_map(|instruction| match instruction.action {
+            Action::Send { to: node, .. } | Action::Receive { from: node, .. } => Some(node),
+            _ => None,
+        })
+    }
 }
 
 impl Routine {
@@ -222,11 +231,11 @@ impl Lowering<'_> {
     }
 
     fn mapped(&self, span: &Span) -> bool {
-        (self.is_mapped)(span.seat, span.side)
+        (self.is_mapped)(span.local, span.side)
     }
 
     fn overlap(&self, a: &Span, b: &Span) -> bool {
-        a.seat == b.seat && a.side == b.side && a.offset.abs_diff(b.offset) < self.flow.count
+        a.local == b.local && a.side == b.side && a.offset.abs_diff(b.offset) < self.flow.count
     }
 
     /// Whether a block that is copied on this node is also overwritten, so must be set aside first.
@@ -265,7 +274,7 @@ impl Lowering<'_> {
             })
         };
         let is_free = |span: &&Span| {
-            self.mapped(span) && (!self.flow.site.calls[span.seat].in_place || is_spent(span))
+            self.mapped(span) && (!self.flow.site.calls[span.local].in_place || is_spent(span))
         };
         self.destinations(value).iter().filter(is_free).take(most).copied().collect()
     }

@@ -2,7 +2,7 @@
 //!
 //! An algorithm describes *flows*. A flow is a run of elements that all take the same steps: read,
 //! reduce, send, receive and write. It has the same id and count on every node that it touches, and
-//! the engine repeats its steps for each *chunk* of it. Lowering then turns steps into instructions
+//! the data path repeats its steps for each *chunk* of it. Lowering then turns steps into instructions
 //! that suit the way each buffer is reached.
 
 mod algorithms;

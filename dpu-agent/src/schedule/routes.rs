@@ -10,7 +10,7 @@ use dpucoll_reduce::Form;
 pub enum Path {
     Direct,
     /// One hop for each bit of the distance, lowest first, so that all traffic shares the log n
-    /// connections that the verdict uses.
+    /// connections that the agreement uses.
     Hops,
 }
 

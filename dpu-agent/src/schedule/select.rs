@@ -3,24 +3,19 @@
 use super::algorithms::{self, Algorithm};
 use super::builder::{Builder, Flow, Site};
 use super::topology::{NodeId, Topology};
+pub use crate::wire::{Overrides, Tuning};
 use dpucoll_common::call::{Block, Call};
 use dpucoll_common::types::Kind;
 use dpucoll_common::{Error, Result, error};
 use dpucoll_reduce::{Form, Reducer};
-use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::sync::Arc;
 
-/// An operation that moves no more than this through a node is sent without waiting for credit.
+/// An operation that moves no more than this through a node may be sent without waiting for credit.
 pub const EAGER_BYTES: u64 = 64 << 10;
 /// How much one operation may have in flight on one node.
 pub const WINDOW_BYTES: usize = 12 << 20;
 const MIN_CHUNK_BYTES: usize = 4 << 10;
-
-/// Algorithms that a user has forced, by collective.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Overrides(BTreeMap<Kind, String>);
 
 impl FromStr for Overrides {
     type Err = Error;
@@ -54,14 +49,6 @@ impl FromStr for Overrides {
     }
 }
 
-/// What a team's agents agree on as it forms.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Tuning {
-    pub chunk_bytes: usize,
-    pub overrides: Overrides,
-    pub aggregator: Option<Arc<str>>,
-}
-
 #[derive(Clone, Copy)]
 pub struct Choice {
     algorithm: Algorithm,
@@ -72,8 +59,10 @@ pub struct Choice {
     pub widest: usize,
     /// Elements in a chunk.
     pub chunk: u64,
-    /// Every flow is one small chunk, which travels beside the verdict and needs no credit.
+    /// Every flow is one small chunk, which may travel beside the agreement.
     pub eager: bool,
+    /// About how much passes through the busiest node.
+    pub bytes: u64,
     pub is_aggregated: bool,
 }
 
@@ -121,6 +110,7 @@ impl Tuning {
             widest,
             chunk: (chunk_bytes / widest) as u64,
             eager,
+            bytes: volume,
             is_aggregated: aggregated.is_some(),
         }
     }

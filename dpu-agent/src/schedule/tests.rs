@@ -99,7 +99,7 @@ fn every_algorithm_passes_the_checker_for_1_to_64_ranks() {
                     let calls = random_calls(&mut rng, kind, size);
                     let bits = *rng.choice(&[0, u64::MAX, 0x9e37_79b9_7f4a_7c15]).unwrap();
                     let mapped =
-                        |seat: usize, side| bits >> ((2 * seat + side as usize) % 64) & 1 == 1;
+                        |local: usize, side| bits >> ((2 * local + side as usize) % 64) & 1 == 1;
                     let programs = programs(&topology, &calls, &format!("{kind}={name}"), mapped);
                     let chunks: Vec<_> = programs
                         .iter()
@@ -127,7 +127,7 @@ fn send_and_receive_pass_the_checker() {
     }
 }
 
-/// The checker's verdict on a sound schedule whose first routine on node 1 has been damaged.
+/// The checker's agreement on a sound schedule whose first routine on node 1 has been damaged.
 fn verdict_after(kind: Kind, damage: impl Fn(&mut Vec<Instruction>)) -> String {
     let topology = Topology::blocks(3, 3);
     let calls = vec![Call { in_place: true, ..Call::new(kind, DataType::F32, 100_000) }; 3];

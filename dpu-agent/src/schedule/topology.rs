@@ -1,22 +1,14 @@
 //! Which ranks sit behind which agent.
 
+pub use crate::wire::NodeId;
 use dpucoll_common::types::Rank;
-use serde::{Deserialize, Serialize};
-
-/// A node's position in its team. Nodes are numbered in the order of their lowest ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct NodeId(pub u32);
-
-impl NodeId {
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
 
 #[derive(Debug)]
 pub struct Topology {
     node_of: Vec<NodeId>,
-    ranks_on: Vec<Vec<Rank>>,
+    /// Node by node, and where each node's begin and end in that.
+    ranks: Vec<Rank>,
+    bounds: Vec<u32>,
     widest: usize,
 }
 
@@ -25,19 +17,24 @@ impl Topology {
     pub fn group<L: Clone + Eq + std::hash::Hash>(
         labels: impl IntoIterator<Item = L>,
     ) -> (Self, Vec<L>) {
-        let mut numbers = std::collections::HashMap::new();
-        let (mut node_of, mut ranks_on, mut node_labels) = (Vec::new(), Vec::new(), Vec::new());
-        for (label, rank) in labels.into_iter().zip(0..) {
+        let labels = labels.into_iter();
+        let mut numbers = foldhash::HashMap::default();
+        numbers.reserve(labels.size_hint().0);
+        let (mut node_of, mut node_labels, mut bounds) = (Vec::new(), Vec::new(), vec![0]);
+        for label in labels {
             let node = *numbers.entry(label).or_insert_with_key(|label| {
                 node_labels.push(label.clone());
-                ranks_on.push(Vec::new());
-                NodeId(ranks_on.len() as u32 - 1)
+                bounds.push(0);
+                NodeId(node_labels.len() as u32 - 1)
             });
-            ranks_on[node.index()].push(Rank(rank));
+            bounds[node.index() + 1] += 1;
             node_of.push(node);
         }
-        let widest = ranks_on.iter().map(Vec::len).max().unwrap_or(0);
-        (Self { node_of, ranks_on, widest }, node_labels)
+        let widest = bounds.iter().copied().max().unwrap_or(0) as usize;
+        (1..bounds.len()).for_each(|node| bounds[node] += bounds[node - 1]);
+        let mut ranks: Vec<_> = (0..node_of.len() as u32).map(Rank).collect();
+        ranks.sort_by_key(|rank| node_of[rank.index()]);
+        (Self { node_of, ranks, bounds, widest }, node_labels)
     }
 
     /// `ranks` in blocks over `nodes`, the first nodes taking one more where they do not divide.
@@ -51,7 +48,7 @@ impl Topology {
     }
 
     pub fn node_count(&self) -> u32 {
-        self.ranks_on.len() as u32
+        self.bounds.len() as u32 - 1
     }
 
     /// The number of a team's aggregator, if it has one. It is not among [`Self::nodes`], and has no ranks.
@@ -73,11 +70,14 @@ impl Topology {
 
     /// In ascending order.
     pub fn ranks_on(&self, node: NodeId) -> &[Rank] {
-        self.ranks_on.get(node.index()).map_or(&[], Vec::as_slice)
+        match self.bounds.get(node.index()..) {
+            Some([start, end, ..]) => &self.ranks[*start as usize..*end as usize],
+            _ => &[],
+        }
     }
 
     /// A rank's position among those on its node.
-    pub fn seat(&self, rank: Rank) -> usize {
+    pub fn local_index(&self, rank: Rank) -> usize {
         self.ranks_on(self.node_of(rank)).partition_point(|other| *other < rank)
     }
 

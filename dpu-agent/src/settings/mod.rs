@@ -2,7 +2,7 @@
 
 mod values;
 
-use crate::schedule::Tuning;
+use crate::wire::{Transport, Tuning};
 use anyhow::{Context, Result, ensure};
 use config::{Config, Environment, File, FileFormat};
 use dpucoll_common::auth::Secret;
@@ -62,13 +62,6 @@ impl Default for Host {
             emulate_dpu_seed: None,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Transport {
-    Tcp,
-    Verbs,
 }
 
 #[derive(Debug, Deserialize)]

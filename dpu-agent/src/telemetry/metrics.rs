@@ -1,5 +1,6 @@
 //! The Prometheus metrics. No label takes a value that a user chooses.
 
+use crate::transfer::RdmaCounters;
 use dpucoll_common::ErrorKind;
 use prometheus::core::Collector;
 use prometheus::{
@@ -152,17 +153,5 @@ impl Metrics {
 
     pub fn count_error(&self, kind: ErrorKind) {
         self.errors.with_label_values(&[<&str>::from(kind)]).inc();
-    }
-}
-
-pub struct RdmaCounters([IntCounter; 2]);
-
-impl RdmaCounters {
-    /// Counts one batch.
-    pub fn count(&self, requests: usize) {
-        if requests > 0 {
-            self.0[0].inc_by(requests as u64);
-            self.0[1].inc();
-        }
     }
 }

@@ -1,34 +1,18 @@
 //! The flight recorder: recent operations, with each local rank's arrival.
 
-use super::Metrics;
+use super::metrics::Metrics;
+use crate::protocol::Record;
 use dpucoll_common::Error;
-use dpucoll_common::descriptor::OperationId;
-use dpucoll_common::types::{Kind, Rank};
+use dpucoll_common::types::Kind;
 use foldhash::HashMap;
 use prometheus::{Counter, Histogram, IntCounter};
 use serde_json::{Value, json};
-use smallvec::SmallVec;
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 const RECORDS: usize = 2048;
 /// A timeline keeps the newest records that fit in this many slices.
 const MAX_SLICES: usize = 100_000;
-
-#[derive(Clone)]
-pub struct Record {
-    pub team: Arc<str>,
-    pub id: OperationId,
-    pub collective: Kind,
-    pub algorithm: &'static str,
-    pub bytes: u64,
-    pub arrivals: SmallVec<[(Rank, Instant); 8]>,
-    /// When every rank was known to have posted.
-    pub matched: Option<Instant>,
-    pub finished: Instant,
-    pub error: Option<Error>,
-}
 
 /// The series of one algorithm, looked up once so that counting takes no lock.
 struct Series {

@@ -9,8 +9,8 @@ use dpucoll_common::types::Rank;
 pub fn describe(builder: &mut Builder<'_, '_>, how: Spread) {
     let (site, topology) = (builder.site, builder.site.topology);
     for home in topology.nodes() {
-        for (&source, seat) in topology.ranks_on(home).iter().zip(0u64..) {
-            let id = seat * u64::from(topology.node_count()) + u64::from(home.0);
+        for (&source, local) in topology.ranks_on(home).iter().zip(0u64..) {
+            let id = local * u64::from(topology.node_count()) + u64::from(home.0);
             builder.flow(id, site.shared().output_block(source).count, |flow| {
                 let resident = site.call(source).filter(|call| call.in_place);
                 let offset = resident.map_or(0, |call| call.output_block(source).offset);

@@ -77,7 +77,7 @@ pub fn of(kind: Kind) -> Pair {
             (named("doubling", scan::doubling), named("chain", scan::chain))
         }
         Kind::Send | Kind::Receive => only(named("direct", transfer::describe)),
-        // The verdict that every operation waits for is already a barrier.
+        // The agreement that every operation waits for is already a barrier.
         _ => only(named("dissemination", |_| ())),
     };
     Pair { latency, bandwidth }

@@ -1,0 +1,294 @@
+//! Runs one operation's program on this node, chunk by chunk.
+//!
+//! Every node starts its chunks in the same order, and gives each all its staging at once. So the
+//! earliest unfinished chunk has what it needs everywhere, and no node can wait on another for ever.
+
+use super::cursor::Cursor;
+use super::io::Io;
+use super::job::Binding;
+use super::pipeline::{self, Pipeline};
+use super::task::{Context, Task};
+use crate::fabric::Destination;
+use crate::host::Direction;
+use crate::protocol::{Group, OperationKey, Pace, Precedence};
+use crate::schedule::{Action, WINDOW_BYTES};
+use crate::transfer::{Need, Staging, WorkId};
+use crate::wire::{FrameKind, Header, Message, NodeId, Peer, Position};
+use dpucoll_common::{Error, Result, ensure};
+use foldhash::HashMap;
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+pub struct Execution {
+    pub key: OperationKey,
+    /// Its place in the data path's table.
+    index: usize,
+    group: Arc<Group>,
+    binding: Arc<Binding>,
+    is_early: bool,
+    pace: Pace,
+    cursor: Cursor,
+    /// Started chunks, from the earliest that has not finished. `tasks[0]` has number `retired`.
+    tasks: VecDeque<Task>,
+    retired: u64,
+    /// Tasks in which something may have become ready.
+    stirred: Vec<u64>,
+    window_bytes: usize,
+    pipeline: Pipeline,
+    /// Chunks that are wholly with the workers.
+    local_tasks: usize,
+    /// Work that has yet to be reported. Until then, buffers and staging are still in use.
+    outstanding: usize,
+    /// By node, the last chunk that it has room for.
+    credits: HashMap<NodeId, Position>,
+    /// From nodes where the operation is early, for tasks that have not started here.
+    unplaced: Vec<Message>,
+    /// A chunk came that fits nothing. Unless the agreement explains it, a peer is broken.
+    stray: Option<NodeId>,
+}
+
+impl Execution {
+    pub fn new(
+        (key, index): (OperationKey, usize),
+        group: Arc<Group>,
+        binding: Binding,
+        is_early: bool,
+    ) -> Self {
+        Self {
+            key,
+            index,
+            group,
+            is_early,
+            pace: Pace::Unagreed,
+            cursor: Cursor::new(&binding.program),
+            pipeline: Pipeline::new(binding.program.routines.len()),
+            binding: Arc::new(binding),
+            tasks: VecDeque::new(),
+            retired: 0,
+            stirred: Vec::new(),
+            window_bytes: 0,
+            local_tasks: 0,
+            outstanding: 0,
+            credits: HashMap::default(),
+            unplaced: Vec::new(),
+            stray: None,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.outstanding == 0
+    }
+
+    pub fn set_pace(&mut self, pace: Pace, io: &mut Io<'_>) {
+        if self.is_early && matches!((self.pace, pace), (Pace::Unagreed, Pace::Credited(_))) {
+            let all = Position { chunk: u64::MAX, flow: u64::MAX };
+            let senders = self.transfers().filter_map(|(_, action)| match action {
+                Action::Receive { from, .. } => Some(*from),
+                _ => None,
+            });
+            self.give_credit(senders.collect(), all, io);
+        }
+        self.pace = pace;
+    }
+
+    /// Of a small operation, whose flows are one chunk each.
+    fn transfers(&self) -> impl Iterator<Item = (Position, &Action)> {
+        self.binding.program.routines.iter().flat_map(|routine| {
+            let position = Position { chunk: 0, flow: routine.id };
+            routine.instructions.iter().map(move |instruction| (position, &instruction.action))
+        })
+    }
+
+    /// Starts whatever can start. Returns whether the operation has finished.
+    pub fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        loop {
+            self.admit(io)?;
+            self.place_chunks();
+            if self.stirred.is_empty() {
+                break;
+            }
+            // Earliest first.
+            self.stirred.sort_unstable_by(|a, b| b.cmp(a));
+            while let Some(number) = self.stirred.pop() {
+                self.drive(number, io)?;
+            }
+        }
+        if let Some(node) = self.stray {
+            let peer = self.group.peer(node);
+            ensure!(
+                self.pace == Pace::Unagreed,
+                Protocol,
+                "the agent at {peer} sent a chunk that fits no step"
+            );
+        }
+        let is_finished =
+            self.tasks.is_empty() && self.cursor.peek().is_none() && self.may_finish();
+        if is_finished { self.copy_edges().map(|()| true) } else { Ok(false) }
+    }
+
+    fn may_finish(&self) -> bool {
+        match self.pace {
+            Pace::Unagreed => false,
+            // What it has sent counts against its session until each receiver has room for it.
+            Pace::Credited(_) if self.is_early => self.transfers().all(|(position, action)| {
+                !matches!(action, Action::Send { to, .. } if self.credits.get(to) < Some(&position))
+            }),
+            Pace::Free | Pace::Credited(_) => true,
+        }
+    }
+
+    fn copy_edges(&self) -> Result<()> {
+        for local in &self.binding.locals {
+            for (result, place) in &local.edges {
+                let copied = place.copy(Direction::ToHost, 0, result);
+                copied.map_err(|error| error.within(local.rank).blaming(local.rank.0))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn drive(&mut self, number: u64, io: &mut Io<'_>) -> Result<()> {
+        let Some(index) = number.checked_sub(self.retired).map(|index| index as usize) else {
+            return Ok(());
+        };
+        let Some(task) = self.tasks.get_mut(index) else { return Ok(()) };
+        let mut context = Context {
+            binding: &self.binding,
+            group: &self.group,
+            credits: &self.credits,
+            is_early: self.is_early,
+            id: self.key.1,
+            execution: self.index,
+            number,
+            is_earliest: index == 0,
+            outstanding: &mut self.outstanding,
+        };
+        task.drive(&mut context, io)?;
+        if let Some(weight) = task.release(io.staging) {
+            self.window_bytes -= weight;
+            match task.is_local {
+                true => self.local_tasks -= 1,
+                false => self.pipeline.finish_chunk(io.now),
+            }
+        }
+        if index == 0 && task.is_finished() {
+            self.tasks.pop_front();
+            self.retired += 1;
+            self.stirred.push(self.retired);
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, io: &mut Io<'_>) -> Result<()> {
+        let mut senders = SmallVec::new();
+        while let Some((routine, chunk)) = self.cursor.peek() {
+            let is_full = self.window_bytes >= WINDOW_BYTES
+                || self.tasks.len() >= pipeline::MOST
+                || self.pipeline.is_full()
+                || self.local_tasks >= io.job_depth;
+            let need = match self.pace {
+                _ if self.is_early => Need::Eager,
+                _ if is_full => break,
+                Pace::Credited(Precedence::First) if self.tasks.is_empty() => Need::Essential,
+                Pace::Credited(Precedence::First) => Need::Pipelined,
+                Pace::Credited(Precedence::Following) => Need::Speculative,
+                _ => break,
+            };
+            let Some(task) =
+                Task::new(&self.binding, routine, chunk, |bytes| io.staging.lease(bytes, need))?
+            else {
+                break;
+            };
+            if !self.is_early {
+                senders.extend(task.senders(&self.binding));
+            }
+            self.window_bytes += task.weight;
+            match task.is_local {
+                true => self.local_tasks += 1,
+                false => self.pipeline.start_chunk(),
+            }
+            self.stirred.push(self.retired + self.tasks.len() as u64);
+            self.tasks.push_back(task);
+            self.cursor.step(&self.binding.program);
+        }
+        if let Some(last) = self.tasks.back() {
+            self.give_credit(senders, last.position, io);
+        }
+        Ok(())
+    }
+
+    fn give_credit(&self, mut nodes: SmallVec<[NodeId; 8]>, position: Position, io: &mut Io<'_>) {
+        nodes.sort_unstable();
+        nodes.dedup();
+        for node in nodes {
+            let mut header = self.group.header(FrameKind::Credit, self.key.1);
+            header.position = position;
+            io.fabric.send(self.group.peer(node), header, &[]);
+        }
+    }
+
+    pub fn take_credit(&mut self, peer: &Peer, position: Position) {
+        let Some(node) = self.group.node_at(peer) else { return };
+        let before = self.credits.get(&node).copied();
+        let first = self.tasks.partition_point(|task| Some(task.position) <= before);
+        let end = self.tasks.partition_point(|task| task.position <= position);
+        self.stirred.extend((first..end).map(|index| self.retired + index as u64));
+        self.credits.insert(node, position.max(before.unwrap_or(position)));
+    }
+
+    pub fn take_chunk(&mut self, chunk: Message) {
+        self.unplaced.push(chunk);
+    }
+
+    fn place_chunks(&mut self) {
+        for chunk in std::mem::take(&mut self.unplaced) {
+            if !self.cursor.has_passed(&self.binding.program, chunk.header.position) {
+                self.unplaced.push(chunk);
+            } else if let Some((window, WorkId::Instruction { task, instruction, .. })) =
+                self.destination(&chunk.peer, &chunk.header)
+            {
+                window.write(&chunk.body);
+                let _ = self.note_finished((task, instruction), Ok(()));
+            }
+        }
+    }
+
+    /// Where a chunk that has arrived belongs, if it is expected. Its work must be reported.
+    pub fn destination(&mut self, peer: &Peer, header: &Header) -> Option<Destination> {
+        let from = self.group.node_at(peer)?;
+        let index = self.tasks.binary_search_by_key(&header.position, |task| task.position).ok();
+        let found = index.and_then(|index| {
+            let (window, instruction) =
+                self.tasks[index].destination(&self.binding, from, header.len as usize)?;
+            let task = self.retired + index as u64;
+            Some((window, WorkId::Instruction { execution: self.index, task, instruction }))
+        });
+        self.outstanding += usize::from(found.is_some());
+        self.stray = self.stray.or(found.is_none().then_some(from));
+        found
+    }
+
+    /// `instruction` is the first of those that the work stood for.
+    pub fn note_finished(
+        &mut self,
+        (number, instruction): (u64, u32),
+        outcome: Result<()>,
+    ) -> Result<()> {
+        self.outstanding -= 1;
+        let task = &mut self.tasks[(number - self.retired) as usize];
+        outcome.map_err(|error: Error| task.blame(&self.binding, instruction, error))?;
+        task.finish(instruction);
+        self.stirred.push(number);
+        Ok(())
+    }
+
+    /// It must be idle.
+    pub fn give_back(&mut self, staging: &mut Staging) {
+        self.tasks.drain(..).filter_map(|task| task.lease).for_each(|lease| staging.release(lease));
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.unplaced.iter().map(|chunk| chunk.body.len()).sum()
+    }
+}

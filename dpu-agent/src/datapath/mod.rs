@@ -1,0 +1,177 @@
+//! The data path: runs the operations that the protocol has started, an `execution` for each and a `task` for
+//! each of its chunks. Copies and reductions become `job`s, which any thread can do.
+
+mod cursor;
+mod execution;
+mod io;
+mod job;
+mod pipeline;
+mod task;
+
+pub use io::Io;
+pub use job::{Job, SCRATCH_BYTES};
+
+use crate::fabric::Destination;
+use crate::host::Region;
+use crate::protocol::{Event, OperationKey, Pace, Progress, Start};
+use crate::sessions::Word;
+use crate::wire::{Header, Message, Peer};
+use dpucoll_common::{Error, Result};
+use execution::Execution;
+use foldhash::HashMap;
+use job::Binding;
+use slab::Slab;
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+/// Results of at least this much on a node would only push other data out of the cache.
+const STREAMING_BYTES: u64 = 8 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Running,
+    /// It has reported an error, and waits to be cancelled.
+    Broken,
+    /// It starts nothing more, and waits for what it has started.
+    Cancelled,
+}
+
+struct Entry {
+    execution: Execution,
+    state: State,
+    is_queued: bool,
+}
+
+#[derive(Default)]
+pub struct DataPath {
+    entries: Slab<Entry>,
+    indices: HashMap<OperationKey, usize>,
+    /// Those that may be able to advance.
+    runnable: VecDeque<usize>,
+    events: VecDeque<Event>,
+}
+
+/// Claims an operation that every rank has posted. Returns false if the ranks have done so first.
+fn win(contest: &Word) -> bool {
+    let Region::Mapped(word) = &contest.region else { return true };
+    // One try, since only the ranks' own claim can come between, and a host must not keep us looping.
+    word.word().is_none_or(|word| {
+        let now = word.load(Acquire);
+        now <= contest.value && word.compare_exchange(now, contest.value, AcqRel, Acquire).is_ok()
+    })
+}
+
+impl DataPath {
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
+    }
+
+    pub fn start(
+        &mut self,
+        Start { key, group, program, requests, is_early, pace }: Start,
+        io: &mut Io<'_>,
+    ) {
+        let locals: SmallVec<[_; 2]> =
+            requests.into_iter().filter_map(|request| io.sessions.take_buffers(request)).collect();
+        let contest = locals.iter().find_map(|local| local.contest.as_ref());
+        if group.topology.node_count() == 1 && !contest.is_none_or(win) {
+            return self.events.push_back(Event::Progress(key, Progress::Declined));
+        }
+        let streams = locals.iter().map(|local| local.bytes).sum::<u64>() >= STREAMING_BYTES;
+        let index = self.entries.vacant_key();
+        let mut execution =
+            Execution::new((key, index), group, Binding { program, locals, streams }, is_early);
+        execution.set_pace(pace, io);
+        self.entries.insert(Entry { execution, state: State::Running, is_queued: false });
+        self.indices.insert(key, index);
+        self.stir(index);
+    }
+
+    fn stir(&mut self, index: usize) -> &mut Entry {
+        let entry = &mut self.entries[index];
+        if !std::mem::replace(&mut entry.is_queued, true) {
+            self.runnable.push_back(index);
+        }
+        entry
+    }
+
+    /// `None` for an operation that has ended here, which credit and news may outlive.
+    fn running(&mut self, key: OperationKey) -> Option<&mut Execution> {
+        let entry = self.stir(*self.indices.get(&key)?);
+        (entry.state == State::Running).then_some(&mut entry.execution)
+    }
+
+    pub fn set_pace(&mut self, key: OperationKey, pace: Pace, io: &mut Io<'_>) {
+        self.running(key).into_iter().for_each(|execution| execution.set_pace(pace, io));
+    }
+
+    pub fn take_credit(&mut self, Message { peer, header, .. }: &Message) {
+        let execution = self.running((header.team, header.operation));
+        execution.into_iter().for_each(|execution| execution.take_credit(peer, header.position));
+    }
+
+    pub fn take_chunk(&mut self, chunk: Message) {
+        if let Some(execution) = self.running((chunk.header.team, chunk.header.operation)) {
+            execution.take_chunk(chunk);
+        }
+    }
+
+    pub fn destination(&mut self, peer: &Peer, header: &Header) -> Option<Destination> {
+        self.running((header.team, header.operation))?.destination(peer, header)
+    }
+
+    pub fn cancel(&mut self, key: OperationKey) {
+        if let Some(index) = self.indices.get(&key) {
+            self.stir(*index).state = State::Cancelled;
+        }
+    }
+
+    pub fn note_finished(&mut self, index: usize, instruction: (u64, u32), outcome: Result<()>) {
+        let noted = self.stir(index).execution.note_finished(instruction, outcome);
+        noted.unwrap_or_else(|cause| self.report_error(index, cause));
+    }
+
+    fn report_error(&mut self, index: usize, cause: Error) {
+        let Entry { execution, state, .. } = &mut self.entries[index];
+        if *state == State::Running {
+            *state = State::Broken;
+            self.events.push_back(Event::Progress(execution.key, Progress::Broke(cause)));
+        }
+    }
+
+    /// Gives one operation its turn. Returns false if none needs one.
+    pub fn advance(&mut self, io: &mut Io<'_>) -> bool {
+        let Some(index) = self.runnable.pop_front() else { return false };
+        let Entry { execution, state, is_queued } = &mut self.entries[index];
+        *is_queued = false;
+        let outcome = match state {
+            State::Running => {
+                execution.advance(io).map(|is_finished| is_finished.then_some(Progress::Finished))
+            }
+            State::Broken => Ok(None),
+            // Buffers go back to their hosts only when nothing touches them any more.
+            State::Cancelled => Ok(execution.is_idle().then_some(Progress::Drained)),
+        };
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(progress)) => {
+                execution.give_back(io.staging);
+                self.indices.remove(&execution.key);
+                self.events.push_back(Event::Progress(execution.key, progress));
+                self.entries.remove(index);
+            }
+            Err(cause) => self.report_error(index, cause),
+        }
+        true
+    }
+
+    /// In chunks that came before there was room for them.
+    pub fn buffered_bytes(&self) -> usize {
+        self.entries.iter().map(|(_, entry)| entry.execution.buffered_bytes()).sum()
+    }
+}

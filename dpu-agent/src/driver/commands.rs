@@ -1,0 +1,62 @@
+//! What the control plane asks of the driver, from another thread.
+
+use super::poller::Alarm;
+use crate::fabric::{Dial, Link, Linked};
+use crate::host::HostLink;
+use crate::protocol::{Record, SessionId, Status};
+use crate::wire::TeamKey;
+use dpucoll_common::error::Context;
+use dpucoll_common::memory::Window;
+use dpucoll_common::{Error, ErrorKind, Result};
+use std::sync::{Arc, mpsc};
+use tokio::sync::oneshot;
+
+pub enum Command {
+    /// `ended` is dropped once the driver is done with the host's memory. The id stays reserved
+    /// until `Close`.
+    Open {
+        link: Box<dyn HostLink + Send>,
+        host: String,
+        opened: oneshot::Sender<Result<SessionId>>,
+        ended: oneshot::Sender<()>,
+    },
+    Share {
+        session: SessionId,
+        key: u32,
+        window: Option<Window>,
+        /// All that the session shares from now on.
+        total: usize,
+        done: oneshot::Sender<()>,
+    },
+    Close(SessionId),
+    Linked(Box<dyn Link + Send>, Linked),
+    /// With the teams that the dial has failed for.
+    Unreachable(Dial, Vec<TeamKey>, Error),
+    /// Answers whether the workers are making progress too.
+    Ping(oneshot::Sender<bool>),
+    Status(oneshot::Sender<Status>),
+    Records(oneshot::Sender<Vec<Record>>),
+    /// Answers once no operation is in flight. No team forms from then on.
+    Drain(oneshot::Sender<()>),
+    /// Answers when the process may exit.
+    Stop(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) commands: mpsc::Sender<Command>,
+    pub(super) alarm: Arc<Alarm>,
+}
+
+impl Handle {
+    pub fn tell(&self, command: Command) {
+        let _ = self.commands.send(command);
+        self.alarm.ring();
+    }
+
+    pub async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.tell(command(reply));
+        answer.await.or_fail(ErrorKind::AgentUnavailable, "the agent is stopping")
+    }
+}

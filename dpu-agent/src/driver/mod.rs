@@ -1,0 +1,339 @@
+//! The driver: one thread that turns a `node`, sleeps when that has nothing to do, and obeys the control plane.
+
+mod commands;
+mod hosts;
+mod node;
+mod poller;
+mod reporter;
+mod scheduling;
+mod workers;
+
+pub use commands::{Command, Handle};
+pub use node::{Node, Parts};
+
+use crate::datapath::SCRATCH_BYTES;
+use crate::fabric::{Dial, Directory, Fabric};
+use crate::host::HostLink;
+use crate::protocol::{Config, Event, Protocol, SessionId};
+use crate::sessions::{INLINE_BYTES_PER_SLOT, Limits, Sessions};
+use crate::settings::{Role, Settings};
+use crate::telemetry::Metrics;
+use crate::transfer::{Readiness, Staging};
+use crate::wire::Peer;
+use dpucoll_common::auth::Key;
+use dpucoll_common::error::Context;
+use dpucoll_common::limits::MAX_IN_FLIGHT;
+use dpucoll_common::memory::Mapping;
+use dpucoll_common::{Error, ErrorKind, Result, ensure};
+use hosts::Hosts;
+use poller::{Poller, Source};
+use reporter::Reporter;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+use tokio::sync::{mpsc::UnboundedSender, oneshot};
+use workers::Workers;
+
+const TICK: Duration = Duration::from_millis(100);
+/// How long a stopping agent waits for its last frames to be delivered.
+const LINGER: Duration = Duration::from_secs(2);
+/// How much of one session's small operations may be under way without credit.
+const EARLY_BYTES: u64 = 4 << 20;
+
+/// What the driver shares with the control plane.
+pub struct Surroundings {
+    pub address: Peer,
+    pub settings: Arc<Settings>,
+    pub metrics: Arc<Metrics>,
+    pub directory: Arc<Directory>,
+    pub dials: UnboundedSender<Dial>,
+}
+
+enum Life {
+    Serving,
+    Draining(Option<oneshot::Sender<()>>),
+    Stopping(Option<oneshot::Sender<()>>, Instant),
+}
+
+struct Driver {
+    node: Node,
+    workers: Workers,
+    poller: Poller,
+    hosts: Hosts,
+    reporter: Reporter,
+    settings: Arc<Settings>,
+    commands: mpsc::Receiver<Command>,
+    dials: UnboundedSender<Dial>,
+    life: Life,
+    now: Instant,
+}
+
+/// Starts the driver's threads.
+pub fn start(surroundings: Surroundings) -> Result<Handle> {
+    let ((commands, receiver), (report, started)) = (mpsc::channel(), mpsc::channel());
+    let run = move || {
+        scheduling::yield_to_hosts();
+        let driver = Driver::new(surroundings, receiver);
+        let _ = report
+            .send(driver.as_ref().map(|driver| driver.poller.alarm.clone()).map_err(Error::clone));
+        if let Ok(mut driver) = driver {
+            driver.run();
+            // A host takes the closing of its sockets to mean that its buffers are its own again. If a
+            // worker still has a job, that is true only once the process has gone.
+            std::mem::forget(driver);
+        }
+    };
+    let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
+    thread.or_fail(ErrorKind::System, "cannot start the engine")?;
+    let alarm = started.recv().or_fail(ErrorKind::System, "the engine did not start")??;
+    Ok(Handle { commands, alarm })
+}
+
+fn parts(
+    address: Peer,
+    settings: &Settings,
+    directory: Arc<Directory>,
+    now: Instant,
+) -> Result<Parts> {
+    let Settings { engine, fabric, limits, .. } = settings;
+    let config = Config {
+        address,
+        is_aggregator: settings.role == Role::Aggregator,
+        aggregator: fabric.aggregator.as_deref().map(Peer::from),
+        chunk_bytes: engine.chunk_size,
+        teams_per_session: limits.teams_per_session,
+        aggregated_teams: limits.aggregated_teams,
+        join_timeout: limits.join_timeout,
+        early_bytes: EARLY_BYTES,
+        first_serial: u128::from_le_bytes(Key::random()?.0) as u64,
+    };
+    let limits =
+        Limits { teams: limits.teams_per_session, operations: limits.operations_per_session };
+    Ok(Parts {
+        protocol: Protocol::new(config, now),
+        sessions: Sessions::new(limits, directory, now),
+        fabric: Fabric::new(fabric.timeout),
+        staging: Staging::new(engine.pool_size)?,
+        scratch: Mapping::anonymous(SCRATCH_BYTES)?.into(),
+        job_depth: 4 * engine.threads,
+    })
+}
+
+impl Driver {
+    fn new(surroundings: Surroundings, commands: mpsc::Receiver<Command>) -> Result<Self> {
+        let Surroundings { address, settings, metrics, directory, dials } = surroundings;
+        let (poller, now) = (Poller::new()?, Instant::now());
+        Ok(Self {
+            node: Node::new(parts(address.clone(), &settings, directory, now)?, now),
+            workers: Workers::new(
+                settings.engine.threads - 1,
+                settings.engine.spin,
+                poller.alarm.clone(),
+            )?,
+            poller,
+            hosts: Hosts::default(),
+            reporter: Reporter::new(address, metrics),
+            settings,
+            commands,
+            dials,
+            life: Life::Serving,
+            now,
+        })
+    }
+
+    fn read_clock(&mut self) {
+        self.now = Instant::now();
+        self.node.set_time(self.now);
+    }
+
+    fn run(&mut self) {
+        let (mut last_work, mut next_tick, mut busy) = (self.now, self.now, Duration::ZERO);
+        while !self.has_stopped() {
+            let (started, worked) = (self.now, self.turn());
+            self.read_clock();
+            if worked {
+                (last_work, busy) = (self.now, busy + (self.now - started));
+            }
+            let idle = self.now - last_work;
+            if self.now >= next_tick {
+                self.tick(std::mem::take(&mut busy));
+                next_tick = self.now + TICK;
+            } else if worked && self.node.is_running() {
+                self.listen(Duration::ZERO);
+            } else if worked
+                || (idle < self.settings.engine.spin && !self.node.parts.fabric.is_streaming())
+            {
+                // Cores are often oversubscribed, and the host that we wait for may need this one.
+                std::thread::yield_now();
+                self.listen(Duration::ZERO);
+            } else {
+                self.sleep(next_tick - self.now, idle);
+            }
+        }
+    }
+
+    /// Gives everything one go. Returns whether anything happened.
+    fn turn(&mut self) -> bool {
+        let mut worked = self.obey_commands() | self.node.turn();
+        worked |= self.workers.turn(&mut self.node.jobs, &mut self.node.finished);
+        if !(self.node.finished.is_empty() && self.node.parts.fabric.new.finished.is_empty()) {
+            self.read_clock();
+            worked |= self.node.settle();
+        }
+        if worked {
+            self.hosts.reap(&mut self.node.parts.sessions);
+        }
+        self.node.parts.fabric.new.dials.drain(..).for_each(|dial| _ = self.dials.send(dial));
+        self.reporter.take_news(&mut self.node);
+        worked
+    }
+
+    fn tick(&mut self, busy: Duration) {
+        self.node.tick();
+        self.node.settle();
+        self.workers.tick();
+        self.hosts.reap(&mut self.node.parts.sessions);
+        self.reporter.set_gauges(
+            &self.node,
+            &self.settings,
+            self.hosts.most_registered(),
+            (self.now, busy),
+        );
+    }
+
+    fn has_stopped(&mut self) -> bool {
+        let Parts { sessions, fabric, .. } = &mut self.node.parts;
+        let (answer, is_stopping) = match &mut self.life {
+            Life::Serving => return false,
+            Life::Draining(drained) => {
+                (drained.take_if(|_| sessions.pending().all(|count| count == 0)), false)
+            }
+            Life::Stopping(stopped, since) => {
+                fabric.hang_up();
+                let is_quiet = fabric.connection_count() == 0 && self.workers.are_idle();
+                (stopped.take_if(|_| is_quiet || self.now - *since > LINGER), true)
+            }
+        };
+        answer.map(|answer| answer.send(())).is_some() && is_stopping
+    }
+
+    fn listen(&mut self, timeout: Duration) {
+        if timeout.is_zero() && self.node.parts.fabric.connection_count() == 0 {
+            return;
+        }
+        for (source, has_closed) in self.poller.wait(timeout) {
+            match source {
+                Source::Peer(index) => self.node.parts.fabric.note_wakeup(index),
+                Source::Session(session) => {
+                    if has_closed
+                        | !self
+                            .node
+                            .parts
+                            .sessions
+                            .link(session)
+                            .is_none_or(|link| link.note_wakeup())
+                    {
+                        self.node.close_session(session, "has ended");
+                    }
+                }
+            }
+        }
+    }
+
+    fn sleep(&mut self, mut timeout: Duration, idle: Duration) {
+        self.poller.alarm.set();
+        let is_busy = self.workers.has_news()
+            || !self.node.jobs.is_empty()
+            || self.obey_commands()
+            || self.node.parts.fabric.arm() == Readiness::Busy
+            || self.node.parts.sessions.arm() == Readiness::Busy;
+        if self.node.parts.sessions.has_triggers() {
+            // A store wakes nobody, so triggers are polled, less often the longer they wait.
+            timeout =
+                timeout.min((idle / 8).clamp(Duration::from_micros(20), Duration::from_millis(1)));
+        }
+        self.listen(if is_busy { Duration::ZERO } else { timeout });
+        self.poller.alarm.clear();
+        self.node.parts.sessions.disarm();
+        self.read_clock();
+    }
+
+    fn obey_commands(&mut self) -> bool {
+        let mut worked = false;
+        while let Ok(command) = self.commands.try_recv() {
+            self.obey(command);
+            worked = true;
+        }
+        worked
+    }
+
+    fn obey(&mut self, command: Command) {
+        let node = &mut self.node;
+        match command {
+            Command::Open { link, host, opened, ended } => {
+                let session = self.open_session(link, host);
+                _ = opened.send(session.inspect(|session| self.hosts.insert(*session, ended)));
+            }
+            Command::Share { session, key, window, total, done } => {
+                self.hosts.set_registered(session, total);
+                node.parts
+                    .sessions
+                    .link(session)
+                    .map(|link| link.share(key, window))
+                    .map(|()| done.send(()));
+            }
+            Command::Close(session) => {
+                node.close_session(session, "has ended");
+                self.hosts.release(session);
+                self.hosts.reap(&mut node.parts.sessions);
+            }
+            Command::Linked(link, terms) => {
+                let source = Source::Peer(node.parts.fabric.next_index());
+                match link
+                    .wakeup_files()
+                    .into_iter()
+                    .try_for_each(|file| self.poller.watch(file, source))
+                {
+                    Ok(()) => node.adopt(link, terms),
+                    Err(cause) => node.parts.fabric.lose(&terms.peer, cause),
+                }
+            }
+            Command::Unreachable(dial, denied, cause) => {
+                node.parts.fabric.end_dial(dial, denied, cause)
+            }
+            Command::Ping(reply) => _ = reply.send(!self.workers.is_stuck()),
+            Command::Status(reply) => _ = reply.send(self.reporter.status(node)),
+            Command::Records(reply) => _ = reply.send(self.reporter.records()),
+            Command::Drain(drained) => {
+                node.handle(Event::Draining);
+                self.life = Life::Draining(Some(drained));
+            }
+            Command::Stop(stopped) => {
+                node.handle(Event::Draining);
+                for session in node.parts.sessions.ids() {
+                    node.close_session(session, "lost its agent, which was stopped");
+                }
+                self.life = Life::Stopping(Some(stopped), self.now);
+            }
+        }
+    }
+
+    fn open_session(&mut self, link: Box<dyn HostLink>, host: String) -> Result<SessionId> {
+        let (sessions, most) = (&mut self.node.parts.sessions, self.settings.limits.sessions);
+        ensure!(
+            self.settings.role == Role::Node,
+            AgentUnavailable,
+            "it is an aggregator, which has no ranks"
+        );
+        ensure!(matches!(self.life, Life::Serving), AgentUnavailable, "the agent is shutting down");
+        ensure!(
+            sessions.len() < most,
+            LimitReached,
+            "the agent has {most} sessions (limits.sessions)"
+        );
+        let inline = Mapping::anonymous(MAX_IN_FLIGHT as usize * INLINE_BYTES_PER_SLOT)?;
+        let source = Source::Session(sessions.next_id());
+        link.wakeup_file().map_or(Ok(()), |file| self.poller.watch(file, source))?;
+        tracing::debug!(%host, "session opened");
+        Ok(sessions.open(link, host, inline.into()))
+    }
+}

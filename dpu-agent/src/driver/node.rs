@@ -1,0 +1,187 @@
+//! One agent's layers, joined: what the links report becomes the protocol's events, and its effects become calls.
+//! It makes no system call of its own, so the simulator runs it too.
+
+use crate::datapath::{DataPath, Io, Job};
+use crate::fabric::{Fabric, Link, Linked, Loss};
+use crate::protocol::{Effect, Effects, Event, News, Protocol, SessionId, Usage};
+use crate::sessions::Sessions;
+use crate::transfer::{Finished, Staging, WorkId};
+use crate::wire::FrameKind;
+use dpucoll_common::memory::Window;
+use std::collections::VecDeque;
+use std::time::Instant;
+
+/// The parts of a node that its driver makes.
+pub struct Parts {
+    pub protocol: Protocol,
+    pub sessions: Sessions,
+    pub fabric: Fabric,
+    pub staging: Staging,
+    pub scratch: Window,
+    pub job_depth: usize,
+}
+
+pub struct Node {
+    pub parts: Parts,
+    datapath: DataPath,
+    effects: Effects,
+    now: Instant,
+    /// For the driver to have done, and to report in `finished`.
+    pub jobs: VecDeque<Job>,
+    pub finished: Vec<Finished>,
+    /// For the driver to take.
+    pub news: Vec<News>,
+}
+
+impl Node {
+    pub fn new(parts: Parts, now: Instant) -> Self {
+        let (datapath, effects, jobs, finished, news) = Default::default();
+        Self { parts, datapath, effects, now, jobs, finished, news }
+    }
+
+    pub fn set_time(&mut self, now: Instant) {
+        self.now = now;
+        self.parts.sessions.set_time(now);
+    }
+
+    fn split(&mut self) -> (&mut DataPath, Io<'_>) {
+        let Parts { sessions, fabric, staging, scratch, job_depth, .. } = &mut self.parts;
+        let (jobs, job_depth, now) = (&mut self.jobs, *job_depth, self.now);
+        (&mut self.datapath, Io { sessions, fabric, staging, jobs, job_depth, scratch, now })
+    }
+
+    pub fn handle(&mut self, event: Event) {
+        self.parts.protocol.handle(self.now, event, &mut self.effects);
+        while let Some(effect) = self.effects.pop_front() {
+            let (datapath, mut io) = self.split();
+            match effect {
+                Effect::Reply(request, reply) => io.sessions.reply(request, reply),
+                Effect::Release(request) => io.sessions.release(request),
+                Effect::Connect { peer, team, credential, expectation } => {
+                    io.fabric.connect(peer, team, (credential, expectation))
+                }
+                Effect::Withdraw(peer, team) => io.fabric.withdraw(&peer, team),
+                Effect::Send(peer, header, body) => io.fabric.send(&peer, header, &body),
+                Effect::Start(start) => datapath.start(start, &mut io),
+                Effect::Pace(key, pace) => datapath.set_pace(key, pace, &mut io),
+                Effect::Chunk(chunk) => datapath.take_chunk(chunk),
+                Effect::Cancel(key) => datapath.cancel(key),
+                Effect::News(news) => self.news.push(news),
+            }
+        }
+    }
+
+    /// Reads every link once, and does all that follows. Returns whether anything happened.
+    pub fn turn(&mut self) -> bool {
+        // Lost connections come first, so that a new team is not failed by an old loss.
+        let mut worked = self.read_fabric();
+        worked |= self.parts.sessions.poll(&mut self.parts.staging, &mut self.finished);
+        worked | self.settle()
+    }
+
+    /// Follows up all that has finished, and sends what that gives. Returns whether there was anything.
+    pub fn settle(&mut self) -> bool {
+        let worked = self.follow_up();
+        self.parts.sessions.flush();
+        self.parts.fabric.flush(self.now);
+        worked
+    }
+
+    fn follow_up(&mut self) -> bool {
+        let mut worked = false;
+        loop {
+            self.finished.append(&mut self.parts.fabric.new.finished);
+            if let Some(event) =
+                self.datapath.next_event().or_else(|| self.parts.sessions.next_event())
+            {
+                self.handle(event);
+            } else if let Some(finished) = self.finished.pop() {
+                self.report(finished);
+            } else if let (datapath, mut io) = self.split()
+                && !datapath.advance(&mut io)
+            {
+                return worked;
+            }
+            worked = true;
+        }
+    }
+
+    fn report(&mut self, Finished { work, outcome }: Finished) {
+        let (datapath, io) = self.split();
+        match work {
+            WorkId::Instruction { execution, task, instruction } => {
+                datapath.note_finished(execution, (task, instruction), outcome)
+            }
+            WorkId::SideArea(session) => io.sessions.note_side_area(session, outcome, io.staging),
+            WorkId::Trigger(request) => io.sessions.note_trigger(request, outcome),
+        }
+    }
+
+    fn read_fabric(&mut self) -> bool {
+        let Self { parts, datapath, now, .. } = self;
+        let worked =
+            parts.fabric.receive(*now, &mut |peer, header| datapath.destination(peer, header));
+        self.hear_fabric() | worked
+    }
+
+    /// Bad news must not fail an operation that the frames before it have finished.
+    fn hear_fabric(&mut self) -> bool {
+        let mut messages = std::mem::take(&mut self.parts.fabric.new.messages);
+        let worked = !(messages.is_empty() && self.parts.fabric.new.losses.is_empty());
+        for message in messages.drain(..) {
+            match message.kind {
+                FrameKind::Credit => self.datapath.take_credit(&message),
+                FrameKind::Notice => {
+                    self.follow_up();
+                    self.handle(Event::Frame(message));
+                }
+                _ => self.handle(Event::Frame(message)),
+            }
+        }
+        self.parts.fabric.new.messages = messages;
+        if !self.parts.fabric.new.losses.is_empty() {
+            self.follow_up();
+        }
+        let mut unfinished = Vec::new();
+        for Loss { peer, cause, diallers, unfinished: more } in
+            std::mem::take(&mut self.parts.fabric.new.losses)
+        {
+            unfinished.extend(more);
+            self.handle(match diallers {
+                Some(teams) => Event::Unreachable(peer, teams, cause),
+                None => Event::LinkLost(peer, cause),
+            });
+        }
+        self.finished.append(&mut unfinished);
+        worked
+    }
+
+    pub fn adopt(&mut self, link: Box<dyn Link>, terms: Linked) {
+        // The loss of an earlier connection to the same peer must not be taken for this one's.
+        self.hear_fabric();
+        let peer = terms.peer.clone();
+        self.parts.fabric.adopt(link, terms, self.now);
+        self.handle(Event::Connected(peer));
+    }
+
+    /// `how` completes "rank 3 …".
+    pub fn close_session(&mut self, session: SessionId, how: &str) {
+        self.parts.sessions.close(session, how, &mut self.parts.staging);
+        self.follow_up();
+    }
+
+    pub fn tick(&mut self) {
+        self.parts.fabric.tick(self.now);
+        self.handle(Event::Tick);
+    }
+
+    /// Whether any operation has all its local posts, so that the next news may come from anywhere.
+    pub fn is_running(&self) -> bool {
+        !self.datapath.is_empty()
+    }
+
+    pub fn usage(&self) -> Usage {
+        let usage = self.parts.protocol.usage();
+        Usage { buffered_bytes: usage.buffered_bytes + self.datapath.buffered_bytes(), ..usage }
+    }
+}

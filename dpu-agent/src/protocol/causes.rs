@@ -1,0 +1,61 @@
+//! Why teams failed: the wording that several parts share, and a memory of the latest causes.
+
+use crate::wire::{Peer, TeamKey};
+use dpucoll_common::types::Rank;
+use dpucoll_common::{Error, error};
+use foldhash::HashMap;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+const REMEMBERED: usize = 4096;
+
+/// "rank 3", "ranks 3, 5", or the first few and how many more.
+pub fn name_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
+    const SHOWN: usize = 16;
+    let ranks: Vec<_> = ranks.into_iter().collect();
+    let shown: Vec<_> = ranks.iter().take(SHOWN).map(|rank| rank.0.to_string()).collect();
+    match ranks.len() {
+        1 => format!("rank {}", shown[0]),
+        ..=SHOWN => format!("ranks {}", shown.join(", ")),
+        all => format!("ranks {} and {} more", shown.join(", "), all - SHOWN),
+    }
+}
+
+pub fn node_lost(peer: &Peer, ranks: Vec<Rank>, cause: &Error) -> Error {
+    let first = ranks.first().map_or(0, |rank| rank.0);
+    error!(NodeLost, "lost the agent of {} at {peer}: {cause}", name_ranks(ranks)).blaming(first)
+}
+
+pub fn rank_left(rank: Rank) -> Error {
+    error!(RankLost, "{rank} has left the team").blaming(rank.0)
+}
+
+/// For those who ask after a team has been forgotten. Losing one only makes an error later or vaguer.
+#[derive(Default)]
+pub struct RecentFailures {
+    order: VecDeque<(Instant, TeamKey)>,
+    causes: HashMap<TeamKey, Error>,
+}
+
+impl RecentFailures {
+    pub fn insert(&mut self, now: Instant, team: TeamKey, cause: Error) {
+        if self.causes.insert(team, cause).is_none() {
+            self.order.push_back((now, team));
+        }
+        if self.order.len() > REMEMBERED
+            && let Some((_, oldest)) = self.order.pop_front()
+        {
+            self.causes.remove(&oldest);
+        }
+    }
+
+    pub fn get(&self, team: TeamKey) -> Option<&Error> {
+        self.causes.get(&team)
+    }
+
+    pub fn expire(&mut self, now: Instant, age: Duration) {
+        while let Some((_, team)) = self.order.pop_front_if(|(at, _)| now - *at > age) {
+            self.causes.remove(&team);
+        }
+    }
+}

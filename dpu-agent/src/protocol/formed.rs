@@ -1,0 +1,199 @@
+//! A team that has its roster: what its ranks ask of it, and what its other nodes tell it.
+
+use super::causes::rank_left;
+use super::context::Context;
+use super::interface::{Post, Progress, Reply, RequestId};
+use super::members::{Members, Presence};
+use super::operations::{Operations, Scope};
+use super::peers::Peers;
+use super::shrinking::Shrinking;
+use crate::wire::{FrameKind, Message, NodeId, Notice, Peer};
+use dpucoll_common::descriptor::OperationId;
+use dpucoll_common::types::Rank;
+use dpucoll_common::{Error, Result};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub struct Formed {
+    pub peers: Peers,
+    pub operations: Operations,
+    pub shrinking: Option<Box<Shrinking>>,
+    /// Ranks that are known to have died, so that no child waits for them.
+    pub dead: BTreeMap<Rank, Error>,
+}
+
+/// What a team has in every phase.
+pub struct Core {
+    pub name: Arc<str>,
+    pub members: Members,
+    /// The first error. Every later operation gets it.
+    pub fault: Option<Error>,
+}
+
+impl Formed {
+    pub fn new(peers: Peers) -> Self {
+        Self { peers, operations: Operations::default(), shrinking: None, dead: BTreeMap::new() }
+    }
+
+    fn with_operations<T>(
+        &mut self,
+        Core { name, members, fault }: &mut Core,
+        cx: &mut Context,
+        action: impl FnOnce(&mut Operations, Option<&Error>, &mut Scope<'_>) -> T,
+    ) -> T {
+        action(
+            &mut self.operations,
+            fault.as_ref(),
+            &mut Scope { name, members, peers: &mut self.peers, cx },
+        )
+    }
+
+    pub fn post(
+        &mut self,
+        rank: Rank,
+        post: Post,
+        core: &mut Core,
+        cx: &mut Context,
+    ) -> Result<()> {
+        self.with_operations(core, cx, |operations, _, scope| operations.post(rank, post, scope))
+    }
+
+    pub fn hear_frame(&mut self, frame: Message, core: &mut Core, cx: &mut Context) -> Result<()> {
+        let Some(from) = self.peers.group.node_at(&frame.peer) else { return Ok(()) };
+        self.peers.contact(from, cx);
+        match &core.fault {
+            None => {
+                self.with_operations(core, cx, |operations, _, scope| operations.hear(frame, scope))
+            }
+            Some(_) if frame.kind == FrameKind::Eager => Ok(()),
+            Some(fault) => {
+                cx.notify(&frame.peer, frame.header.team, &Notice::Failed(fault.clone()));
+                Ok(())
+            }
+        }
+    }
+
+    pub fn hear_notice(
+        &mut self,
+        (peer, notice): (&Peer, Notice),
+        core: &mut Core,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let group = &self.peers.group;
+        let Some(from) = group.node_at(peer).filter(|node| *node != group.node) else {
+            return Ok(());
+        };
+        match notice {
+            // A node that has forgotten the team may no longer know why, but said so when it left.
+            Notice::Failed(fault) => Err(self.peers.silence(from).cloned().unwrap_or(fault)),
+            Notice::Died { sequence, cause } => self.note_death(sequence, cause, core, cx),
+            Notice::Retired(cause) => {
+                self.peers.retire(from, cause);
+                self.check_hopes(core, cx)
+            }
+            notice => {
+                self.converse(from, notice, &core.members, cx);
+                Ok(())
+            }
+        }
+    }
+
+    fn converse(&mut self, from: NodeId, notice: Notice, members: &Members, cx: &mut Context) {
+        let peers = &mut self.peers;
+        match (notice, peers.silence(from)) {
+            // It was given up, and must not wait for this node or undo what was decided without it.
+            (Notice::Shrink(_), Some(cause)) => {
+                cx.notify(peers.group.peer(from), peers.group.team, &Notice::Retired(cause.clone()))
+            }
+            (Notice::Shrink(message), None) if from != peers.group.topology.aggregator() => {
+                peers.contact(from, cx);
+                self.shrinking.get_or_insert_default().election.hear(
+                    (from, message),
+                    members,
+                    peers,
+                    cx,
+                );
+            }
+            (Notice::RollCall(id), _) => peers.notify(
+                [from],
+                &Notice::Absent(id, self.operations.absentees(id, members)),
+                cx,
+            ),
+            (Notice::Absent(id, ranks), _) => self.operations.hear_absentees(id, from, ranks),
+            _ => {}
+        }
+    }
+
+    /// Spreads the news at once, so that nobody learns of it only through a slow rank.
+    pub fn note_death(
+        &mut self,
+        sequence: u64,
+        cause: Error,
+        core: &mut Core,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let rank = Rank(cause.rank().unwrap_or(0));
+        if core.fault.is_some()
+            || rank.0 >= self.peers.group.topology.size()
+            || self.dead.contains_key(&rank)
+        {
+            return Ok(());
+        }
+        self.dead.insert(rank, cause.clone());
+        self.peers.notify_contacts(&Notice::Died { sequence, cause: cause.clone() }, cx);
+        self.operations.note_death(sequence, cause);
+        self.check_hopes(core, cx)
+    }
+
+    pub fn check_hopes(&mut self, core: &mut Core, cx: &mut Context) -> Result<()> {
+        self.with_operations(core, cx, |operations, _, scope| operations.check_hopes(scope))
+    }
+
+    pub fn check_times(&mut self, core: &mut Core, cx: &mut Context) -> Result<()> {
+        self.with_operations(core, cx, |operations, _, scope| operations.check_times(scope))
+    }
+
+    pub fn note_progress(
+        &mut self,
+        progress: (OperationId, Progress),
+        core: &mut Core,
+        cx: &mut Context,
+    ) -> Result<()> {
+        self.with_operations(core, cx, |operations, fault, scope| {
+            operations.note_progress(progress, fault, scope)
+        })
+    }
+
+    /// The team's nodes, and its last algorithm's name.
+    pub fn describe(&self) -> Reply {
+        let nodes = self.peers.group.topology.node_count().to_le_bytes();
+        Reply::Bytes([&nodes, self.operations.last_algorithm.as_bytes()].concat())
+    }
+
+    pub fn probe(
+        &mut self,
+        (rank, tag): (Rank, u64),
+        request: RequestId,
+        core: &Core,
+        cx: &mut Context,
+    ) {
+        match core.members.presence(rank) {
+            Some(Presence::Present) => self.operations.probes.ask((rank, tag), request, cx),
+            _ => cx.reply(request, Reply::Failed(rank_left(rank))),
+        }
+    }
+
+    pub fn fail(&mut self, fault: &Error, core: &mut Core, cx: &mut Context) {
+        self.peers.notify_contacts(&Notice::Failed(fault.clone()), cx);
+        self.with_operations(core, cx, |operations, _, scope| operations.fail(fault, scope));
+    }
+
+    /// Whether anything here still needs the team, once its local ranks have gone.
+    pub fn is_needed(&self, core: &Core) -> bool {
+        let group = &self.peers.group;
+        let is_serving = group.is_aggregator()
+            && core.fault.is_none()
+            && self.peers.silent_count() < group.topology.node_count() as usize;
+        is_serving || !self.operations.is_empty()
+    }
+}

@@ -1,0 +1,216 @@
+//! What goes into the protocol, and what comes out.
+
+use super::group::Group;
+use super::status::Record;
+use crate::schedule::Program;
+use crate::wire::{Credential, Header, Message, Peer, TeamKey};
+use dpucoll_common::call::Call;
+use dpucoll_common::descriptor::OperationId;
+use dpucoll_common::team::JoinRequest;
+use dpucoll_common::{Error, ErrorKind, Result};
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionId(pub usize);
+
+/// A host's descriptor, from when it is accepted until it is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId {
+    pub session: SessionId,
+    pub slot: u32,
+}
+
+/// A session's own number for one of its teams.
+pub type TeamHandle = u32;
+
+pub type OperationKey = (TeamKey, OperationId);
+
+/// The agent's settings that the protocol goes by.
+pub struct Config {
+    pub address: Peer,
+    pub is_aggregator: bool,
+    pub aggregator: Option<Peer>,
+    pub chunk_bytes: usize,
+    pub teams_per_session: usize,
+    pub aggregated_teams: usize,
+    pub join_timeout: Duration,
+    /// How much of one session's small operations may be under way without credit.
+    pub early_bytes: u64,
+    /// A random number, from which the teams that meet here are numbered.
+    pub first_serial: u64,
+}
+
+/// One rank's operation, checked.
+pub struct Post {
+    pub request: RequestId,
+    pub id: OperationId,
+    pub call: Call,
+    /// Whether the agent maps its input, and its output.
+    pub mapped: [bool; 2],
+    /// In its larger buffer.
+    pub bytes: u64,
+    pub timeout: Option<Duration>,
+    /// Its timeout runs only while a rank is missing, and starts anew when a collective finishes.
+    pub is_patient: bool,
+    /// When nothing on the host's side held it back any more.
+    pub arrived: Instant,
+}
+
+pub enum Question {
+    AwaitTeam,
+    Abort,
+    /// With the first rank that the answer covers.
+    Shrink(u64),
+    /// With the tag.
+    Probe(u64),
+    /// An operation that failed its checks. The other ranks would wait for it for ever.
+    Invalid(Error),
+}
+
+/// What the data path says of an operation. Any but `Broke` is its last word.
+pub enum Progress {
+    Finished,
+    /// The ranks have done the work themselves.
+    Declined,
+    Broke(Error),
+    /// It was cancelled, and nothing touches its buffers any more.
+    Drained,
+}
+
+pub enum Event {
+    Opened {
+        session: SessionId,
+        host: String,
+    },
+    /// A team with an id of its own comes with its credential.
+    Join {
+        session: SessionId,
+        handle: TeamHandle,
+        request: Result<Box<(JoinRequest, Credential)>>,
+    },
+    Leave {
+        session: SessionId,
+        handle: TeamHandle,
+    },
+    Ask {
+        request: RequestId,
+        handle: TeamHandle,
+        question: Question,
+    },
+    Post {
+        handle: TeamHandle,
+        post: Post,
+    },
+    /// An operation waits for its trigger or its chain. It comes again as `Released`.
+    Held {
+        request: RequestId,
+        handle: TeamHandle,
+        id: OperationId,
+    },
+    /// With the outcome of what it waited for.
+    Released(Post, Result<()>),
+    /// `how` completes "rank 3 …".
+    Closed {
+        session: SessionId,
+        how: String,
+    },
+    Frame(Message),
+    Connected(Peer),
+    LinkLost(Peer, Error),
+    /// A dial has failed for these teams.
+    Unreachable(Peer, Vec<TeamKey>, Error),
+    Progress(OperationKey, Progress),
+    /// No team forms from now on.
+    Draining,
+    /// About ten times a second.
+    Tick,
+}
+
+/// What a team knows of a peer that it dials.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Expectation {
+    /// It has known the team.
+    Member,
+    /// It runs, but its ranks may not have joined yet.
+    Running,
+    /// It may not have started yet.
+    Starting,
+}
+
+/// Where an operation stands among those of its team that move by credit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Precedence {
+    First,
+    Following,
+    /// It may finish the chunks that it has, and start no more.
+    Waiting,
+}
+
+/// How far an operation may go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// Some rank may not have posted it. It cannot finish, and only an early one moves.
+    Unagreed,
+    /// It is early on every node.
+    Free,
+    /// Receivers give credit.
+    Credited(Precedence),
+}
+
+pub struct Start {
+    pub key: OperationKey,
+    pub group: Arc<Group>,
+    pub program: Arc<Program>,
+    /// The local ranks', in rank order.
+    pub requests: SmallVec<[RequestId; 4]>,
+    /// All its chunks start at once, and are sent without waiting for credit.
+    pub is_early: bool,
+    pub pace: Pace,
+}
+
+pub enum Reply {
+    /// An operation's result is in its output.
+    Done,
+    Declined,
+    Bytes(Vec<u8>),
+    Failed(Error),
+}
+
+pub type Body = SmallVec<[u8; 48]>;
+
+pub enum Effect {
+    /// The request's buffers are its host's again.
+    Reply(RequestId, Reply),
+    /// A held operation need not wait for its trigger any more.
+    Release(RequestId),
+    Connect {
+        peer: Peer,
+        team: TeamKey,
+        credential: Credential,
+        expectation: Expectation,
+    },
+    /// If the peer is still being dialled, the team no longer cares, and its frames are dropped.
+    Withdraw(Peer, TeamKey),
+    /// To a peer that is neither connected nor being dialled, nothing is sent.
+    Send(Peer, Header, Body),
+    Start(Start),
+    Pace(OperationKey, Pace),
+    /// A small chunk, for an operation that has started.
+    Chunk(Message),
+    Cancel(OperationKey),
+    News(News),
+}
+
+/// For logs and metrics.
+pub enum News {
+    Finished(Record),
+    TeamFailed(Arc<str>, Error),
+    Refused(ErrorKind),
+    NoAggregator(Peer, Error),
+    UnknownNotice(Peer),
+}
+
+pub type Effects = VecDeque<Effect>;

@@ -1,0 +1,158 @@
+//! A team's ranks on this node, and what each has in flight.
+
+use super::causes::rank_left;
+use super::context::Context;
+use super::interface::{Effect, Post, Reply, RequestId, SessionId};
+use super::status::MemberStatus;
+use crate::wire::Survivors;
+use dpucoll_common::Error;
+use dpucoll_common::descriptor::{Lane, OperationId};
+use dpucoll_common::types::Rank;
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Clone, PartialEq)]
+pub enum Presence {
+    /// A survivor whose host has yet to take up its place in the new team.
+    Expected,
+    Present,
+    /// It has asked for the team to shrink.
+    Shrinking,
+    /// It has freed the team, and goes once its operations have finished.
+    Leaving,
+    /// With what to tell anyone who needs it.
+    Gone(Error),
+}
+
+struct Member {
+    session: SessionId,
+    presence: Presence,
+    pending: usize,
+    /// Those of them that wait for a trigger or a chain.
+    held: BTreeSet<RequestId>,
+    /// How many ordinary operations it has posted, and the first of those that failed.
+    posted: u64,
+    first_failure: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Members {
+    all: BTreeMap<Rank, Member>,
+    gone: usize,
+    /// Those that have gone since the team last looked.
+    departures: Vec<(Rank, SessionId)>,
+}
+
+impl Members {
+    pub fn add(&mut self, rank: Rank, session: SessionId, presence: Presence) {
+        let (pending, held, posted, first_failure) = Default::default();
+        self.all.insert(rank, Member { session, presence, pending, held, posted, first_failure });
+    }
+
+    pub fn ranks(&self) -> impl Iterator<Item = Rank> {
+        self.all.keys().copied()
+    }
+
+    pub fn presence(&self, rank: Rank) -> Option<&Presence> {
+        self.all.get(&rank).map(|member| &member.presence)
+    }
+
+    /// `None` once it has gone.
+    pub fn session(&self, rank: Rank) -> Option<SessionId> {
+        self.all.get(&rank).filter(|_| self.departure(rank).is_none()).map(|member| member.session)
+    }
+
+    pub fn departure(&self, rank: Rank) -> Option<&Error> {
+        match self.presence(rank)? {
+            Presence::Gone(cause) => Some(cause),
+            _ => None,
+        }
+    }
+
+    pub fn has_departures(&self) -> bool {
+        self.gone > 0
+    }
+
+    pub fn have_all_gone(&self) -> bool {
+        self.gone == self.all.len()
+    }
+
+    pub fn are_idle(&self) -> bool {
+        self.all.values().all(|member| member.pending == 0)
+    }
+
+    pub fn take_departures(&mut self) -> Vec<(Rank, SessionId)> {
+        std::mem::take(&mut self.departures)
+    }
+
+    /// A rank that has gone stays so.
+    pub fn set_presence(&mut self, rank: Rank, presence: Presence) {
+        let is_here = |member: &&mut Member| !matches!(member.presence, Presence::Gone(_));
+        let Some(member) = self.all.get_mut(&rank).filter(is_here) else { return };
+        member.presence = match presence {
+            Presence::Leaving if member.pending == 0 => Presence::Gone(rank_left(rank)),
+            presence => presence,
+        };
+        if let Presence::Gone(_) = member.presence {
+            self.gone += 1;
+            self.departures.push((rank, member.session));
+        }
+    }
+
+    pub fn count_post(&mut self, rank: Rank, id: OperationId, held: Option<RequestId>) {
+        if let Some(member) = self.all.get_mut(&rank) {
+            member.pending += 1;
+            member.posted += u64::from(id.lane == Lane::ORDINARY);
+            member.held.extend(held);
+        }
+    }
+
+    pub fn count_release(&mut self, rank: Rank, request: RequestId) {
+        self.all.get_mut(&rank).map(|member| member.held.remove(&request));
+    }
+
+    /// For a team that has failed.
+    pub fn release_held(&mut self, cx: &mut Context) {
+        let held = self.all.values_mut().flat_map(|member| std::mem::take(&mut member.held));
+        held.for_each(|request| cx.emit(Effect::Release(request)));
+    }
+
+    pub fn complete(&mut self, rank: Rank, post: &Post, reply: Reply, cx: &mut Context) {
+        let has_failed = matches!(reply, Reply::Failed(_)) && post.id.lane == Lane::ORDINARY;
+        cx.reply(post.request, reply);
+        let Some(member) = self.all.get_mut(&rank) else { return };
+        if has_failed {
+            member.first_failure =
+                Some(member.first_failure.unwrap_or(u64::MAX).min(post.id.sequence));
+        }
+        member.pending -= 1;
+        if member.pending == 0 && member.presence == Presence::Leaving {
+            self.set_presence(rank, Presence::Leaving);
+        }
+    }
+
+    /// How many ordinary operations it has posted, if it has none in flight.
+    pub fn finished(&self, rank: Rank) -> Option<u64> {
+        self.all.get(&rank).filter(|member| member.pending == 0).map(|member| member.posted)
+    }
+
+    /// `None` until every rank has asked to shrink or gone, and their operations have drained.
+    pub fn survivors(&self) -> Option<Survivors> {
+        let mut survivors = Survivors { ranks: Vec::new(), completed: u64::MAX };
+        for (rank, member) in self.all.iter().filter(|(rank, _)| self.session(**rank).is_some()) {
+            (member.presence == Presence::Shrinking && member.pending == 0).then_some(())?;
+            survivors.ranks.push(*rank);
+            survivors.completed =
+                survivors.completed.min(member.first_failure.unwrap_or(member.posted));
+        }
+        (!survivors.ranks.is_empty()).then_some(survivors)
+    }
+
+    pub fn status(&self, cx: &Context) -> Vec<MemberStatus> {
+        let status = |(rank, member): (&Rank, &Member)| MemberStatus {
+            rank: *rank,
+            host: self.session(*rank).and_then(|session| cx.accounts.host(session)),
+            in_flight: member.pending,
+        };
+        self.all.iter().map(status).collect()
+    }
+}

@@ -1,0 +1,273 @@
+//! The protocol: forming teams, matching operations, agreeing on them, flow control, failure and shrink.
+//!
+//! It has no socket, clock, thread or random source. [`Protocol::handle`] takes the time and an event, and
+//! gives effects for a driver to carry out, in order. `docs/protocol.md` describes what it says to its peers.
+
+mod accounts;
+mod admission;
+mod agreement;
+mod causes;
+mod context;
+mod election;
+mod formed;
+mod forming;
+mod group;
+mod interface;
+mod joining;
+mod meetings;
+mod members;
+mod operation;
+mod operations;
+mod peers;
+mod probes;
+mod programs;
+mod roll_call;
+mod shrinking;
+mod status;
+mod team;
+mod teams;
+mod uplink;
+
+pub use group::Group;
+pub use interface::*;
+pub use status::{Record, Status, TeamStatus};
+
+use crate::wire::{FrameKind, Notice, Peer, Roster, TeamKey};
+use accounts::{Accounts, Meeting, Membership};
+use context::Context;
+use dpucoll_common::types::Rank;
+use dpucoll_common::{Error, ErrorKind, error};
+use joining::{Joining, give_up};
+use meetings::Meetings;
+use std::collections::VecDeque;
+use std::time::Instant;
+use team::{Identity, Input, Team};
+use teams::Teams;
+use uplink::Uplink;
+
+/// A rank may join a team and end before it has formed. This many such teams of one session go on forming.
+const ORPHANS_PER_SESSION: usize = 64;
+/// Of all sessions. The oldest is given up first.
+const ORPHANS: usize = 4096;
+
+pub struct Protocol {
+    cx: Context,
+    teams: Teams,
+    meetings: Meetings,
+    uplink: Uplink,
+    /// Meetings that have yet to answer, and that no session is charged for.
+    orphans: VecDeque<Meeting>,
+    is_draining: bool,
+}
+
+/// How much the protocol holds.
+pub struct Usage {
+    pub teams: usize,
+    pub meetings: usize,
+    /// Of the session that is in the most.
+    pub most_teams: usize,
+    pub oldest_arrival: Option<Instant>,
+    /// In chunks that came before their operations were posted here.
+    pub buffered_bytes: usize,
+}
+
+impl Protocol {
+    pub fn new(config: Config, now: Instant) -> Self {
+        let (accounts, effects, own_notices) =
+            (Accounts::default(), Effects::new(), VecDeque::new());
+        let cx = Context { now, config, accounts, effects, own_notices };
+        let (teams, meetings, uplink, orphans) = Default::default();
+        Self { cx, teams, meetings, uplink, orphans, is_draining: false }
+    }
+
+    pub fn handle(&mut self, now: Instant, event: Event, effects: &mut Effects) {
+        self.cx.now = now;
+        std::mem::swap(&mut self.cx.effects, effects);
+        self.route(event);
+        while let Some((team, notice)) = self.cx.own_notices.pop_front() {
+            self.hear(self.cx.config.address.clone(), team, notice);
+        }
+        std::mem::swap(&mut self.cx.effects, effects);
+    }
+
+    fn route(&mut self, event: Event) {
+        let Self { cx, teams, uplink, .. } = self;
+        match event {
+            Event::Opened { session, host } => cx.accounts.open(session, host),
+            Event::Join { session, handle, request } => {
+                let joining = Joining { session, is_draining: self.is_draining, teams, uplink, cx };
+                let membership = request.and_then(|request| joining.join(request.0, request.1));
+                cx.accounts.of(session).handles.insert(handle, membership);
+            }
+            Event::Leave { session, handle } => {
+                if let Some(Ok(Membership { team, rank })) =
+                    cx.accounts.of(session).handles.remove(&handle)
+                {
+                    teams.handle(team, Input::Leave(rank), cx);
+                }
+            }
+            Event::Ask { request, handle, question } => {
+                self.for_member(request, handle, |rank| Input::Ask(rank, request, question))
+            }
+            Event::Post { handle, post } => {
+                self.for_member(post.request, handle, |rank| Input::Post(rank, post))
+            }
+            Event::Held { request, handle, id } => {
+                let account = cx.accounts.of(request.session);
+                let membership = account.membership(handle);
+                account.held.insert(request.slot, membership.clone());
+                match membership {
+                    Ok(Membership { team, rank }) => {
+                        teams.handle(team, Input::Hold(rank, request, id), cx)
+                    }
+                    Err(_) => cx.emit(Effect::Release(request)),
+                }
+            }
+            Event::Released(post, awaited) => match cx.accounts.take_held(post.request) {
+                Ok(Membership { team, rank }) => {
+                    teams.handle(team, Input::Release(rank, post, awaited), cx)
+                }
+                Err(error) => cx.reply(post.request, Reply::Failed(error)),
+            },
+            Event::Closed { session, how } => self.close(session, &how),
+            Event::Frame(frame) if frame.kind != FrameKind::Notice => {
+                teams.handle(frame.header.team, Input::Frame(frame), cx)
+            }
+            Event::Frame(frame) => match Notice::decode(&frame.body) {
+                Some(notice) => self.hear(frame.peer, frame.header.team, notice),
+                None => cx.emit(Effect::News(News::UnknownNotice(frame.peer))),
+            },
+            Event::Connected(peer) => self.note_uplink(&peer, None),
+            Event::LinkLost(peer, cause) => self.lose(&peer, &cause, None),
+            Event::Unreachable(peer, teams, cause) => self.lose(&peer, &cause, Some(teams)),
+            Event::Progress((team, id), progress) => {
+                teams.handle(team, Input::Progress(id, progress), cx)
+            }
+            Event::Draining => self.is_draining = true,
+            Event::Tick => {
+                self.meetings.expire(cx);
+                teams.tick(cx);
+            }
+        }
+    }
+
+    fn for_member(
+        &mut self,
+        request: RequestId,
+        handle: TeamHandle,
+        input: impl FnOnce(Rank) -> Input,
+    ) {
+        match self.cx.accounts.of(request.session).membership(handle) {
+            Ok(Membership { team, rank }) => self.teams.handle(team, input(rank), &mut self.cx),
+            Err(error) => self.cx.reply(request, Reply::Failed(error)),
+        }
+    }
+
+    fn hear(&mut self, peer: Peer, team: TeamKey, notice: Notice) {
+        let Self { cx, teams, meetings, uplink, .. } = self;
+        match notice {
+            Notice::Enrol(enrolment) => {
+                let hub = cx.config.aggregator.clone().filter(|_| uplink.is_connected());
+                meetings.enrol((team, &peer), enrolment, hub, cx)
+            }
+            Notice::Abandon(cause) if cx.config.is_aggregator => {
+                teams.handle(team, Input::Fail(cause), cx)
+            }
+            Notice::Abandon(cause) => meetings.fail(team, cause, cx),
+            Notice::Reserve(roster) => self.reserve(team, &peer, roster),
+            Notice::Reserved(is_served) => meetings.conclude(team, is_served.then_some(&peer), cx),
+            notice => teams.handle(team, Input::Notice(peer, notice), cx),
+        }
+    }
+
+    /// At an aggregator: takes a team on, if there is room.
+    fn reserve(&mut self, key: TeamKey, meeting: &Peer, roster: Roster) {
+        let Self { cx, teams, .. } = self;
+        let has_room = cx.config.is_aggregator && teams.len() < cx.config.aggregated_teams;
+        let group =
+            Group::of_team(key, roster, None).ok().filter(|_| has_room && teams.get(key).is_none());
+        cx.notify(meeting, key, &Notice::Reserved(group.is_some()));
+        if let Some(group) = group {
+            let (name, size) = (format!("met at {meeting}").into(), group.topology.size());
+            let (token, credential) = Default::default();
+            teams.insert(Team::with_group(
+                Identity { name, size, token, key, credential },
+                group,
+                cx,
+            ));
+        } else if !has_room {
+            cx.emit(Effect::News(News::Refused(ErrorKind::LimitReached)));
+        }
+    }
+
+    fn note_uplink(&mut self, peer: &Peer, failure: Option<&Error>) {
+        let (waiting, aggregator) = self.uplink.note(peer, failure, &mut self.cx);
+        for team in waiting {
+            self.teams.handle(team, Input::SendEnrolments(aggregator.clone()), &mut self.cx);
+        }
+    }
+
+    /// A failed dial concerns only the teams that asked for it. A lost link concerns all.
+    fn lose(&mut self, peer: &Peer, cause: &Error, diallers: Option<Vec<TeamKey>>) {
+        self.note_uplink(peer, Some(cause));
+        let was_connected = diallers.is_none();
+        if was_connected {
+            self.meetings.lose(peer, cause, &mut self.cx);
+        }
+        for key in diallers.unwrap_or_else(|| self.teams.keys(|_| true)) {
+            let meets_there = |team: &Team| team.forming().is_some_and(|own| own.meeting == *peer);
+            let will_redial = was_connected && self.teams.get(key).is_some_and(meets_there);
+            self.teams.handle(
+                key,
+                Input::PeerLost(peer.clone(), cause.clone(), was_connected),
+                &mut self.cx,
+            );
+            will_redial.then(|| self.add_orphan((key, peer.clone())));
+        }
+    }
+
+    fn close(&mut self, session: SessionId, how: &str) {
+        let account = self.cx.accounts.of(session);
+        let (host, (memberships, mut unanswered)) = (account.host.clone(), account.close());
+        for Membership { team: key, rank } in memberships {
+            if self.teams.get(key).is_some_and(|team| team.members().session(rank) == Some(session))
+            {
+                let cause = error!(RankLost, "{rank} ({host} at {}) {how}", self.cx.config.address);
+                self.teams.handle(key, Input::Die(rank, cause.blaming(rank.0)), &mut self.cx);
+            }
+            let forming = self.teams.get(key).and_then(Team::forming);
+            unanswered.extend(forming.map(|forming| (key, forming.meeting.clone())));
+        }
+        for (index, meeting) in unanswered.into_iter().enumerate() {
+            match index < ORPHANS_PER_SESSION {
+                true => self.add_orphan(meeting),
+                false => give_up(meeting, &mut self.teams, &mut self.uplink, &mut self.cx),
+            }
+        }
+    }
+
+    fn add_orphan(&mut self, meeting: Meeting) {
+        self.orphans.push_back(meeting);
+        if self.orphans.len() > ORPHANS
+            && let Some(oldest) = self.orphans.pop_front()
+        {
+            give_up(oldest, &mut self.teams, &mut self.uplink, &mut self.cx);
+        }
+    }
+
+    pub fn status(&self) -> Vec<TeamStatus> {
+        self.teams.status(&self.cx)
+    }
+
+    pub fn usage(&self) -> Usage {
+        let operations =
+            || self.teams.iter().filter_map(Team::formed).map(|formed| &formed.operations);
+        Usage {
+            teams: self.teams.len(),
+            meetings: self.meetings.len(),
+            most_teams: self.cx.accounts.most_teams(),
+            oldest_arrival: operations().filter_map(|operations| operations.oldest_arrival()).min(),
+            buffered_bytes: operations().map(|operations| operations.buffered_bytes()).sum(),
+        }
+    }
+}

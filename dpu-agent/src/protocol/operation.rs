@@ -1,0 +1,285 @@
+//! One operation on this agent, from the first that is heard of it until it completes.
+//!
+//! A small operation is *early*, and sends beside its signatures, while its session's allowance lasts. If
+//! any node's has run out, the agreement tells them all, and the operation moves by credit as a large one
+//! does. So every chunk that is under way has room at its receiver, or counts against its sender.
+
+use super::accounts::Payer;
+use super::agreement::{Agreement, Outgoing};
+use super::context::Context;
+use super::group::Group;
+use super::interface::{Effect, Pace, Post, Precedence, Start};
+use super::peers::Peers;
+use super::programs::Programs;
+use super::roll_call::{Overdue, RollCall};
+use super::status::{OperationStatus, Record};
+use crate::wire::{FrameKind, Message, NodeId, Signature};
+use dpucoll_common::call::Call;
+use dpucoll_common::descriptor::OperationId;
+use dpucoll_common::types::{Kind, Rank};
+use dpucoll_common::{Error, Result, ensure};
+use smallvec::SmallVec;
+use std::sync::Arc;
+use std::time::Instant;
+
+struct Running {
+    calls: SmallVec<[Call; 2]>,
+    agreement: Agreement,
+    algorithm: &'static str,
+    is_small: bool,
+    /// Set if it is early.
+    charge: Option<(Payer, u64)>,
+    /// When every rank was known to have posted.
+    agreed: Option<Instant>,
+}
+
+enum State {
+    /// Some local rank has yet to post. It holds what other nodes have sent meanwhile.
+    Gathering(Vec<Message>),
+    Running(Box<Running>),
+}
+
+pub struct Operation {
+    id: OperationId,
+    group: Arc<Group>,
+    /// In the order of the group's local ranks.
+    posts: Vec<Option<(Rank, Post)>>,
+    missing: usize,
+    state: State,
+    roll_call: Option<Box<RollCall>>,
+}
+
+/// What an operation needs of its team.
+pub struct Surroundings<'a> {
+    pub peers: &'a mut Peers,
+    pub programs: &'a mut Programs,
+    pub cx: &'a mut Context,
+}
+
+impl Operation {
+    pub fn new(id: OperationId, group: Arc<Group>) -> Self {
+        let missing = group.ranks_on(group.node).len();
+        let posts = (0..missing).map(|_| None).collect();
+        Self { id, group, posts, missing, state: State::Gathering(Vec::new()), roll_call: None }
+    }
+
+    pub fn posts(&self) -> impl Iterator<Item = &(Rank, Post)> + Clone {
+        self.posts.iter().flatten()
+    }
+
+    fn running(&self) -> Option<&Running> {
+        match &self.state {
+            State::Running(running) => Some(running),
+            State::Gathering(_) => None,
+        }
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.running().is_some()
+    }
+
+    /// Where a post belongs, if it agrees with those that are here.
+    pub fn place_of(&self, rank: Rank, call: &Call) -> Result<usize> {
+        let place = self.group.topology.local_index(match call.kind {
+            Kind::Send => Rank(0),
+            Kind::Receive => Rank(1),
+            _ => rank,
+        });
+        let is_free = matches!(self.posts.get(place), Some(None));
+        ensure!(is_free, Protocol, "{rank} posted one operation twice");
+        if let Some((other, post)) = self.posts().next() {
+            Signature::new(*other, &post.call).compare(&Signature::new(rank, call))?;
+        }
+        Ok(place)
+    }
+
+    pub fn add(
+        &mut self,
+        place: usize,
+        post: (Rank, Post),
+        team: &mut Surroundings<'_>,
+    ) -> Result<()> {
+        self.posts[place] = Some(post);
+        self.missing -= 1;
+        if self.missing == 0 { self.start(None, team) } else { Ok(()) }
+    }
+
+    /// Every local rank has posted or, at an aggregator, the first node has been `heard`.
+    fn start(&mut self, heard: Option<Signature>, team: &mut Surroundings<'_>) -> Result<()> {
+        let (Surroundings { peers, programs, cx }, group) = (&mut *team, &self.group);
+        let posts = self.posts().map(|(_, post)| post);
+        let mut calls: SmallVec<[Call; 2]> = posts.clone().map(|post| post.call.clone()).collect();
+        calls.extend(
+            heard.map(|heard| heard.call_at_aggregator(group.topology.size())).transpose()?,
+        );
+        let own = self.posts().next().map(|(rank, post)| Signature::new(*rank, &post.call));
+        let Some(own) = own.or(heard) else { return Ok(()) };
+        let mut outgoing = Outgoing::new();
+        let mut agreement = Agreement::new(own, group, &calls, &mut outgoing)?;
+
+        let mapped: SmallVec<[_; 8]> = posts.clone().map(|post| post.mapped).collect();
+        let (program, is_new) = programs.get(group, &calls, &mapped);
+        if is_new {
+            program.peers().for_each(|node| peers.contact(group.team_node(node), cx));
+        }
+        let (choice, payer) =
+            (program.choice, posts.clone().next().map(|post| post.request.session));
+        let is_early =
+            choice.eager && cx.accounts.charge_early(payer, choice.bytes, cx.config.early_bytes);
+        agreement.begin(choice.eager && !is_early, group, &mut outgoing);
+        self.send(outgoing, peers, cx);
+
+        let mut running = Running {
+            calls,
+            agreement,
+            algorithm: choice.name,
+            is_small: choice.eager,
+            charge: is_early.then_some((payer, choice.bytes)),
+            agreed: None,
+        };
+        let is_free = is_early && running.agreement.has_passed();
+        running.agreed = is_free.then_some(cx.now);
+        cx.emit(Effect::Start(Start {
+            key: (group.team, self.id),
+            group: group.clone(),
+            program,
+            requests: posts.map(|post| post.request).collect(),
+            is_early,
+            pace: if is_free { Pace::Free } else { Pace::Unagreed },
+        }));
+        match std::mem::replace(&mut self.state, State::Running(Box::new(running))) {
+            State::Gathering(early) => {
+                early.into_iter().try_for_each(|frame| self.hear(frame, team))
+            }
+            State::Running(_) => Ok(()),
+        }
+    }
+
+    fn send(&self, outgoing: Outgoing, peers: &mut Peers, cx: &mut Context) {
+        for (node, kind, body) in outgoing {
+            peers.send(self.group.team_node(node), self.group.header(kind, self.id), body, cx);
+        }
+    }
+
+    pub fn hear(&mut self, frame: Message, team: &mut Surroundings<'_>) -> Result<()> {
+        let Some(from) = self.group.node_at(&frame.peer) else { return Ok(()) };
+        let Running { agreement, calls, .. } = match &mut self.state {
+            State::Running(running) => &mut **running,
+            State::Gathering(early) => {
+                let starts_it = self.group.is_aggregator() && frame.kind == FrameKind::Signature;
+                let heard = starts_it.then(|| Signature::parse(&frame.body)).transpose()?;
+                let heard = heard.map(|(signature, _)| signature);
+                early.push(frame);
+                return heard.map_or(Ok(()), |heard| self.start(Some(heard), team));
+            }
+        };
+        let (heard, mut outgoing) = ((from, &frame.body[..]), Outgoing::new());
+        match frame.kind {
+            FrameKind::Signature => agreement.hear_round(&self.group, heard, &mut outgoing)?,
+            FrameKind::Counts => agreement.hear_counts(&self.group, calls, heard, &mut outgoing)?,
+            _ => team.cx.emit(Effect::Chunk(frame)),
+        }
+        self.send(outgoing, team.peers, team.cx);
+        Ok(())
+    }
+
+    /// If the agreement has only now passed, lets it go on. Returns whether it must queue for that.
+    pub fn note_agreement(&mut self, cx: &mut Context) -> bool {
+        let State::Running(running) = &mut self.state else { return false };
+        if running.agreed.is_some() || !running.agreement.has_passed() {
+            return false;
+        }
+        running.agreed = Some(cx.now);
+        let is_free = running.is_small && !running.agreement.needs_credit();
+        let pace = if is_free { Pace::Free } else { Pace::Credited(Precedence::Waiting) };
+        cx.emit(Effect::Pace((self.group.team, self.id), pace));
+        running.charge.is_none()
+    }
+
+    pub fn absentees(&self) -> impl Iterator<Item = Rank> {
+        let ranks = self.group.ranks_on(self.group.node).zip(&self.posts);
+        ranks.filter(|(_, post)| post.is_none()).map(|(rank, _)| rank)
+    }
+
+    /// The team's nodes whose signatures have yet to come, the one that holds this node up first.
+    pub fn awaited_nodes(&self) -> impl Iterator<Item = NodeId> {
+        let awaited = self.running().into_iter().flat_map(|own| own.agreement.awaited(&self.group));
+        awaited.map(|node| self.group.team_node(node))
+    }
+
+    /// `progress` is when the team last finished a collective. Returns whether a roll call is under way.
+    pub fn check_time(
+        &mut self,
+        progress: Option<Instant>,
+        peers: &mut Peers,
+        cx: &mut Context,
+    ) -> Result<bool> {
+        let is_moving = self.running().is_some_and(|running| running.agreed.is_some());
+        let progress = if is_moving { Some(cx.now) } else { progress };
+        if self.roll_call.is_none()
+            && let Some(overdue) =
+                { self.posts().find_map(|(rank, post)| Overdue::of(*rank, post, progress, cx.now)) }
+        {
+            let (nodes, absent) = (self.awaited_nodes().collect(), self.absentees().collect());
+            let call = RollCall::start((overdue, self.id), (&self.group, nodes), absent, peers, cx);
+            self.roll_call = Some(Box::new(call));
+        }
+        self.roll_call.as_mut().map_or(Ok(false), |call| call.check(peers, cx).map(|()| true))
+    }
+
+    pub fn hear_absentees(&mut self, from: NodeId, ranks: Vec<Rank>) {
+        if let Some(call) = &mut self.roll_call {
+            call.hear(from, ranks);
+        }
+    }
+
+    pub fn refund(&self, cx: &mut Context) {
+        if let Some((payer, bytes)) = self.running().and_then(|running| running.charge) {
+            cx.accounts.refund_early(payer, bytes);
+        }
+    }
+
+    /// Of chunks that came before it was posted here.
+    pub fn buffered_bytes(&self) -> usize {
+        let State::Gathering(early) = &self.state else { return 0 };
+        early
+            .iter()
+            .filter(|frame| frame.kind == FrameKind::Eager)
+            .map(|frame| frame.body.len())
+            .sum()
+    }
+
+    /// `None` if only other nodes have posted it.
+    pub fn record(&self, team: &Arc<str>, error: Option<&Error>, now: Instant) -> Option<Record> {
+        let (running, posts) = (self.running(), self.posts().map(|(_, post)| post));
+        let call =
+            posts.clone().next().map(|post| &post.call).or_else(|| running?.calls.first())?;
+        let at_aggregator = call.count.saturating_mul(call.dtype.size() as u64);
+        Some(Record {
+            team: team.clone(),
+            id: self.id,
+            collective: call.kind,
+            algorithm: running.map_or("none", |running| running.algorithm),
+            bytes: posts.map(|post| post.bytes).max().unwrap_or(at_aggregator),
+            arrivals: self.posts().map(|(rank, post)| (*rank, post.arrived)).collect(),
+            matched: running.and_then(|running| running.agreed),
+            finished: now,
+            error: error.cloned(),
+        })
+    }
+
+    pub fn status(&self, peers: &Peers, now: Instant) -> OperationStatus {
+        let first = self.posts().map(|(_, post)| post).min_by_key(|post| post.arrived);
+        OperationStatus {
+            sequence: self.id.sequence,
+            collective: first.map(|post| post.call.kind),
+            bytes: first.map_or(0, |post| post.bytes),
+            seconds: first.map_or(0.0, |post| (now - post.arrived).as_secs_f64()),
+            waiting_for_ranks: self.absentees().collect(),
+            waiting_for_agent: self
+                .awaited_nodes()
+                .next()
+                .map(|node| peers.group.peer(node).to_string()),
+        }
+    }
+}

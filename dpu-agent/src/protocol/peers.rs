@@ -1,0 +1,99 @@
+//! A formed team's other nodes: which this one deals with, and which will say nothing more.
+//!
+//! A *contact* is a neighbour, or a node that an operation or a frame has linked to this one. Only contacts
+//! are connected, told of a failure and missed when they go, so news spreads without n² messages.
+
+use super::causes::node_lost;
+use super::context::Context;
+use super::group::Group;
+use super::interface::{Body, Effect, Expectation};
+use crate::wire::{Credential, Header, NodeId, Notice, Peer};
+use dpucoll_common::{Error, error};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+pub struct Peers {
+    pub group: Arc<Group>,
+    credential: Credential,
+    contacts: BTreeSet<NodeId>,
+    silent: BTreeMap<NodeId, Error>,
+    /// The silent ones that did not say goodbye.
+    unreachable: Vec<NodeId>,
+}
+
+impl Peers {
+    /// Connects to the neighbours at once, so that the team notices any agent's death.
+    pub fn new(group: Group, credential: Credential, cx: &mut Context) -> Self {
+        let (group, (contacts, silent, unreachable)) = (Arc::new(group), Default::default());
+        let mut peers = Self { group: group.clone(), credential, contacts, silent, unreachable };
+        group.neighbours().for_each(|node| peers.contact(node, cx));
+        peers
+    }
+
+    pub fn contact(&mut self, node: NodeId, cx: &mut Context) {
+        if node != self.group.node && self.contacts.insert(node) && !self.is_silent(node) {
+            let wish = (&self.credential, Expectation::Member);
+            cx.connect(self.group.peer(node), self.group.team, wish);
+        }
+    }
+
+    pub fn send(&mut self, node: NodeId, header: Header, body: Body, cx: &mut Context) {
+        self.contact(node, cx);
+        cx.emit(Effect::Send(self.group.peer(node).clone(), header, body));
+    }
+
+    /// Leaves out this node, and the silent ones.
+    pub fn notify(
+        &mut self,
+        nodes: impl IntoIterator<Item = NodeId>,
+        notice: &Notice,
+        cx: &mut Context,
+    ) {
+        let listens = |node: &NodeId| *node != self.group.node && !self.is_silent(*node);
+        let nodes: Vec<_> = nodes.into_iter().filter(listens).collect();
+        nodes.iter().for_each(|node| self.contact(*node, cx));
+        cx.notify_all(nodes.iter().map(|node| self.group.peer(*node)), self.group.team, notice);
+    }
+
+    pub fn notify_contacts(&mut self, notice: &Notice, cx: &mut Context) {
+        self.notify(self.contacts.clone(), notice, cx);
+    }
+
+    pub fn retire(&mut self, node: NodeId, cause: Error) {
+        self.silent.entry(node).or_insert(cause);
+    }
+
+    /// The team's fault, if it needed this peer. A node that is given up stays so, whatever it says later.
+    pub fn lose(&mut self, peer: &Peer, cause: &Error) -> Option<Error> {
+        let is_missed = |node: &NodeId| self.contacts.contains(node) && !self.is_silent(*node);
+        let node = self.group.node_at(peer).filter(is_missed)?;
+        let fault = match self.group.aggregator() == Some(node) {
+            true => error!(NodeLost, "lost the aggregator at {peer}: {cause}"),
+            false => node_lost(peer, self.group.ranks_on(node).collect(), cause),
+        };
+        self.silent.insert(node, fault.clone());
+        self.unreachable.push(node);
+        Some(fault)
+    }
+
+    pub fn is_silent(&self, node: NodeId) -> bool {
+        self.silent.contains_key(&node)
+    }
+
+    pub fn silence(&self, node: NodeId) -> Option<&Error> {
+        self.silent.get(&node)
+    }
+
+    /// Of the nodes that have ranks.
+    pub fn silent_count(&self) -> usize {
+        self.silent.len() - usize::from(self.is_silent(self.group.topology.aggregator()))
+    }
+
+    pub fn has_silent(&self) -> bool {
+        !self.silent.is_empty()
+    }
+
+    pub fn unreachable(&self) -> &[NodeId] {
+        &self.unreachable
+    }
+}

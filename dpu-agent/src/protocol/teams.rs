@@ -1,0 +1,93 @@
+//! The table of teams. It follows up what one team does to others, and forgets those that nobody uses.
+
+use super::causes::RecentFailures;
+use super::context::Context;
+use super::status::TeamStatus;
+use super::team::{Consequence, Consequences, Input, Team, disown_frame, disown_notice};
+use crate::wire::TeamKey;
+use dpucoll_common::error;
+use foldhash::HashMap;
+use std::collections::hash_map::Entry;
+
+#[derive(Default)]
+pub struct Teams {
+    all: HashMap<TeamKey, Box<Team>>,
+    failures: RecentFailures,
+    consequences: Consequences,
+}
+
+impl Teams {
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn get(&self, key: TeamKey) -> Option<&Team> {
+        self.all.get(&key).map(|team| &**team)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Team> {
+        self.all.values().map(|team| &**team)
+    }
+
+    /// In an order that does not depend on the hasher, so that a simulated run repeats.
+    pub fn keys(&self, is_wanted: impl Fn(&Team) -> bool) -> Vec<TeamKey> {
+        let wanted = self.iter().filter(|team| is_wanted(team));
+        let mut keys: Vec<_> = wanted.map(|team| team.identity().key).collect();
+        keys.sort_unstable();
+        keys
+    }
+
+    /// A team that is there stays.
+    pub fn insert(&mut self, team: Box<Team>) {
+        self.all.entry(team.identity().key).or_insert(team);
+    }
+
+    pub fn handle(&mut self, key: TeamKey, input: Input, cx: &mut Context) {
+        self.handle_one(key, input, cx);
+        while let Some(consequence) = self.consequences.pop_front() {
+            match consequence {
+                Consequence::Tell(key, input) => self.handle_one(key, input, cx),
+                Consequence::Adopt(team) => self.insert(team),
+            }
+        }
+    }
+
+    fn handle_one(&mut self, key: TeamKey, input: Input, cx: &mut Context) {
+        let Entry::Occupied(mut team) = self.all.entry(key) else {
+            return self.disown(key, &input, cx);
+        };
+        team.get_mut().handle(input, cx, &mut self.consequences);
+        if team.get().is_deserted()
+            && let Some(fault) = team.remove().retire(cx)
+        {
+            self.failures.insert(cx.now, key, fault);
+        }
+    }
+
+    fn disown(&self, key: TeamKey, input: &Input, cx: &mut Context) {
+        let address = &cx.config.address;
+        let left =
+            || error!(RankLost, "the ranks behind the agent at {address} have left the team");
+        let cause = || self.failures.get(key).cloned().unwrap_or_else(left);
+        match input {
+            Input::Frame(frame) => disown_frame(frame, cause(), cx),
+            Input::Notice(peer, notice) => disown_notice((peer, key, notice), cause(), cx),
+            _ => {}
+        }
+    }
+
+    pub fn tick(&mut self, cx: &mut Context) {
+        let has_work = |team: &Team| !team.members().are_idle();
+        self.keys(has_work).into_iter().for_each(|key| self.handle(key, Input::Tick, cx));
+        self.failures.expire(cx.now, cx.config.join_timeout);
+        if self.all.capacity() > 4 * self.all.len().max(256) {
+            self.all.shrink_to_fit();
+        }
+    }
+
+    pub fn status(&self, cx: &Context) -> Vec<TeamStatus> {
+        let mut teams: Vec<_> = self.iter().map(|team| team.status(cx)).collect();
+        teams.sort_by(|a, b| a.name.cmp(&b.name));
+        teams
+    }
+}

@@ -1,0 +1,74 @@
+//! From a host's descriptor to a checked operation.
+
+use super::memory::{Buffers, Memory, Word};
+use crate::host::Region;
+use crate::protocol::{Post, RequestId};
+use dpucoll_common::call::Call;
+use dpucoll_common::descriptor::{Descriptor, Lane, Space};
+use dpucoll_common::memory::Window;
+use dpucoll_common::types::{Kind, Rank};
+use dpucoll_common::{Result, ensure};
+use std::time::{Duration, Instant};
+
+/// What a host said of its place when it joined a team. The protocol holds it to that.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub rank: Rank,
+    pub size: u32,
+}
+
+pub struct Checked {
+    pub post: Post,
+    pub buffers: Buffers,
+    /// The result goes back in the completion.
+    pub inline_output: Option<Window>,
+    pub trigger: Option<Word>,
+}
+
+pub fn operation(
+    (descriptor, side): (&Descriptor, &[u8]),
+    (request, Place { rank, size }): (RequestId, Place),
+    memory: &Memory<'_>,
+    now: Instant,
+) -> Result<Checked> {
+    let call = descriptor.call(side, rank, size)?;
+    let extent = call.check(rank, size)?;
+    let (kind, bytes) = (call.kind, extent.input.max(extent.output));
+    ensure!(
+        is_on_its_lane(&call, rank, descriptor.id.lane),
+        Protocol,
+        "{kind} was posted on the wrong lane"
+    );
+    let input = memory.buffer(descriptor, false, extent.input)?;
+    let output = memory.buffer(descriptor, true, extent.output)?;
+    let inline_output = match &output {
+        Region::Mapped(window) if descriptor.output.space()? == Space::Inline => {
+            Some(window.clone())
+        }
+        _ => None,
+    };
+    let mut trigger = memory.trigger(descriptor)?;
+    let contest = trigger.take_if(|_| descriptor.flags & Descriptor::CONTESTED != 0);
+    let post = Post {
+        request,
+        id: descriptor.id,
+        call,
+        mapped: [&input, &output].map(|region| matches!(region, Region::Mapped(_))),
+        bytes,
+        timeout: (descriptor.timeout_ms > 0)
+            .then(|| Duration::from_millis(descriptor.timeout_ms.into())),
+        is_patient: descriptor.hints & Descriptor::PATIENT != 0,
+        arrived: now,
+    };
+    let edges = memory.edges(&output, descriptor.edges)?;
+    let buffers = Buffers { rank, session: request.session, input, output, bytes, edges, contest };
+    Ok(Checked { post, buffers, inline_output, trigger })
+}
+
+fn is_on_its_lane(call: &Call, rank: Rank, lane: Lane) -> bool {
+    match call.kind {
+        Kind::Send => (lane.sender, lane.receiver) == (rank, call.root),
+        Kind::Receive => (lane.sender, lane.receiver) == (call.root, rank),
+        _ => lane.is_collective(),
+    }
+}

@@ -1,0 +1,155 @@
+//! What a seed decides before its run starts: the cluster, its limits, and what goes wrong.
+
+use super::agenda::{MICROSECOND, MILLISECOND, NEVER, SECOND, Time};
+use fastrand::Rng;
+
+pub const FABRIC_TIMEOUT: Time = SECOND;
+pub const JOIN_TIMEOUT: Time = 5 * SECOND;
+
+#[derive(Clone, Debug)]
+pub enum Fault {
+    KillRank(usize),
+    /// Its links close.
+    KillAgent(usize),
+    /// Its links fall silent.
+    KillMachine(usize),
+    StopRank(usize, Time),
+    StopAgent(usize, Time),
+    /// From some nodes to some others, for a time.
+    Cut {
+        near: Vec<usize>,
+        far: Vec<usize>,
+        is_one_way: bool,
+        time: Time,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum When {
+    AfterEvents(u64),
+    At(Time),
+}
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub seed: u64,
+    pub nodes: usize,
+    /// It comes after the nodes.
+    pub has_aggregator: bool,
+    /// By rank.
+    pub node_of: Vec<usize>,
+    pub steps: u64,
+    /// Every step is one small allreduce, with a pause after it.
+    pub is_plain: bool,
+    pub usual_delay: Time,
+    pub link_bytes: usize,
+    pub pool_bytes: usize,
+    pub early_bytes: u64,
+    pub timeout_ms: u32,
+    /// A rank, and the step at which its call disagrees with the others'.
+    pub mismatch: Option<(usize, u64)>,
+    /// After an error, some ranks leave, at once or when they tire of waiting to shrink.
+    pub has_quitters: bool,
+    pub faults: Vec<(When, Fault)>,
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+impl Fault {
+    fn random(rng: &mut Rng, ranks: usize, agents: usize) -> Self {
+        let (rank, agent) = (rng.usize(..ranks), rng.usize(..agents));
+        let time =
+            pick(rng, &[20 * MILLISECOND, 400 * MILLISECOND, 1100 * MILLISECOND, 2 * SECOND]);
+        match rng.u8(..12) {
+            0..3 => Self::KillRank(rank),
+            3..6 => Self::KillAgent(agent),
+            6 => Self::KillMachine(agent),
+            7 => Self::StopRank(rank, time),
+            8 => Self::StopAgent(agent, time),
+            kind => {
+                let (mut near, mut far): (Vec<_>, Vec<_>) = (0..agents).partition(|_| rng.bool());
+                if kind == 9 {
+                    (near, far) = (vec![agent], vec![rng.usize(..agents)]);
+                }
+                Self::Cut {
+                    near,
+                    far,
+                    is_one_way: rng.u8(..4) == 0,
+                    time: pick(rng, &[time, NEVER]),
+                }
+            }
+        }
+    }
+
+    pub fn is_death(&self) -> bool {
+        matches!(self, Self::KillRank(_) | Self::KillAgent(_) | Self::KillMachine(_))
+    }
+
+    /// Whether it can make an agent that is alive look dead.
+    pub fn deceives(&self) -> bool {
+        matches!(self, Self::StopAgent(_, time) | Self::Cut { time, .. } if *time > FABRIC_TIMEOUT / 4)
+    }
+}
+
+impl Scenario {
+    pub fn random(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let nodes = pick(rng, &[1, 2, 2, 3, 3, 3, 4, 4, 5, 7]);
+        let mut node_of: Vec<_> = (0..nodes).collect();
+        (0..rng.usize(..3)).for_each(|_| node_of.push(rng.usize(..nodes)));
+        rng.shuffle(&mut node_of);
+        let (ranks, steps, has_aggregator) = (node_of.len(), rng.u64(1..4), rng.u8(..6) == 0);
+        // Later faults mostly come while the survivors of the first are shrinking.
+        let (mut events, mut span) = (0, ranks as u64 * (20 + 25 * steps));
+        let fault = |_| {
+            events += rng.u64(..std::mem::replace(&mut span, 25 * ranks as u64));
+            (
+                When::AfterEvents(events),
+                Fault::random(rng, ranks, nodes + usize::from(has_aggregator)),
+            )
+        };
+        let faults = (0..[0, 1, 1, 1, 2, 2, 3, 4][seed as usize % 8]).map(fault).collect();
+        Self {
+            seed,
+            nodes,
+            has_aggregator,
+            node_of,
+            steps,
+            is_plain: false,
+            usual_delay: pick(rng, &[3, 20, 100]) * MICROSECOND,
+            link_bytes: pick(rng, &[1, 10_000, 1 << 20]),
+            pool_bytes: pick(rng, &[4 << 10, 64 << 10, 256 << 10]),
+            early_bytes: pick(rng, &[0, 100, 4 << 10, 4 << 20]),
+            timeout_ms: pick(rng, &[0, 0, 0, 300]),
+            mismatch: (ranks > 1 && rng.u8(..12) == 0)
+                .then(|| (rng.usize(..ranks), rng.u64(..steps))),
+            has_quitters: rng.u8(..4) == 0,
+            faults,
+        }
+    }
+
+    /// A team with a rank on each node forms, reduces, loses a node, shrinks and reduces again.
+    pub fn large(seed: u64, nodes: usize) -> Self {
+        Self {
+            seed,
+            nodes,
+            has_aggregator: false,
+            node_of: (0..nodes).collect(),
+            steps: 2,
+            is_plain: true,
+            usual_delay: 10 * MICROSECOND,
+            link_bytes: 1 << 20,
+            pool_bytes: 4 << 10,
+            early_bytes: 4 << 20,
+            timeout_ms: 0,
+            mismatch: None,
+            has_quitters: false,
+            faults: vec![(
+                When::At(15 * MILLISECOND),
+                Fault::KillAgent(Rng::with_seed(seed).usize(..nodes)),
+            )],
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! How a connection between two agents opens.
+
+use super::names::Peer;
+use dpucoll_common::Error;
+use dpucoll_common::auth::{Key, Proof};
+use dpucoll_common::control::Versions;
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+/// Version 1 is refused, since its proofs can be passed on.
+pub const VERSIONS: Versions = Versions { oldest: 2, newest: 2 };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    Tcp,
+    Verbs,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    pub versions: Versions,
+    pub nonce: Key,
+    pub from: Peer,
+    pub to: Peer,
+    /// `to` is the caller's `fabric.aggregator`, which need not be what that agent advertises.
+    #[serde(default)]
+    pub is_to_aggregator: bool,
+    pub transport: Transport,
+    /// The caller's `fabric.timeout`.
+    pub timeout: Duration,
+    /// Which team's token the caller will prove. `None` for the cluster's secret.
+    pub fingerprint: Option<Key>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    /// With the version that both will speak.
+    Challenge {
+        nonce: Key,
+        version: u32,
+    },
+    /// With the callee's `fabric.timeout`.
+    Accepted(Proof, Duration),
+    /// No rank has brought that token here yet.
+    NotYet,
+    /// There is a connection between the two already, or one is being made.
+    Crossed,
+    Refused(Error),
+}
+
+impl Hello {
+    /// What both sides prove: the secret, tied to this greeting so that a proof is good for no other.
+    pub fn bind(&self, version: u32, secret: &[u8]) -> Vec<u8> {
+        let Self { versions, from, to, is_to_aggregator, transport, timeout, .. } = self;
+        let versions = [versions.oldest, versions.newest, version];
+        let terms = (versions, from, to, is_to_aggregator, transport, timeout);
+        [&serde_json::to_vec(&terms).unwrap_or_default(), secret].concat()
+    }
+}

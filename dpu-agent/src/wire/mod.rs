@@ -1,0 +1,13 @@
+//! The messages between agents, and their encoding. `docs/protocol.md` says what they mean.
+
+mod frame;
+mod handshake;
+mod names;
+mod notice;
+mod signature;
+
+pub use frame::{FrameKind, HEADER_BYTES, Header, Message, Position};
+pub use handshake::{Answer, Hello, Transport, VERSIONS};
+pub use names::{Credential, NodeId, Peer, TeamKey};
+pub use notice::{Enrolment, Notice, Overrides, Roster, Shrink, Standing, Survivors, Tuning};
+pub use signature::Signature;
