@@ -7,8 +7,6 @@ mod datapath;
 mod driver;
 mod fabric;
 mod host;
-#[cfg(test)]
-mod layers;
 pub mod parsers;
 mod protocol;
 pub mod schedule;

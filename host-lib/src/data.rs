@@ -1,6 +1,6 @@
 //! What can be passed to an operation.
 
-use crate::raw::Operation;
+use crate::operation::Operation;
 use crate::{Buffer, Collective, DataType};
 use half::{bf16, f16};
 

@@ -1,6 +1,5 @@
 //! The one thread that a session starts, at its first `.await`, to wake tasks.
 
-use crate::queue::Queue;
 use dpucoll_common::descriptor::Receipt;
 use dpucoll_common::error::Context;
 use dpucoll_common::{ErrorKind, Result, lock};
@@ -13,6 +12,13 @@ use std::time::{Duration, Instant};
 /// While it sleeps the thread keeps the session alive, so it looks now and then whether it must.
 const LET_GO_EVERY: Duration = Duration::from_millis(250);
 
+/// A session's completions, as the notifier sees them.
+pub trait Completions: Send + Sync + 'static {
+    fn is_settled(&self, receipts: &[Receipt]) -> bool;
+    /// Returns whether it was done before the deadline.
+    fn sleep_until(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) -> bool;
+}
+
 #[derive(Default)]
 pub struct Notifier {
     thread: Mutex<Option<Thread>>,
@@ -21,11 +27,16 @@ pub struct Notifier {
 
 impl Notifier {
     /// The caller must test for completion again afterwards.
-    pub fn watch(&self, queue: &Arc<Queue>, receipt: Receipt, waker: &Waker) -> Result<()> {
+    pub fn watch(
+        self: &Arc<Self>,
+        queue: &Arc<impl Completions>,
+        receipt: Receipt,
+        waker: &Waker,
+    ) -> Result<()> {
         lock(&self.wakers).insert(receipt.slot, (receipt, waker.clone()));
         let mut running = lock(&self.thread);
         if running.is_none() {
-            let (notifier, queue) = (queue.notifier.clone(), Arc::downgrade(queue));
+            let (notifier, queue) = (self.clone(), Arc::downgrade(queue));
             let started = thread::Builder::new()
                 .name("dpucoll-notify".into())
                 .spawn(move || notifier.run(&queue));
@@ -46,7 +57,7 @@ impl Notifier {
         lock(&self.thread).iter().for_each(Thread::unpark);
     }
 
-    fn run(&self, queue: &Weak<Queue>) {
+    fn run(&self, queue: &Weak<impl Completions>) {
         while let Some(queue) = queue.upgrade() {
             if lock(&self.wakers).is_empty() {
                 drop(queue);

@@ -4,14 +4,25 @@
 
 use crate::heap::Blocks;
 use crate::link::Guard;
+use crate::operation::{Operation, Slice};
 use crate::queue::Queue;
-use crate::raw::{Operation, Slice};
-use crate::team::Team;
 use dpucoll_common::call::{Block, Call, Extent};
 use dpucoll_common::descriptor::{Area, Descriptor, Edges, INLINE_BYTES, Lane, Space};
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{Result, ensure};
 use std::sync::Arc;
+use std::time::Duration;
+
+/// What an operation needs to know of its team.
+pub struct Target<'a> {
+    pub queue: &'a Queue,
+    pub name: &'a str,
+    pub handle: u32,
+    pub rank: Rank,
+    pub size: u32,
+    pub ordinary_lane: Lane,
+    pub timeout: Option<Duration>,
+}
 
 /// A caller's bytes that travel in a descriptor or a completion.
 #[derive(Clone, Copy, Default)]
@@ -175,16 +186,16 @@ fn blocks_are_apart(call: &Call, [input, output]: [Slice; 2]) -> bool {
 }
 
 impl Prepared {
-    pub fn new(team: &Team, operation: &Operation, timing: Timing) -> Result<Self> {
+    pub fn new(team: &Target<'_>, operation: &Operation, timing: Timing) -> Result<Self> {
         Self::build(team, operation, timing).map_err(|error| {
-            error.within(format_args!("{} on team {:?}", operation.collective.kind, team.name()))
+            error.within(format_args!("{} on team {:?}", operation.collective.kind, team.name))
         })
     }
 
-    fn build(team: &Team, operation: &Operation, timing: Timing) -> Result<Self> {
-        let (queue, rank, collective) = (team.queue(), Rank(team.rank()), &operation.collective);
+    fn build(team: &Target<'_>, operation: &Operation, timing: Timing) -> Result<Self> {
+        let (queue, rank, collective) = (team.queue, team.rank, &operation.collective);
         queue.connection.owner.check()?;
-        let (call, extent, [input, output]) = interpret(operation, rank, team.size())?;
+        let (call, extent, [input, output]) = interpret(operation, rank, team.size)?;
         let is_null = |slice: Slice, bytes| slice.address == 0 && bytes > 0;
         ensure!(
             !is_null(input, extent.input) && !is_null(output, extent.output),
@@ -192,15 +203,15 @@ impl Prepared {
             "a buffer is a null pointer"
         );
 
-        let mut descriptor = Descriptor::operate(team.handle(), &call);
-        let tag = collective.tag.wrapping_add(team.ordinary_lane().tag);
+        let mut descriptor = Descriptor::operate(team.handle, &call);
+        let tag = collective.tag.wrapping_add(team.ordinary_lane.tag);
         descriptor.id.lane = match call.kind {
             Kind::Send => Lane { tag, sender: rank, receiver: call.root },
             Kind::Receive => Lane { tag, sender: call.root, receiver: rank },
-            _ => team.ordinary_lane(),
+            _ => team.ordinary_lane,
         };
         descriptor.hints = collective.hints;
-        let timeout = collective.timeout.or(team.timeout());
+        let timeout = collective.timeout.or(team.timeout);
         descriptor.timeout_ms =
             timeout.map_or(0, |timeout| timeout.as_millis().clamp(1, u32::MAX.into()) as u32);
 

@@ -4,7 +4,7 @@ use crate::allocator::Allocator;
 use crate::connection::Connection;
 use crate::heap::Blocks;
 use crate::link::Link;
-use crate::notifier::Notifier;
+use crate::notifier::{Completions, Notifier};
 use dpucoll_common::descriptor::{Completion, Descriptor, Receipt};
 use dpucoll_common::limits::MAX_IN_FLIGHT;
 use dpucoll_common::{Error, Result, error, lock};
@@ -242,6 +242,16 @@ impl Queue {
             drop(orphans);
             self.release(&orphan.0);
         }
+    }
+}
+
+impl Completions for Queue {
+    fn is_settled(&self, receipts: &[Receipt]) -> bool {
+        self.is_settled(receipts)
+    }
+
+    fn sleep_until(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) -> bool {
+        self.sleep_until(is_done, deadline)
     }
 }
 

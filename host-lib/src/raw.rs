@@ -2,84 +2,16 @@
 
 #![allow(unsafe_code)]
 
+use crate::operation::Slice;
+pub use crate::operation::{Operation, SharedFile};
 use crate::prepare::{Prepared, Timing};
 use crate::queue::Queue;
-use crate::{Collective, DataType, Request, Result, Session, Team};
-use dpucoll_common::descriptor::{Area, Descriptor};
+use crate::{Request, Result, Session, Team};
+use dpucoll_common::descriptor::Descriptor;
 use dpucoll_common::ensure;
 use std::sync::Arc;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Slice {
-    pub address: usize,
-    /// In elements.
-    pub len: u64,
-}
-
-/// A collective and the addresses of its buffers. Lengths count elements, and give the
-/// operation's counts as they do for [`Data`](crate::Data).
-#[derive(Clone, Debug)]
-pub struct Operation {
-    pub(crate) collective: Collective,
-    pub(crate) dtype: DataType,
-    pub(crate) input: Slice,
-    pub(crate) output: Slice,
-    pub(crate) in_place: bool,
-    pub(crate) trigger: Option<(usize, u64)>,
-    pub(crate) contest: Option<(Area, u64)>,
-}
-
 impl Operation {
-    /// An operation with no buffers yet.
-    pub fn new(collective: Collective, dtype: DataType) -> Self {
-        Self {
-            collective,
-            dtype,
-            input: Slice::default(),
-            output: Slice::default(),
-            in_place: false,
-            trigger: None,
-            contest: None,
-        }
-    }
-
-    /// Sets the input.
-    pub fn input(self, start: *const u8, len: usize) -> Self {
-        Self {
-            input: Slice { address: start.expose_provenance(), len: len as u64 },
-            in_place: false,
-            ..self
-        }
-    }
-
-    /// Sets the output. It may overlap the input only as NCCL's in-place calls do: the two are the
-    /// same, or one is this rank's own block of the other.
-    pub fn output(self, start: *mut u8, len: usize) -> Self {
-        Self {
-            output: Slice { address: start.expose_provenance(), len: len as u64 },
-            in_place: false,
-            ..self
-        }
-    }
-
-    /// Sets one buffer for both.
-    pub fn in_place(self, start: *mut u8, len: usize) -> Self {
-        Self { in_place: true, ..self.output(start, len) }
-    }
-
-    /// Holds the operation back until `word` is at least `value`. Whoever fills the input then
-    /// starts it with one release store. A word in a [`Buffer`](crate::Buffer) is seen soonest.
-    pub fn trigger(self, word: *const u64, value: u64) -> Self {
-        Self { trigger: Some((word.expose_provenance(), value)), ..self }
-    }
-
-    /// For the MPI layer: the ranks may do the work themselves, by raising a word past `value` first.
-    #[doc(hidden)]
-    pub fn contested(self, file: &SharedFile, offset: usize, value: u64) -> Self {
-        let word = Area { address: offset as u64, len: 8, ..file.area };
-        Self { contest: Some((word, value)), ..self }
-    }
-
     /// Posts the operation.
     ///
     /// # Safety
@@ -120,7 +52,7 @@ pub(crate) fn submit_chain(operations: &[(&Team, Operation)]) -> Result<Request<
     );
     let links = operations
         .iter()
-        .map(|(team, operation)| Prepared::new(team, operation, Timing::Later))
+        .map(|(team, operation)| Prepared::new(&team.target(), operation, Timing::Later))
         .collect::<Result<Vec<_>>>()?;
     let receipts = queue.reserve(links.len())?;
     let mut labels = Vec::new();
@@ -132,7 +64,7 @@ pub(crate) fn submit_chain(operations: &[(&Team, Operation)]) -> Result<Request<
             descriptor.after = receipts[previous].slot;
         }
         queue.push(&descriptor);
-        labels.push(link.label(team, descriptor.id.sequence));
+        labels.push(link.label(team.shared_name(), descriptor.id.sequence));
     }
     Ok(Request::of_many(queue.clone(), receipts, labels.into()))
 }
@@ -148,7 +80,7 @@ pub struct Persistent {
 
 impl Persistent {
     pub(crate) fn new(team: &Team, operation: &Operation) -> Result<Self> {
-        let mut prepared = Prepared::new(team, operation, Timing::AtEachStart)?;
+        let mut prepared = Prepared::new(&team.target(), operation, Timing::AtEachStart)?;
         if prepared.descriptor.id.lane == team.ordinary_lane() {
             prepared.descriptor.id.lane = team.new_lane();
         }
@@ -178,7 +110,7 @@ impl Persistent {
         let (lane, starts) = (self.prepared.descriptor.id.lane, self.starts);
         let sequence =
             || if lane.is_collective() { starts } else { self.team.next_sequence(&self.prepared) };
-        let prepare = |operation| Prepared::new(&self.team, operation, Timing::AtPosting);
+        let prepare = |operation| Prepared::new(&self.team.target(), operation, Timing::AtPosting);
         let mut fresh = self.on_heap.as_ref().map(prepare).transpose()?;
         fresh.iter_mut().for_each(|fresh| fresh.descriptor.id.lane = lane);
         let request =
@@ -212,13 +144,6 @@ impl Drop for Registration {
     fn drop(&mut self) {
         self.queue.allocator.forget(self.start);
     }
-}
-
-/// For the MPI layer: a memory file that a local agent maps until this is dropped.
-#[doc(hidden)]
-pub struct SharedFile {
-    area: Area,
-    _guard: crate::link::Guard,
 }
 
 impl SharedFile {

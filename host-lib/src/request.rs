@@ -3,7 +3,7 @@
 use crate::link::Guard;
 use crate::prepare::{Inline, Prepared};
 use crate::queue::{Queue, Receipts};
-use crate::{Error, Result, Team};
+use crate::{Error, Result};
 use dpucoll_common::types::Kind;
 use smallvec::SmallVec;
 use std::fmt;
@@ -27,23 +27,16 @@ pub(crate) struct Label {
 }
 
 impl Prepared {
-    pub(crate) fn label(&self, team: &Team, sequence: u64) -> Label {
+    pub(crate) fn label(&self, team: Arc<str>, sequence: u64) -> Label {
         let Self { kind, bytes, inline_output, .. } = *self;
-        Label {
-            team: team.shared_name(),
-            kind,
-            sequence,
-            bytes,
-            inline_output,
-            _guards: self.guards.clone(),
-        }
+        Label { team, kind, sequence, bytes, inline_output, _guards: self.guards.clone() }
     }
 }
 
 impl Label {
-    pub(crate) fn of_probe(team: &Team) -> Self {
+    pub(crate) fn of_probe(team: Arc<str>) -> Self {
         Self {
-            team: team.shared_name(),
+            team,
             kind: Kind::Receive,
             sequence: 0,
             bytes: 0,

@@ -3,57 +3,14 @@
 use crate::connection::Connection;
 use crate::queue::Queue;
 use crate::settings::HostSettings;
-use crate::{Buffer, Element, Result, Team, TeamId, exchange};
+use crate::{Buffer, Element, JoinOptions, Result, Team, TeamId, exchange};
 use dpucoll_common::auth::Key;
 use dpucoll_common::control::SYSTEM_SOCKET;
 use dpucoll_common::launcher::{Placement, variable};
-use dpucoll_common::team::{JoinRequest, Origin};
-use dpucoll_common::types::Rank;
+use dpucoll_common::team::Origin;
 use dpucoll_common::{Error, error};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-
-/// How one rank joins a team.
-#[derive(Clone, Debug)]
-pub struct JoinOptions {
-    pub(crate) rank: u32,
-    pub(crate) size: u32,
-    pub(crate) name: String,
-    pub(crate) algorithms: String,
-}
-
-impl JoinOptions {
-    /// Joins as `rank` of `size`, which is at most 131,072.
-    pub fn new(rank: u32, size: u32) -> Self {
-        Self {
-            rank,
-            size,
-            name: "team".into(),
-            algorithms: variable("DPUCOLL_ALGORITHM").unwrap_or_default(),
-        }
-    }
-
-    /// Names the team in errors and in `dpucoll status`, with at most 128 bytes.
-    pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: name.into(), ..self }
-    }
-
-    /// Forces algorithms, as in `"allreduce=recursive-doubling,broadcast=ring"`. All ranks must say
-    /// the same. The default is the variable `DPUCOLL_ALGORITHM`.
-    pub fn algorithms(self, algorithms: impl Into<String>) -> Self {
-        Self { algorithms: algorithms.into(), ..self }
-    }
-
-    pub(crate) fn request(self, origin: Origin) -> JoinRequest {
-        JoinRequest {
-            origin,
-            rank: Rank(self.rank),
-            size: self.size,
-            name: self.name,
-            algorithms: self.algorithms,
-        }
-    }
-}
 
 /// A connection to an agent. Clones share it, from any thread. It ends when the last clone, team and
 /// request has been dropped. A forked child must connect again.

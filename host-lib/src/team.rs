@@ -1,16 +1,16 @@
 //! One rank's membership of a team.
 
 use crate::data::sealed::Describe;
-use crate::prepare::{Prepared, Timing};
+use crate::operation::Operation;
+use crate::prepare::{Prepared, Target, Timing};
 use crate::queue::Queue;
-use crate::raw::Operation;
 use crate::request::{Label, holding};
 use crate::{Collective, Data, Failure, JoinOptions, Owned, Request, Result};
 use dpucoll_common::auth::Key;
 use dpucoll_common::descriptor::{Completion, Descriptor, Lane, Verb};
 use dpucoll_common::error::Context;
 use dpucoll_common::team::{JoinRequest, Origin};
-use dpucoll_common::types::Kind;
+use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{ErrorKind, error, lock};
 use foldhash::HashMap;
 use smallvec::smallvec;
@@ -171,7 +171,11 @@ impl Team {
         (descriptor.receipt, descriptor.id.lane.tag) =
             (receipts[0], tag.wrapping_add(self.0.first_tag));
         self.queue().push(&descriptor);
-        Ok(Request::of_many(self.queue().clone(), receipts, smallvec![Label::of_probe(self)]))
+        Ok(Request::of_many(
+            self.queue().clone(),
+            receipts,
+            smallvec![Label::of_probe(self.shared_name())],
+        ))
     }
 
     /// Sets the [timeout](Collective::timeout) of later operations that have none of their own.
@@ -223,7 +227,7 @@ impl Team {
     }
 
     pub(crate) fn submit(&self, operation: &Operation) -> Result<Request<()>> {
-        let prepared = Prepared::new(self, operation, Timing::AtPosting)?;
+        let prepared = Prepared::new(&self.target(), operation, Timing::AtPosting)?;
         self.submit_prepared(&prepared, || self.next_sequence(&prepared))
     }
 
@@ -240,7 +244,7 @@ impl Team {
         Ok(Request::of_many(
             self.queue().clone(),
             receipts,
-            smallvec![prepared.label(self, descriptor.id.sequence)],
+            smallvec![prepared.label(self.shared_name(), descriptor.id.sequence)],
         ))
     }
 
@@ -252,6 +256,20 @@ impl Team {
         let mut transfers = lock(&self.0.transfers);
         let next = transfers.entry((lane, prepared.kind)).or_default();
         std::mem::replace(next, *next + 1)
+    }
+
+    pub(crate) fn target(&self) -> Target<'_> {
+        let Member { queue, name, handle, rank, size, .. } = &*self.0;
+        let (ordinary_lane, timeout) = (self.ordinary_lane(), self.timeout());
+        Target {
+            queue,
+            name,
+            handle: *handle,
+            rank: Rank(*rank),
+            size: *size,
+            ordinary_lane,
+            timeout,
+        }
     }
 
     pub(crate) fn ordinary_lane(&self) -> Lane {

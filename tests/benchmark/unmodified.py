@@ -56,7 +56,8 @@ def ordinary(report: Report) -> None:
 
 def overhead(report: Report) -> None:
     """Every collective at every size, with and without the layer in turn, within one job."""
-    program = OPEN_MPI_4.compiled("tests/peers/beside_host.c", flags="-ldl")
+    # Over TCP, Open MPI 4's own MPI_Ireduce of 256 MiB overflows a usual stack.
+    program = f"prlimit --stack=unlimited {OPEN_MPI_4.compiled('tests/peers/beside_host.c', flags='-ldl')}"
     for layout in Layout(), Layout(nodes=2):
         mpi, runs = replace(OPEN_MPI_4, binds=layout.nodes == 1), {}
         for _ in range(report.rounds):

@@ -91,11 +91,20 @@ impl Agent {
         (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.into())
     }
 
-    /// The sum of the series that start with `dpucoll_` and then `prefix`.
-    pub fn metric(&self, prefix: &str) -> f64 {
-        let (prefix, text) = (format!("dpucoll_{prefix}"), self.get("/metrics").1);
-        let series = text.lines().filter(|line| line.starts_with(&prefix));
-        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    /// The sum of a metric's series, named without `dpucoll_`, or of those whose labels start as given.
+    #[track_caller]
+    pub fn metric(&self, name: &str) -> f64 {
+        let (name, text) = (format!("dpucoll_{name}"), self.get("/metrics").1);
+        let is_it = |line: &&str| {
+            line.strip_prefix(&name).is_some_and(|rest| rest.starts_with([' ', '{', ',', '}']))
+        };
+        let values = text
+            .lines()
+            .filter(is_it)
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        let sum = values.reduce(|a, b| a + b);
+        assert!(sum.is_some(), "the agent serves no {name}");
+        sum.unwrap()
     }
 
     pub fn status(&self) -> Value {

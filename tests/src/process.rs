@@ -33,17 +33,10 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// Says that a test is skipped, past the harness's capture, unless it can run.
-pub fn can_run(is_possible: bool, needs: &str) -> bool {
-    if !is_possible {
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: it needs {needs}");
-    }
-    is_possible
-}
-
-pub fn is_root() -> bool {
-    can_run(rustix::process::geteuid().is_root(), "root")
+/// Its test is marked as ignored, so that without root it shows as not run.
+#[track_caller]
+pub fn require_root() {
+    assert!(rustix::process::geteuid().is_root(), "this test needs root");
 }
 
 /// Whether the command succeeded, and all that it printed.

@@ -91,9 +91,12 @@ fn the_commands_start_one_and_model_it() {
     ))
     .remove(0);
     assert!((plan["time_us"].as_f64().unwrap() / (f64::from(64 << 20) / 125.0) - 1.0).abs() < 0.01);
-    if !dpucoll_tests::process::is_root() {
-        return;
-    }
+}
+
+#[test]
+#[ignore = "it needs root; tests/run runs it"]
+fn one_that_listens_beyond_loopback_needs_a_secret() {
+    dpucoll_tests::process::require_root();
     dpucoll_tests::cluster::enter_private_network();
     let open = [("ROLE", "aggregator"), ("FABRIC__LISTEN", "0.0.0.0:0")];
     assert_says(

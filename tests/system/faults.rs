@@ -2,7 +2,7 @@
 
 use dpucoll_tests::case::{Case, Kind};
 use dpucoll_tests::cluster::{Agent, Cluster, enter_private_network};
-use dpucoll_tests::process::{Process, assert_says, built, eventually, is_root, success};
+use dpucoll_tests::process::{Process, assert_says, built, eventually, require_root, success};
 use fastrand::Rng;
 use rustix::process::Signal;
 use std::os::unix::process::CommandExt;
@@ -94,9 +94,7 @@ fn strike(
 }
 
 fn endure(faults: usize) {
-    if !is_root() {
-        return;
-    }
+    require_root();
     enter_private_network();
     let (mut cluster, rng) = (Cluster::new(3, &SETTINGS), &mut Rng::with_seed(7));
     restart_last(&mut cluster);
@@ -133,12 +131,15 @@ fn endure(faults: usize) {
 }
 
 #[test]
+#[ignore = "it needs root; tests/run runs it"]
 fn forty_faults_give_named_errors_and_harm_no_bystander() {
     endure(40);
 }
 
-#[test]
-#[ignore = "it takes ten minutes; tests/run --long runs it"]
-fn a_thousand_faults_give_named_errors_and_harm_no_bystander() {
-    endure(1000);
+mod long {
+    #[test]
+    #[ignore = "it takes ten minutes; tests/run --long runs it"]
+    fn a_thousand_faults_give_named_errors_and_harm_no_bystander() {
+        super::endure(1000);
+    }
 }

@@ -2,7 +2,7 @@
 
 use dpucoll_tests::case::{Memory, frozen_cases};
 use dpucoll_tests::cluster::{Cluster, NOBODY, scaled};
-use dpucoll_tests::process::{Process, eventually, is_root};
+use dpucoll_tests::process::{Process, eventually, require_root};
 use rustix::process::Signal;
 
 /// The agents are held until every rank has stopped, so that all the work is done after that.
@@ -46,10 +46,10 @@ fn result_arrives_while_every_rank_is_stopped() {
 }
 
 #[test]
+#[ignore = "it needs root; tests/run runs it"]
 fn result_arrives_in_the_stopped_heap_of_another_user() {
-    if is_root() {
-        freeze(&Cluster::as_user(Some(NOBODY), 2, &[]), &(64 << 20).to_string(), "heap");
-    }
+    require_root();
+    freeze(&Cluster::as_user(Some(NOBODY), 2, &[]), &(64 << 20).to_string(), "heap");
 }
 
 #[test]

@@ -86,7 +86,10 @@ fn a_chain_runs_to_its_end_with_no_call_by_the_host() {
     assert!(!requests[0].wait_for(Duration::from_millis(20)));
     requests.push(post(&ranks[2]));
     eventually("all three have run", || {
-        cluster.agents.iter().all(|agent| agent.metric("operations_total") == 3.0)
+        cluster.agents.iter().all(|agent| {
+            agent.get("/metrics").1.contains("operations_total{")
+                && agent.metric("operations_total") == 3.0
+        })
     });
     for request in requests {
         let all = request.wait().unwrap().remove(0);

@@ -3,6 +3,7 @@
 mod aggregator;
 mod arm_dpu;
 mod bad_input;
+mod bounds;
 mod c_api;
 mod collectives;
 mod command_line;
@@ -19,6 +20,8 @@ mod progress;
 mod rdma;
 mod reductions;
 mod requests;
+mod shape;
 mod shrink;
 mod teams;
 mod tenants;
+mod wire;

@@ -73,6 +73,35 @@ fn sigterm_finishes_what_is_in_flight_and_admits_nothing_new() {
 }
 
 #[test]
+fn an_agent_that_stops_in_mid_operation_hands_back_no_buffer_that_it_still_writes() {
+    for _ in 0..40 {
+        let mut cluster = Cluster::new(
+            1,
+            &[
+                ("LIMITS__DRAIN_TIMEOUT", "0s"),
+                ("ENGINE__THREADS", "8"),
+                ("ENGINE__CHUNK_SIZE", "4M"),
+            ],
+        );
+        let ranks = cluster.team(&[0, 0]);
+        let buffers = || ranks.iter().map(|rank| (rank, vec![0u8; 16 << 20]));
+        let requests: Vec<_> = buffers()
+            .chain(buffers())
+            .map(|(rank, buffer)| rank.team.post(Collective::allreduce(Op::Sum), buffer).unwrap())
+            .collect();
+        cluster.agents[0].process.signal(Signal::TERM);
+        let mut buffers: Vec<_> = requests
+            .into_iter()
+            .map(|request| request.wait().unwrap_or_else(|failure| failure.into_parts().1))
+            .collect();
+        let marks = |buffer: &Vec<u8>| (0..buffer.len()).step_by(64 << 10);
+        buffers.iter_mut().for_each(|buffer| marks(buffer).for_each(|place| buffer[place] = 7));
+        assert!(cluster.agents[0].process.wait().success());
+        assert!(buffers.iter().all(|buffer| marks(buffer).all(|place| buffer[place] == 7)));
+    }
+}
+
+#[test]
 fn an_agent_restarts_at_the_addresses_where_it_crashed_and_never_displaces_one_that_runs() {
     let mut cluster = Cluster::new(2, &[]);
     let (_old, fabric) = (cluster.team(&[0, 1]), cluster.agents[1].fabric.clone());

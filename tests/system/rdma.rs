@@ -222,7 +222,7 @@ fn a_key_allows_only_its_access_in_its_domain_while_it_lives() {
 fn an_mpi_program_offloads_across_dpus_and_not_within_one() {
     let cluster = Cluster::new(2, &[]);
     let settings = cluster.folder.path().join("host.toml");
-    for (nodes, words) in [(2, "offloaded 2, passed 1"), (1, "faster than its DPU")] {
+    for (nodes, words) in [(2, "offloaded 1, passed 2"), (1, "offloaded 0, passed 3")] {
         let agents: Vec<_> = cluster.agents[..nodes].iter().map(|agent| &agent.host).collect();
         std::fs::write(&settings, format!("agents = {agents:?}")).unwrap();
         let mut mpirun = Command::new("mpirun.mpich");
@@ -241,4 +241,18 @@ fn an_mpi_program_offloads_across_dpus_and_not_within_one() {
             &[words],
         );
     }
+}
+
+#[test]
+#[ignore = "it needs Soft-RoCE; tests/rdma-lab runs it"]
+fn a_heap_buffer_that_keeps_being_used_is_registered_once() {
+    let cluster = Cluster::new(1, &[]);
+    let registrations = |heap: &str| {
+        let mut command = cluster.commands(&built("test-rank"), &[0], &["reuse"]).remove(0);
+        let printed = success(
+            command.env("LD_PRELOAD", built("libdpucoll_heap.so")).env("DPUCOLL_HEAP", heap),
+        );
+        printed.trim().parse::<usize>().unwrap()
+    };
+    assert_eq!([registrations("on"), registrations("off")], [1, 0]);
 }

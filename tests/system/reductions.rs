@@ -80,20 +80,24 @@ fn the_reference_rejects_a_result_that_is_slightly_wrong() {
     }
 }
 
-#[test]
-#[ignore = "it needs 9 GiB of memory; tests/run --long runs it"]
-fn a_message_over_4_gib_is_reduced_in_bounded_agent_memory() {
-    const LEN: usize = (1 << 30) + 1_000_003;
-    let cluster = Cluster::new(2, &[]);
-    let ranks = cluster.team(&[0, 1]);
-    let mut shared = ranks[0].session.alloc::<u32>(LEN).unwrap();
-    shared.iter_mut().zip(0..).for_each(|(value, index)| *value = index);
-    let first = ranks[0].team.post(Collective::allreduce(Op::Sum), shared).unwrap();
-    let mut heap: Vec<u32> = (0..LEN as u32).map(|index| 2 * index).collect();
-    ranks[1].team.run(Collective::allreduce(Op::Sum), &mut heap).unwrap();
-    assert!(
-        first.wait().unwrap()[..] == heap
-            && heap.iter().zip(0..).all(|(value, index)| *value == 3 * index)
-    );
-    assert!(cluster.agents[1].process.size("VmHWM") < 64 << 20);
+mod long {
+    use super::*;
+
+    #[test]
+    #[ignore = "it needs 9 GiB of memory; tests/run --long runs it"]
+    fn a_message_over_4_gib_is_reduced_in_bounded_agent_memory() {
+        const LEN: usize = (1 << 30) + 1_000_003;
+        let cluster = Cluster::new(2, &[]);
+        let ranks = cluster.team(&[0, 1]);
+        let mut shared = ranks[0].session.alloc::<u32>(LEN).unwrap();
+        shared.iter_mut().zip(0..).for_each(|(value, index)| *value = index);
+        let first = ranks[0].team.post(Collective::allreduce(Op::Sum), shared).unwrap();
+        let mut heap: Vec<u32> = (0..LEN as u32).map(|index| 2 * index).collect();
+        ranks[1].team.run(Collective::allreduce(Op::Sum), &mut heap).unwrap();
+        assert!(
+            first.wait().unwrap()[..] == heap
+                && heap.iter().zip(0..).all(|(value, index)| *value == 3 * index)
+        );
+        assert!(cluster.agents[1].process.size("VmHWM") < 64 << 20);
+    }
 }

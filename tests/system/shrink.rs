@@ -1,8 +1,8 @@
 //! Survivors agree on a new team, and go on.
 
-use dpucoll::{Collective, ErrorKind, Op};
+use dpucoll::{Collective, ErrorKind, JoinOptions, Op};
 use dpucoll_tests::cluster::{Cluster, each};
-use dpucoll_tests::process::assert_says;
+use dpucoll_tests::process::{PATIENCE, assert_says, eventually};
 use rustix::process::Signal;
 use std::time::Duration;
 
@@ -57,4 +57,53 @@ fn they_learn_what_all_completed_and_wait_for_each_other() {
             .unwrap();
         assert_eq!((shrunk.ranks, old_ranks, shrunk.completed), (vec![0, 2], [0, 2], 3));
     });
+}
+
+#[test]
+fn one_id_may_serve_two_teams_in_turn_and_both_may_shrink() {
+    let cluster = Cluster::new(1, &[]);
+    let session = cluster.agents[0].connect();
+    let id = session.new_team_id().unwrap();
+    let shrink = |()| {
+        let team = session.join(&id, JoinOptions::new(0, 1)).unwrap();
+        team.ready().and_then(|()| team.shrink()).unwrap().team
+    };
+    for team in [(); 2].map(shrink) {
+        team.run(Collective::barrier(), ()).unwrap();
+    }
+}
+
+#[test]
+fn a_rank_that_tires_of_waiting_and_leaves_is_not_counted() {
+    for (layout, quitter) in [([0, 1, 2], 0), ([0, 1, 2], 2), ([0, 1, 1], 1), ([0, 0, 1], 2)] {
+        let cluster = Cluster::new(3, &[]);
+        let mut ranks = cluster.team(&layout);
+        let gone = ranks.remove(quitter);
+        gone.team.set_timeout(Some(Duration::from_millis(100)));
+        assert_eq!(gone.team.shrink().unwrap_err().kind(), ErrorKind::TimedOut);
+        drop(gone.team);
+        each(&ranks, |rank| {
+            let shrunk = rank.team.shrink().unwrap();
+            assert!(shrunk.ranks.iter().copied().eq((0..3).filter(|rank| *rank != quitter as u32)));
+            shrunk.team.run(Collective::barrier().timeout(PATIENCE), ()).unwrap();
+        });
+    }
+}
+
+#[test]
+fn each_side_of_a_partition_goes_on_by_itself() {
+    let cluster = Cluster::new(3, &[("FABRIC__TIMEOUT", "2s")]);
+    let ranks = cluster.team(&[0, 1, 2]);
+    let survivors = |rank: &dpucoll_tests::cluster::Rank| {
+        let (shrunk, mut sum) = (rank.team.shrink().unwrap(), [1 << rank.team.rank()]);
+        shrunk.team.run(Collective::allreduce(Op::Sum), &mut sum).unwrap();
+        (shrunk.ranks, sum[0])
+    };
+    cluster.agents[0].process.stop();
+    assert_eq!(each(&ranks[1..], survivors), [(vec![1, 2], 6), (vec![1, 2], 6)]);
+    eventually("both have given it up", || {
+        cluster.agents[1..].iter().all(|agent| agent.metric("peers") == 1.0)
+    });
+    cluster.agents[0].process.signal(Signal::CONT);
+    assert_eq!(survivors(&ranks[0]), (vec![0], 1));
 }

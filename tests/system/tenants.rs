@@ -4,7 +4,7 @@ use crate::command_line::{dpucoll, json_lines};
 use dpucoll::{Collective, ErrorKind, JoinOptions, Op, Session};
 use dpucoll_tests::case::{Case, Kind};
 use dpucoll_tests::cluster::{Cluster, NOBODY, each};
-use dpucoll_tests::process::{assert_says, failure, is_root, success};
+use dpucoll_tests::process::{assert_says, failure, require_root, success};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -66,21 +66,19 @@ fn agents_with_different_secrets_refuse_each_other_and_neither_shows_a_secret_or
 }
 
 #[test]
+#[ignore = "it needs root; tests/run runs it"]
 fn a_socket_admits_only_whom_its_mode_allows() {
-    if is_root() {
-        for (mode, check, words) in [
-            ("0600", failure as fn(&mut Command) -> String, "Permission denied"),
-            ("0666", success, "read and wrote"),
-        ] {
-            let cluster = Cluster::new(1, &[("HOST__SOCKET_MODE", mode)]);
-            let mut doctor = Command::new(cluster.public_copy("dpucoll"));
-            assert_says(
-                check(
-                    doctor.arg("doctor").env("DPUCOLL_AGENT", &cluster.agents[0].host).uid(NOBODY),
-                ),
-                &[words],
-            );
-        }
+    require_root();
+    for (mode, check, words) in [
+        ("0600", failure as fn(&mut Command) -> String, "Permission denied"),
+        ("0666", success, "read and wrote"),
+    ] {
+        let cluster = Cluster::new(1, &[("HOST__SOCKET_MODE", mode)]);
+        let mut doctor = Command::new(cluster.public_copy("dpucoll"));
+        assert_says(
+            check(doctor.arg("doctor").env("DPUCOLL_AGENT", &cluster.agents[0].host).uid(NOBODY)),
+            &[words],
+        );
     }
 }
 
@@ -109,21 +107,29 @@ fn a_failed_operation_leaves_nothing_of_another_tenant_in_its_output() {
 }
 
 #[test]
+#[ignore = "it needs root; tests/run runs it"]
 fn a_job_runs_unprivileged_with_a_small_dev_shm_and_with_attach_denied() {
-    if is_root() {
-        let cluster = Cluster::new(0, &[]);
-        // strace makes the kernel's answer to every attach "not permitted", as a container's filter does.
-        let confine = format!(
-            "mount -t tmpfs -o size=64M tmpfs /dev/shm && exec strace -f --seccomp-bpf -o /dev/null -e trace=process_vm_readv,process_vm_writev \
+    require_root();
+    let cluster = Cluster::new(0, &[]);
+    // strace makes the kernel's answer to every attach "not permitted", as a container's filter does.
+    let confine = format!(
+        "mount -t tmpfs -o size=64M tmpfs /dev/shm && exec strace -f --seccomp-bpf -o /dev/null -e trace=process_vm_readv,process_vm_writev \
              -e inject=process_vm_readv,process_vm_writev:error=EPERM setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups \"$@\""
+    );
+    for memory in ["library", "heap"] {
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-c", &confine, "sh"]).arg(cluster.public_copy("dpucoll"));
+        assert_eq!(
+            json_lines(
+                command
+                    .args(
+                        "perf allreduce -n 2 --nodes 2 --sizes 96M --iterations 1 --json --memory"
+                            .split(' ')
+                    )
+                    .arg(memory)
+            )[0]["wrong"],
+            0
         );
-        for memory in ["library", "heap"] {
-            let mut command = Command::new("unshare");
-            command
-                .args(["--mount", "sh", "-c", &confine, "sh"])
-                .arg(cluster.public_copy("dpucoll"));
-            assert_eq!(json_lines(command.args("perf allreduce -n 2 --nodes 2 --sizes 96M --iterations 1 --json --memory".split(' ')).arg(memory))[0]["wrong"], 0);
-        }
     }
 }
 

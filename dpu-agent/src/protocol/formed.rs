@@ -87,6 +87,14 @@ impl Formed {
             // A node that has forgotten the team may no longer know why, but said so when it left.
             Notice::Failed(fault) => Err(self.peers.silence(from).cloned().unwrap_or(fault)),
             Notice::Died { sequence, cause } => self.note_death(sequence, cause, core, cx),
+            Notice::Greet => {
+                self.peers.contact(from, cx);
+                let team = self.peers.group.team;
+                core.fault
+                    .iter()
+                    .for_each(|fault| cx.notify(peer, team, &Notice::Failed(fault.clone())));
+                Ok(())
+            }
             Notice::Retired(cause) => {
                 self.peers.retire(from, cause);
                 self.check_hopes(core, cx)

@@ -34,6 +34,8 @@ impl Peers {
         if node != self.group.node && self.contacts.insert(node) && !self.is_silent(node) {
             let wish = (&self.credential, Expectation::Member);
             cx.connect(self.group.peer(node), self.group.team, wish);
+            // It may have lost frames for this node already, with an earlier link or a dial that failed.
+            cx.notify(self.group.peer(node), self.group.team, &Notice::Greet);
         }
     }
 

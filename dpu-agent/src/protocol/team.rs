@@ -24,7 +24,7 @@ pub enum Input {
     SendEnrolments(Option<Peer>),
     /// A survivor's host takes up its place.
     Claim(Rank),
-    /// A survivor will never take up its place.
+    /// A survivor will never take up its place, which fails the team.
     Forgo(Rank, Error),
     Hold(Rank, RequestId, OperationId),
     Post(Rank, Post),
@@ -151,7 +151,8 @@ impl Team {
             (Input::Forgo(rank, cause), _)
                 if core.members.presence(rank) == Some(&Presence::Expected) =>
             {
-                core.members.set_presence(rank, Presence::Gone(cause))
+                core.members.set_presence(rank, Presence::Gone(cause.clone()));
+                return Err(cause);
             }
             (Input::Hold(rank, request, id), _) => {
                 core.members.count_post(rank, id, Some(request));
@@ -483,7 +484,9 @@ pub fn disown_notice(
     cause: Error,
     cx: &mut Context,
 ) {
-    if let Notice::RollCall(_) | Notice::Shrink(_) = notice {
-        cx.notify(peer, team, &Notice::Retired(cause));
+    match notice {
+        Notice::RollCall(_) | Notice::Shrink(_) => cx.notify(peer, team, &Notice::Retired(cause)),
+        Notice::Greet => cx.notify(peer, team, &Notice::Failed(cause)),
+        _ => {}
     }
 }

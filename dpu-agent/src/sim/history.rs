@@ -17,6 +17,8 @@ pub struct Shrunk {
 pub struct History {
     /// Each rank's first.
     pub errors: Vec<(usize, Error)>,
+    /// One of them came from a child, whose rank then fails the parent by shrinking it.
+    pub has_child_failed: bool,
     pub shrinks: Vec<Shrunk>,
     /// The ranks that the others went on without.
     pub excluded: Vec<usize>,
@@ -36,7 +38,11 @@ impl History {
         let may_time_out = scenario.timeout_ms > 0 && !faults.is_empty();
         let causes = faults.iter().filter(|fault| fault.is_death()).count()
             + scenario.mismatch.iter().count();
-        let mut errors = self.errors.iter().filter(|(rank, _)| is_alive(*rank));
+        let is_secondary = |error: &Error| {
+            self.has_child_failed && causes > 0 && error.kind() == ErrorKind::Aborted
+        };
+        let mut errors =
+            self.errors.iter().filter(|(rank, error)| is_alive(*rank) && !is_secondary(error));
         match (causes, errors.next()) {
             _ if deceives || may_time_out => {}
             (0, Some((rank, error))) => {
@@ -44,7 +50,7 @@ impl History {
             }
             (1, Some((first, own))) => {
                 if let Some((other, theirs)) =
-                    errors.find(|(_, theirs)| !name_the_same(own, theirs))
+                    errors.find(|(_, theirs)| !name_the_same([own, theirs], scenario))
                 {
                     return Err(format!(
                         "rank {first} got \"{own}\", and rank {other} \"{theirs}\""
@@ -83,8 +89,13 @@ impl History {
     }
 }
 
-/// Calls that disagree are found between different pairs, and a meeting's agent is named by its address alone.
-fn name_the_same(a: &Error, b: &Error) -> bool {
-    let blame_alike = a.rank().zip(b.rank()).is_none_or(|(a, b)| a == b);
-    a.kind() == b.kind() && (blame_alike || a.kind() == ErrorKind::Mismatch)
+/// Calls that disagree are found between different pairs, and an agent is named by any of its ranks, or none.
+fn name_the_same([a, b]: [&Error; 2], scenario: &Scenario) -> bool {
+    let node = |rank: u32| scenario.node_of.get(rank as usize);
+    let are_alike = |(first, second): (u32, u32)| match a.kind() {
+        ErrorKind::Mismatch => true,
+        ErrorKind::NodeLost => node(first) == node(second),
+        _ => first == second,
+    };
+    a.kind() == b.kind() && a.rank().zip(b.rank()).is_none_or(are_alike)
 }

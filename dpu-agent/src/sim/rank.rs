@@ -58,13 +58,13 @@ impl Program {
         let mut team = self.join(origin, (self.host.rank, everyone), self.scenario.seed).await;
         for generation in 0..GENERATIONS {
             let Err(error) = self.take_steps(&mut team, generation).await else {
-                // A program may also end without freeing its team.
-                return self
-                    .host
-                    .agenda
-                    .one_in(4)
-                    .then_some(())
-                    .unwrap_or_else(|| self.leave(&team));
+                // Once its team has formed, a program may also end without freeing it.
+                if !self.host.agenda.one_in(4)
+                    || self.ask(Descriptor::new(Verb::AwaitTeam, team.handle)).await.is_err()
+                {
+                    self.leave(&team);
+                }
+                return;
             };
             self.history
                 .borrow_mut()
@@ -271,6 +271,7 @@ impl Program {
         };
         let mut child = self.join(origin, (team.rank, team.members.clone()), name).await;
         let outcome = self.collectives(&mut child, rng).await;
+        self.history.borrow_mut().has_child_failed |= outcome.is_err();
         self.leave(&child);
         outcome
     }

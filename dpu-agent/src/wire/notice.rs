@@ -16,6 +16,8 @@ pub enum Notice {
     Formed(Roster),
     /// From the meeting agent: the team will not form.
     Refused(Error),
+    /// The sender now counts on the receiver, which answers only if the team has failed.
+    Greet,
     /// The team has failed. The receiver tells its own contacts.
     Failed(Error),
     /// A rank has died, having finished the ordinary operations before `sequence`.

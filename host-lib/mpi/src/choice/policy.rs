@@ -8,7 +8,7 @@ use crate::call::{Form, Name, Reason};
 use crate::host::Word;
 use crate::job::Job;
 use crate::job::communicators::{self, Communicator, Refusal};
-use crate::run::offload::Call;
+use crate::run::valid_call::Call;
 use crate::run::{direct, transfer};
 use dpucoll_common::lock;
 use dpucoll_common::types::Kind;

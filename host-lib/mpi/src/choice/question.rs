@@ -5,8 +5,8 @@ use super::table::Sizes;
 use crate::call::{Name, Reason};
 use crate::host::{ABI, Word, array, out};
 use crate::job::communicators::{Communicator, Refusal};
-use crate::run::direct::{self, AGENT_FROM_BYTES, FEW_RANKS, Offer, Worst};
-use crate::run::offload::Call;
+use crate::run::direct::{self, AGENT_FROM_BYTES, FEW_RANKS, Meeting, Offer, Worst};
+use crate::run::valid_call::Call;
 use crate::run::{transfer, waiting};
 use dpucoll_common::lock;
 
@@ -63,7 +63,7 @@ impl Question<'_> {
             Some(meetings) => {
                 let is_offered = own.memory != DEVICE && is_for_ranks(self.bytes);
                 let offer = is_offered.then(|| Offer::new(self.call, true));
-                let meeting = meetings.meet(communicator.rank, own, offer.flatten());
+                let meeting = Meeting::new(meetings, communicator.rank, own, offer.flatten());
                 let worst = meeting.worst();
                 self.sizes.check(worst.bytes as u64)?;
                 if let Some(outcome) = meeting.run() {

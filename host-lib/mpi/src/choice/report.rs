@@ -108,9 +108,9 @@ fn times(ranks: &[Measured]) -> String {
         |(sort, _): &(Sort, Totals)| matches!(sort.passed, Some(Reason::Off | Reason::NoAgent));
     if ranks.iter().flat_map(|rank| &rank.totals).any(is_idle) {
         let share = percent(ranks, |sort| sort.would_gain);
-        let verdict = if share >= WORTHWHILE_PERCENT { "should pay" } else { "would not pay" };
+        let advice = if share >= WORTHWHILE_PERCENT { "should pay" } else { "would not pay" };
         text += &format!(
-            "dpucoll: offloading {verdict}: the calls that `auto` would take are {share:.1}% of the wall time\n"
+            "dpucoll: offloading {advice}: the calls that `auto` would take are {share:.1}% of the wall time\n"
         );
     }
     text

@@ -1,11 +1,11 @@
 //! The intracommunicators. As one is made, its ranks agree on its team's name and that each has room for
 //! one more; the team itself forms when a call first needs it, without any rank waiting.
 
+use super::node::Meetings;
 use super::{Agent, Job};
 use crate::call::neighbours::{self, Edge};
 use crate::call::{Name, Reason};
 use crate::host::{self, ABI, Code, Word, array, errors, out};
-use crate::run::direct::Meetings;
 use dpucoll::{Error, Result, Team};
 use dpucoll_common::auth::Key;
 use foldhash::HashMap;

@@ -5,17 +5,19 @@ use crate::host::{self, ABI, array, out};
 use dpucoll::Session;
 use dpucoll::raw::SharedFile;
 use dpucoll_common::memory::{Mapping, Window, Words};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 
 /// Words that share no cache line with their neighbours.
 pub const LINE: usize = 16;
 /// Blocking calls take turns in the first two, and non-blocking ones use the third.
-pub const ROUNDS: usize = 3;
+const ROUNDS: usize = 3;
+pub const CONTESTED_ROUND: usize = 2;
 /// For each of a rank's two buffers.
 pub const BOUNCE_BYTES: usize = 2 << 20;
 const MAX_RANKS: usize = 512;
@@ -44,11 +46,28 @@ pub struct Slot {
     pub places: Vec<usize>,
 }
 
+/// A communicator's part in the calls that its ranks do themselves.
+pub struct Meetings {
+    pub slot: Slot,
+    pub last_blocking: AtomicU64,
+    /// The last contested call, and those that are unfinished on this rank.
+    pub contests: Mutex<(u64, BTreeSet<u64>)>,
+}
+
+impl Meetings {
+    pub fn new(slot: Slot) -> Self {
+        let last = |round| slot.decision(round).0.load(Acquire) / 2;
+        let (last_blocking, contests) =
+            (last(0).max(last(1)).into(), (last(CONTESTED_ROUND), BTreeSet::new()).into());
+        Self { slot, last_blocking, contests }
+    }
+}
+
 fn mailbox_words(ranks: usize) -> usize {
     2 * LINE + (4 * ranks).next_multiple_of(LINE)
 }
 
-/// It opens with the number of its users, and a verdict for each round.
+/// It opens with the number of its users, and a decision for each round.
 fn slot_words(ranks: usize) -> usize {
     LINE * (1 + ROUNDS) + ROUNDS * ranks * mailbox_words(ranks)
 }
@@ -153,7 +172,7 @@ impl Node {
 
 impl Slot {
     /// Also says where it is in the file. It only grows, from one communicator to the next too.
-    pub fn verdict(&self, round: usize) -> (&AtomicU64, usize) {
+    pub fn decision(&self, round: usize) -> (&AtomicU64, usize) {
         let index = self.start + LINE * (1 + round);
         (&self.node.words[index], 8 * index)
     }

@@ -6,4 +6,5 @@ pub mod offload;
 mod packing;
 pub mod requests;
 pub mod transfer;
+pub mod valid_call;
 pub mod waiting;

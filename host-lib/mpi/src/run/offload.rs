@@ -4,56 +4,18 @@ use super::direct::{Contest, Offer};
 use super::flight::Flight;
 use super::packing::Packed;
 use super::transfer::{self, View};
-use crate::call::arguments::{Arguments, Pieces, Shape, Sides};
+use super::valid_call::Call;
+use crate::call::Form;
+use crate::call::arguments::{Pieces, Shape, Sides};
 use crate::call::elements::Reduction;
-use crate::call::{Form, Reason, datatypes};
 use crate::job::Agent;
 use crate::job::communicators::Communicator;
 use dpucoll::raw::Operation;
 use dpucoll::{Collective, Result};
-use dpucoll_common::types::{Kind, Op, Rank};
-use smallvec::SmallVec;
+use dpucoll_common::types::{Kind, Rank};
 use std::ptr::with_exposed_provenance_mut as pointer;
 use std::sync::Arc;
 use std::time::Duration;
-
-/// A valid call that the agent could run.
-pub struct Call<'a> {
-    pub arguments: &'a Arguments,
-    pub communicator: Arc<Communicator>,
-    pub sides: Sides,
-    /// For each of the sides.
-    pub pieces: SmallVec<[Pieces; 2]>,
-    pub reduction: Reduction,
-}
-
-impl<'a> Call<'a> {
-    pub fn new(
-        arguments: &'a Arguments,
-        communicator: Arc<Communicator>,
-        (sides, peers): (Sides, [usize; 2]),
-    ) -> Result<Self, Reason> {
-        let pieces = sides
-            .all()
-            .zip(peers)
-            .map(|(side, peers)| arguments.pieces(side, communicator.rank, peers));
-        let reduction =
-            match sides.all().next().filter(|_| arguments.name.kind().is_some_and(Kind::reduces)) {
-                Some(side) => datatypes::reduction(side.2, arguments.op)?,
-                None => Reduction::NONE,
-            };
-        // MPIs copy a lone rank's input, which a logical op would make 0 or 1.
-        let is_logical = matches!(reduction.op, Op::LogicalAnd | Op::LogicalOr | Op::LogicalXor);
-        let op = if is_logical && communicator.size() == 1 { Op::Max } else { reduction.op };
-        Ok(Self {
-            arguments,
-            pieces: pieces.collect::<Result<_, _>>()?,
-            communicator,
-            sides,
-            reduction: Reduction { op, ..reduction },
-        })
-    }
-}
 
 /// Operations, with the memory that they are packed in.
 pub struct Offload {

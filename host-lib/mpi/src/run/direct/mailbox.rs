@@ -3,7 +3,6 @@
 //! A rank that is slow to look may find a mailbox in use for a later call. The counters of chunks carry the
 //! call's number, so it then takes no chunk, and knows that its own call has finished.
 
-use super::offer::Offer;
 use crate::job::node::{LINE, Slot};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -40,6 +39,14 @@ pub struct Place {
     pub len: u64,
 }
 
+/// What a rank's offer tells the others.
+pub struct Terms<'a> {
+    pub signature: u64,
+    pub chunks: u64,
+    pub places: [Place; 2],
+    pub blocks: &'a [[Range<usize>; 2]],
+}
+
 /// One call, as one rank sees it.
 pub struct Round<'a> {
     pub slot: &'a Slot,
@@ -70,17 +77,17 @@ impl<'a> Round<'a> {
         own.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
     }
 
-    pub fn arrive(&self, own: Worst, offer: Option<&Offer>) {
+    pub fn arrive(&self, own: Worst, offer: Option<Terms<'_>>) {
         // Whoever reads some of what follows, and then this word, knows that the last call is over.
         self.word(self.rank, NUMBER).store(0, Relaxed);
         fence(Release);
-        let chunks = offer.map_or(0, |offer| offer.chunks(self.rank));
+        let chunks = offer.as_ref().map_or(0, |offer| offer.chunks);
         self.write(UNTAKEN, [self.number << COUNT_BITS | chunks; 2]);
-        let signature = offer.map_or(0, |offer| offer.signature);
+        let signature = offer.as_ref().map_or(0, |offer| offer.signature);
         self.write(BYTES, [own.bytes as u64, own.memory as u64, signature, chunks]);
         if let Some(offer) = offer {
             let words = |Place { id, file, offset, len }| [id, file, offset, len];
-            self.write(PLACES, offer.places().into_iter().flat_map(words));
+            self.write(PLACES, offer.places.into_iter().flat_map(words));
             let ends = offer.blocks.iter().flatten().flat_map(|block| [block.start, block.end]);
             self.write(BLOCKS, ends.map(|end| end as u64));
         }
@@ -104,13 +111,13 @@ impl<'a> Round<'a> {
     }
 
     pub fn is_settled(&self) -> bool {
-        self.slot.verdict(self.index).0.load(Acquire) >= 2 * self.number
+        self.slot.decision(self.index).0.load(Acquire) >= 2 * self.number
     }
 
     /// The first proposal holds. Returns whether the ranks are known to do the work.
     pub fn propose(&self, is_for_ranks: bool) -> bool {
         let (open, own) = (2 * self.number, 2 * self.number + u64::from(is_for_ranks));
-        let word = self.slot.verdict(self.index).0;
+        let word = self.slot.decision(self.index).0;
         let before = word.fetch_update(AcqRel, Acquire, |now| (now < open).then_some(own));
         before.map_or_else(|standing| standing, |_| own) == open + 1
     }

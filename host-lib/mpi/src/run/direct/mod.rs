@@ -2,13 +2,13 @@
 //! costs more than the work. They use the agent's kernels in the agent's order, so the bits are the same.
 //!
 //! Each rank puts an `offer` of its buffers in its `mailbox`. Once all have, one of them settles the call's
-//! *verdict*, and any that is running takes chunks of the `work` until none is left. So a rank that is stopped
+//! *decision*, and any that is running takes chunks of the `work` until none is left. So a rank that is stopped
 //! holds the others up only in the middle of a chunk.
 //!
 //! A non-blocking call is posted to the agent as any other, and a rank offers its buffers only in `MPI_Wait`.
-//! The agent and the ranks then contest the verdict, and whoever loses does nothing.
+//! The agent and the ranks then contest the decision, and whoever loses does nothing.
 //!
-//! A verdict is twice the call's number, plus one if the ranks do the work.
+//! A decision is twice the call's number, plus one if the ranks do the work.
 
 mod mailbox;
 mod offer;
@@ -20,14 +20,13 @@ pub use offer::{Offer, is_shareable};
 
 use super::waiting;
 use crate::job::communicators::Communicator;
-use crate::job::node::{ROUNDS, Slot};
+use crate::job::node::{CONTESTED_ROUND, Meetings};
 use dpucoll::Result;
 use dpucoll::raw::Operation;
 use dpucoll_common::lock;
 use mailbox::Round;
-use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicU64, Ordering::Acquire, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use work::Work;
 
@@ -37,15 +36,6 @@ pub const AGENT_FROM_BYTES: u64 = 8 << 20;
 pub const FEW_RANKS: u32 = 4;
 /// How long a rank in `MPI_Wait` looks for the others before it sleeps on the agent.
 const CONTEST: Duration = Duration::from_micros(200);
-const CONTESTED_ROUND: usize = ROUNDS - 1;
-
-/// A communicator's part in this.
-pub struct Meetings {
-    slot: Slot,
-    last_blocking: AtomicU64,
-    /// The last contested call, and those that are unfinished on this rank.
-    contests: Mutex<(u64, BTreeSet<u64>)>,
-}
 
 /// A blocking call at which every rank has arrived.
 pub struct Meeting<'a> {
@@ -53,27 +43,18 @@ pub struct Meeting<'a> {
     offer: Option<Offer>,
 }
 
-impl Meetings {
-    pub fn new(slot: Slot) -> Self {
-        let last = |round| slot.verdict(round).0.load(Acquire) / 2;
-        let (last_blocking, contests) =
-            (last(0).max(last(1)).into(), (last(CONTESTED_ROUND), BTreeSet::new()).into());
-        Self { slot, last_blocking, contests }
-    }
-
+impl<'a> Meeting<'a> {
     /// Waits for the other ranks.
-    pub fn meet(&self, rank: u32, own: Worst, mut offer: Option<Offer>) -> Meeting<'_> {
-        let number = self.last_blocking.fetch_add(1, Relaxed) + 1;
-        let round = Round::new(&self.slot, (number % 2) as usize, number, rank);
+    pub fn new(meetings: &'a Meetings, rank: u32, own: Worst, mut offer: Option<Offer>) -> Self {
+        let number = meetings.last_blocking.fetch_add(1, Relaxed) + 1;
+        let round = Round::new(&meetings.slot, (number % 2) as usize, number, rank);
         offer.take_if(|offer| !offer.bounce_in(&round));
         offer.iter().for_each(|offer| offer.store_edges(&round));
-        round.arrive(own, offer.as_ref());
+        round.arrive(own, offer.as_ref().map(|offer| offer.terms(round.rank)));
         waiting::busily(|| round.have_all_arrived());
-        Meeting { round, offer }
+        Self { round, offer }
     }
-}
 
-impl Meeting<'_> {
     pub fn worst(&self) -> Worst {
         self.round.worst()
     }
@@ -123,19 +104,21 @@ impl Contest {
 
     pub fn enter(&self, operation: Operation) -> Operation {
         let Some(Meetings { slot, .. }) = &self.communicator.meetings else { return operation };
-        let place = slot.verdict(CONTESTED_ROUND).1;
+        let place = slot.decision(CONTESTED_ROUND).1;
         operation.contested(&slot.node.for_agent, place, 2 * self.number)
     }
 
     /// For a rank that will wait until the call has finished. Returns its outcome if the ranks did it.
     pub fn try_to_win(&mut self) -> Option<Result<()>> {
         let (meetings, number) = (self.communicator.meetings.as_ref()?, self.number);
-        // The verdict only grows, so the agent must have seen or lost every earlier call.
+        // The decision only grows, so the agent must have seen or lost every earlier call.
         let is_next = !self.has_arrived && lock(&meetings.contests).1.first() == Some(&number);
         let round = Self::round(&self.communicator, number).filter(|_| is_next)?;
         let offer = self.offer.as_mut().filter(|_| !round.is_settled())?;
         self.has_arrived = true;
-        offer.bounce_in(&round).then(|| round.arrive(Worst::default(), Some(offer)))?;
+        offer
+            .bounce_in(&round)
+            .then(|| round.arrive(Worst::default(), Some(offer.terms(round.rank))))?;
         let since = Instant::now();
         waiting::busily(|| {
             round.have_all_arrived() || round.is_settled() || since.elapsed() > CONTEST

@@ -1,14 +1,13 @@
 //! One rank's buffers, made reachable by the others: in the heap layer's files, or else as a copy.
 #![allow(unsafe_code)]
 
-use super::mailbox::{Place, Round};
+use super::mailbox::{Place, Round, Terms};
 use super::peers;
-use super::work::CHUNK_BYTES;
 use crate::call::Name;
 use crate::call::arguments::{Shape, Sides};
 use crate::job::node::{BOUNCE_BYTES, Node, Slot};
-use crate::run::offload::Call;
 use crate::run::transfer;
+use crate::run::valid_call::Call;
 use dpucoll::Block;
 use dpucoll_common::heap::{self, Heap, Loan, Reach, SMALLEST_BLOCK_BYTES, Use};
 use dpucoll_common::memory::Window;
@@ -19,6 +18,7 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+pub const CHUNK_BYTES: usize = 64 << 10;
 pub const INPUT: usize = 0;
 pub const OUTPUT: usize = 1;
 /// A rank's slice of a reduction is a multiple of this, and so of every element's size.
@@ -41,7 +41,7 @@ pub struct Offer {
     /// `None` where data is only moved.
     pub kernel: Option<Kernel>,
     /// Of the arguments that must be alike on every rank.
-    pub signature: u64,
+    signature: u64,
     bouncing: Option<&'static Node>,
 }
 
@@ -175,8 +175,17 @@ impl Offer {
         })
     }
 
+    pub fn terms(&self, rank: usize) -> Terms<'_> {
+        Terms {
+            signature: self.signature,
+            chunks: self.chunks(rank),
+            places: self.places(),
+            blocks: &self.blocks,
+        }
+    }
+
     /// How many make up this rank's part of the work: its slice of a reduction, or else its own output.
-    pub fn chunks(&self, rank: usize) -> u64 {
+    fn chunks(&self, rank: usize) -> u64 {
         let chunks = |block: &Range<usize>| block.len().div_ceil(CHUNK_BYTES) as u64;
         match self.kernel {
             Some(_) => chunks(&self.blocks[rank][INPUT]),
@@ -185,7 +194,7 @@ impl Offer {
     }
 
     /// Of the input, and of the output.
-    pub fn places(&self) -> [Place; 2] {
+    fn places(&self) -> [Place; 2] {
         [0, self.buffers.len() - 1].map(|index| {
             let Buffer { bytes, loan, .. } = &self.buffers[index];
             let copy = Place { file: index as u64, len: bytes.len() as u64, ..Place::default() };

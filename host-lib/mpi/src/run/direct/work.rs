@@ -1,7 +1,7 @@
 //! A call's chunks. A rank starts on its own part, whose results it will read, and then helps with the others.
 
 use super::mailbox::Round;
-use super::offer::{INPUT, OUTPUT, Offer};
+use super::offer::{CHUNK_BYTES, INPUT, OUTPUT, Offer};
 use super::peers;
 use dpucoll::Result;
 use dpucoll_common::ensure;
@@ -9,7 +9,6 @@ use dpucoll_common::memory::Window;
 use dpucoll_reduce::Kernel;
 use smallvec::SmallVec;
 
-pub const CHUNK_BYTES: usize = 64 << 10;
 const STREAMED_BYTES: usize = 4 << 20;
 
 pub struct Work<'a> {

@@ -1,0 +1,83 @@
+//! A collective and the memory that it works on.
+
+use crate::{Collective, DataType};
+use dpucoll_common::descriptor::Area;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Slice {
+    pub address: usize,
+    /// In elements.
+    pub len: u64,
+}
+
+/// A collective and the addresses of its buffers. Lengths count elements, and give the
+/// operation's counts as they do for [`Data`](crate::Data).
+#[derive(Clone, Debug)]
+pub struct Operation {
+    pub(crate) collective: Collective,
+    pub(crate) dtype: DataType,
+    pub(crate) input: Slice,
+    pub(crate) output: Slice,
+    pub(crate) in_place: bool,
+    pub(crate) trigger: Option<(usize, u64)>,
+    pub(crate) contest: Option<(Area, u64)>,
+}
+
+impl Operation {
+    /// An operation with no buffers yet.
+    pub fn new(collective: Collective, dtype: DataType) -> Self {
+        Self {
+            collective,
+            dtype,
+            input: Slice::default(),
+            output: Slice::default(),
+            in_place: false,
+            trigger: None,
+            contest: None,
+        }
+    }
+
+    /// Sets the input.
+    pub fn input(self, start: *const u8, len: usize) -> Self {
+        Self {
+            input: Slice { address: start.expose_provenance(), len: len as u64 },
+            in_place: false,
+            ..self
+        }
+    }
+
+    /// Sets the output. It may overlap the input only as NCCL's in-place calls do: the two are the
+    /// same, or one is this rank's own block of the other.
+    pub fn output(self, start: *mut u8, len: usize) -> Self {
+        Self {
+            output: Slice { address: start.expose_provenance(), len: len as u64 },
+            in_place: false,
+            ..self
+        }
+    }
+
+    /// Sets one buffer for both.
+    pub fn in_place(self, start: *mut u8, len: usize) -> Self {
+        Self { in_place: true, ..self.output(start, len) }
+    }
+
+    /// Holds the operation back until `word` is at least `value`. Whoever fills the input then
+    /// starts it with one release store. A word in a [`Buffer`](crate::Buffer) is seen soonest.
+    pub fn trigger(self, word: *const u64, value: u64) -> Self {
+        Self { trigger: Some((word.expose_provenance(), value)), ..self }
+    }
+
+    /// For the MPI layer: the ranks may do the work themselves, by raising a word past `value` first.
+    #[doc(hidden)]
+    pub fn contested(self, file: &SharedFile, offset: usize, value: u64) -> Self {
+        let word = Area { address: offset as u64, len: 8, ..file.area };
+        Self { contest: Some((word, value)), ..self }
+    }
+}
+
+/// For the MPI layer: a memory file that a local agent maps until this is dropped.
+#[doc(hidden)]
+pub struct SharedFile {
+    pub(crate) area: Area,
+    pub(crate) _guard: crate::link::Guard,
+}
