@@ -299,9 +299,7 @@ impl Case {
                 let senders = source.map_or(0..self.operands(rank), |rank| rank..rank + 1);
                 operands
                     .extend(inputs[senders].iter().map(|input| &input[index * width..][..width]));
-                let is_logical = matches!(self.op, Op::LogicalAnd | Op::LogicalOr | Op::LogicalXor);
-                let is_copy =
-                    source.is_some() || (self.kind.scans() && is_logical && operands.len() == 1);
+                let is_copy = source.is_some() || (self.kind.scans() && operands.len() == 1);
                 if !match is_copy {
                     true => got == operands[0],
                     false => reference::is_reduction(self.dtype, self.op, &operands, got),

@@ -94,7 +94,7 @@ fn the_commands_start_one_and_model_it() {
 }
 
 #[test]
-#[ignore = "it needs root; tests/run runs it"]
+#[ignore = "it needs root; tests/run --all runs it"]
 fn one_that_listens_beyond_loopback_needs_a_secret() {
     dpucoll_tests::process::require_root();
     dpucoll_tests::cluster::enter_private_network();

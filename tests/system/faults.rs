@@ -131,7 +131,7 @@ fn endure(faults: usize) {
 }
 
 #[test]
-#[ignore = "it needs root; tests/run runs it"]
+#[ignore = "it needs root; tests/run --all runs it"]
 fn forty_faults_give_named_errors_and_harm_no_bystander() {
     endure(40);
 }

@@ -46,7 +46,7 @@ fn result_arrives_while_every_rank_is_stopped() {
 }
 
 #[test]
-#[ignore = "it needs root; tests/run runs it"]
+#[ignore = "it needs root; tests/run --all runs it"]
 fn result_arrives_in_the_stopped_heap_of_another_user() {
     require_root();
     freeze(&Cluster::as_user(Some(NOBODY), 2, &[]), &(64 << 20).to_string(), "heap");

@@ -7,49 +7,59 @@ use fastrand::Rng;
 
 const CHUNK_BYTES: usize = 32 << 10;
 
-fn every_type_and_operator(link: &[(&str, &str)]) {
+fn every_type_and_operator(link: &[(&str, &str)], shapes: impl Iterator<Item = (usize, usize)>) {
     let cluster = Cluster::new(4, &[&[("ENGINE__CHUNK_SIZE", "32K")], link].concat());
     let mut rng = Rng::with_seed(3);
-    for size in 1..=9 {
-        for nodes in 1..=size.min(4) {
-            let mut layout: Vec<_> = (0..size)
-                .map(|rank| if rank < nodes { rank } else { rng.usize(..nodes) })
-                .collect();
-            rng.shuffle(&mut layout);
-            let ranks = cluster.team(&layout);
-            for (dtype, op) in reductions() {
-                let chunk = CHUNK_BYTES / dtype.size();
-                // Beyond 64 KiB the message goes in chunks, each node owning a share.
-                let large = [
-                    chunk - 1,
-                    chunk + 1,
-                    3 * chunk - 1,
-                    3 * chunk,
-                    3 * chunk + 1,
-                    2 * nodes * chunk + 1,
-                ];
-                for count in [0, 1, size - 1, 13, 1009, large[rng.usize(..6)]] {
-                    let case =
-                        Case { dtype, op, ..Case::random(Kind::Allreduce, size, count, &mut rng) };
-                    let outputs = case.run(&ranks);
-                    assert!(
-                        rng.u8(..4) > 0 || case.run(&ranks) == outputs,
-                        "a rerun gave other bits in {case:?}"
-                    );
-                }
+    for (size, nodes) in shapes {
+        let mut layout: Vec<_> =
+            (0..size).map(|rank| if rank < nodes { rank } else { rng.usize(..nodes) }).collect();
+        rng.shuffle(&mut layout);
+        let ranks = cluster.team(&layout);
+        for (dtype, op) in reductions() {
+            let chunk = CHUNK_BYTES / dtype.size();
+            // Beyond 64 KiB the message goes in chunks, each node owning a share.
+            let large = [
+                chunk - 1,
+                chunk + 1,
+                3 * chunk - 1,
+                3 * chunk,
+                3 * chunk + 1,
+                2 * nodes * chunk + 1,
+            ];
+            for count in [0, 1, size - 1, 13, 1009, large[rng.usize(..6)]] {
+                let case =
+                    Case { dtype, op, ..Case::random(Kind::Allreduce, size, count, &mut rng) };
+                let outputs = case.run(&ranks);
+                assert!(
+                    rng.u8(..4) > 0 || case.run(&ranks) == outputs,
+                    "a rerun gave other bits in {case:?}"
+                );
             }
         }
     }
 }
 
+/// Counts of ranks and of nodes.
+const SOME_SHAPES: [(usize, usize); 5] = [(1, 1), (2, 1), (2, 2), (5, 3), (7, 4)];
+const LATE_LINK: &[(&str, &str)] = &[("HOST__EMULATE_DPU_SEED", "7")];
+
 #[test]
 fn every_type_and_operator_matches_the_reference() {
-    every_type_and_operator(&[]);
+    every_type_and_operator(&[], SOME_SHAPES.into_iter());
 }
 
 #[test]
 fn every_type_and_operator_matches_on_a_late_unordered_link() {
-    every_type_and_operator(&[("HOST__EMULATE_DPU_SEED", "7")]);
+    every_type_and_operator(LATE_LINK, SOME_SHAPES.into_iter());
+}
+
+#[test]
+#[ignore = "it is slow; tests/run --all runs it"]
+fn every_type_and_operator_matches_on_every_shape_up_to_9_ranks() {
+    for link in [&[], LATE_LINK] {
+        let shapes = (1..=9).flat_map(|size| (1..=size.min(4)).map(move |nodes| (size, nodes)));
+        every_type_and_operator(link, shapes);
+    }
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn agents_with_different_secrets_refuse_each_other_and_neither_shows_a_secret_or
 }
 
 #[test]
-#[ignore = "it needs root; tests/run runs it"]
+#[ignore = "it needs root; tests/run --all runs it"]
 fn a_socket_admits_only_whom_its_mode_allows() {
     require_root();
     for (mode, check, words) in [
@@ -107,7 +107,7 @@ fn a_failed_operation_leaves_nothing_of_another_tenant_in_its_output() {
 }
 
 #[test]
-#[ignore = "it needs root; tests/run runs it"]
+#[ignore = "it needs root; tests/run --all runs it"]
 fn a_job_runs_unprivileged_with_a_small_dev_shm_and_with_attach_denied() {
     require_root();
     let cluster = Cluster::new(0, &[]);

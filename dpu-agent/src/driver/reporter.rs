@@ -21,6 +21,7 @@ impl Reporter {
     }
 
     pub fn take_news(&mut self, node: &mut Node) {
+        self.metrics.peers.set(node.parts.fabric.connection_count() as i64);
         let traffic = &mut node.parts.fabric.new;
         if traffic.sent_bytes + traffic.received_bytes > 0 {
             self.metrics.fabric_sent_bytes.inc_by(std::mem::take(&mut traffic.sent_bytes) as u64);
@@ -61,7 +62,6 @@ impl Reporter {
             .set(usage.oldest_arrival.map_or(0.0, |at| (now - at).as_secs_f64()));
         metrics.sessions.set(sessions.len() as i64);
         metrics.teams.set(usage.teams as i64);
-        metrics.peers.set(node.parts.fabric.connection_count() as i64);
         metrics.operations_in_flight.set(sessions.pending().sum::<usize>() as i64);
         metrics.staging_bytes.set(node.parts.staging.bytes_in_use() as i64);
 

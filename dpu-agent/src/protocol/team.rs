@@ -176,7 +176,8 @@ impl Team {
             }
             (Input::Leave(rank), _) => core.members.set_presence(rank, Presence::Leaving),
             (Input::Die(rank, cause), phase) => {
-                let finished = core.members.finished(rank);
+                let was_there = core.members.presence(rank) != Some(&Presence::Expected);
+                let finished = core.members.finished(rank).filter(|_| was_there);
                 core.members.set_presence(rank, Presence::Gone(cause.clone()));
                 let (Phase::Formed(formed), Some(sequence)) = (phase, finished) else {
                     return Err(cause);

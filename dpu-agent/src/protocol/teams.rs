@@ -5,7 +5,7 @@ use super::context::Context;
 use super::status::TeamStatus;
 use super::team::{Consequence, Consequences, Input, Team, disown_frame, disown_notice};
 use crate::wire::{Notice, TeamKey};
-use dpucoll_common::{Error, error};
+use dpucoll_common::error;
 use foldhash::HashMap;
 use std::collections::hash_map::Entry;
 
@@ -47,12 +47,7 @@ impl Teams {
         while let Some(consequence) = self.consequences.pop_front() {
             match consequence {
                 Consequence::Tell(key, input) => self.handle_one(key, input, cx),
-                Consequence::Adopt(team) => {
-                    let key = team.identity().key;
-                    let fail = |cause: &Error| Consequence::Tell(key, Input::Fail(cause.clone()));
-                    self.consequences.extend(self.failures.get(key).map(fail));
-                    self.insert(team);
-                }
+                Consequence::Adopt(team) => self.insert(team),
             }
         }
     }
@@ -76,10 +71,6 @@ impl Teams {
         let cause = || self.failures.get(key).cloned().unwrap_or_else(left);
         match input {
             Input::Frame(frame) => disown_frame(frame, cause(), cx),
-            // A team of survivors can fail on one node before another has made it.
-            Input::Notice(_, Notice::Failed(cause) | Notice::Died { cause, .. }) => {
-                self.failures.insert(cx.now, key, cause.clone())
-            }
             Input::Notice(_, Notice::Greet) if self.failures.get(key).is_none() => {}
             // Its last frames for that peer were never sent.
             Input::PeerLost(_, cause, false) => self.failures.insert(

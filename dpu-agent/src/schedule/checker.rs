@@ -217,6 +217,7 @@ fn specification(topology: &Topology, calls: &[Call], rank: Rank) -> Vec<(u64, u
             .map(|from| (*from, offset))
             .collect()
     };
+    let below = |end| (0..end).map(|from| (Rank(from), 0)).collect();
     let from_each = |source: &dyn Fn(Rank, &Call) -> u64| {
         let run = |from: Rank| {
             let block = call.output_block(from);
@@ -227,8 +228,8 @@ fn specification(topology: &Topology, calls: &[Call], rank: Rank) -> Vec<(u64, u
     match call.kind {
         Kind::Broadcast | Kind::Scatter | Kind::Scatterv if is_root && call.in_place => vec![],
         Kind::Allreduce => vec![(0, count, everyone(0))],
-        Kind::Scan => vec![(0, count, everyone(0)[..=rank.index()].into())],
-        Kind::Exscan if rank.0 > 0 => vec![(0, count, everyone(0)[..rank.index()].into())],
+        Kind::Scan => vec![(0, count, below(rank.0 + 1))],
+        Kind::Exscan if rank.0 > 0 => vec![(0, count, below(rank.0))],
         Kind::Reduce if is_root => vec![(0, count, everyone(0))],
         Kind::ReduceScatter | Kind::ReduceScatterv => {
             vec![(0, count, everyone(call.input_block(rank).offset))]
