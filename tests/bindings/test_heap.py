@@ -59,5 +59,7 @@ def test_another_users_agent_shares_the_heap_of_ranks_in_a_container(container):
     job = f"{OPEN_MPI_4.tool('mpirun')} -n 2 --oversubscribe {quoted(DPUCOLL)} run --mpi --"
     job += f" {OPEN_MPI_4.compiled(SOURCE, flags='-pthread ')} places"
     settings = "DPUCOLL_AGENT=/mnt/socket DPUCOLL_MPI_OFFLOAD=always"
-    line = f'{start} until [ -e /mnt/socket ]; do sleep 0.1; done; {settings} {container} sh -c "ip link set lo up; {job}"'
+    line = (
+        f'{start} until [ -e /mnt/socket ]; do sleep 0.1; done; {settings} {container} sh -c "ip link set lo up; {job}"'
+    )
     assert in_lab(TWO, line).count("the heap was shared") == 2

@@ -76,8 +76,9 @@ def test_the_contract_is_gloos(tools, flag, served_by):
 
 
 def test_random_programs_give_what_gloo_gives_under_torchs_own_checks(tools):
-    for debug, first in ("OFF", 0), ("DETAIL", 100):
-        line = f"{tools} TORCH_DISTRIBUTED_DEBUG={debug} {torchrun(3)} {PROGRAMS}/torch_random.py {first} 4"
+    first, seeds = map(int, os.environ.get("DPUCOLL_TEST_SEEDS", "0 4").split())
+    for debug, start in ("OFF", first), ("DETAIL", first + seeds):
+        line = f"{tools} TORCH_DISTRIBUTED_DEBUG={debug} {torchrun(3)} {PROGRAMS}/torch_random.py {start} {seeds}"
         assert len(re.findall(r"[1-9]\d+ tensors are alike", in_lab(Layout(), line))) == 3
 
 

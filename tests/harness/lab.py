@@ -29,7 +29,12 @@ def attempt(layout: Layout, line: str) -> subprocess.CompletedProcess[str]:
     # A run that was started in the background ignores Ctrl-C, and its children would too.
     on_first = ["env", "--default-signal=INT", "sh", "-c", '$NETLAB_SSH 198.18.0.1 "$0"', line]
     return subprocess.run(
-        [*lab, *on_first], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=int(os.environ.get("DPUCOLL_TEST_PATIENCE", "300")), check=False
+        [*lab, *on_first],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=int(os.environ.get("DPUCOLL_TEST_PATIENCE", "300")),
+        check=False,
     )
 
 

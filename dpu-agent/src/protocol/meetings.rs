@@ -39,14 +39,14 @@ impl Meeting {
             )
         } else if tuning.overrides != first.tuning.overrides {
             error!(Mismatch, "{rank} and {} set DPUCOLL_ALGORITHM differently", first.rank)
-        } else if self.agents.contains_key(&rank) {
-            error!(Mismatch, "two processes joined as {rank}")
-        } else {
+        } else if let std::collections::btree_map::Entry::Vacant(place) = self.agents.entry(rank) {
             first.version = first.version.min(version);
             first.tuning.chunk_bytes = first.tuning.chunk_bytes.min(tuning.chunk_bytes);
             first.tuning.aggregator.take_if(|hub| Some(&*hub) != tuning.aggregator.as_ref());
-            self.agents.insert(rank, peer.clone());
+            place.insert(peer.clone());
             return Ok(());
+        } else {
+            error!(Mismatch, "two processes joined as {rank}")
         };
         Err(fault.blaming(rank.0))
     }

@@ -21,6 +21,7 @@ pub struct Pending {
     list_bytes: usize,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost every request an allocation")]
 enum Slot {
     /// With its last request's error, for an operation that is chained to that.
     Free(Option<Box<Error>>),

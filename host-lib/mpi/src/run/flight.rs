@@ -54,8 +54,8 @@ impl Flight {
     ) -> Result<Arc<Self>> {
         let team = communicator.team(agent)?.clone();
         let posting = |operation: Operation| match is_persistent {
-            // SAFETY: MPI has the program keep the buffers until it frees the request.
             true => {
+                // SAFETY: MPI has the program keep the buffers until it frees the request.
                 unsafe { operation.persistent(&team) }.map(|made| Posting::Again(Box::new(made)))
             }
             false => Ok(Posting::Once(operation)),

@@ -43,8 +43,10 @@ fn span(pieces: &[Piece], starts: &[Word]) -> Range<Word> {
     ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
 }
 
+type Places = SmallVec<[Range<usize>; 4]>;
+
 /// Their span and each one's place in it, if each is one run of bytes.
-pub fn within_one_run(pieces: &[Piece]) -> Option<(Range<Word>, SmallVec<[Range<usize>; 4]>)> {
+pub fn within_one_run(pieces: &[Piece]) -> Option<(Range<Word>, Places)> {
     let starts = runs(pieces)?;
     let span = span(pieces, &starts);
     let part = |(piece, start): (&Piece, &Word)| match piece.bytes as usize {

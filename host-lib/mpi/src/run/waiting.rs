@@ -117,8 +117,8 @@ pub fn busily(mut is_done: impl FnMut() -> bool) {
 pub fn for_host(request: &mut Word) {
     let mut is_done = 0i32;
     busily(|| {
-        is_done != 0
-            || host!("Test", out(request), out(&mut is_done), ABI.no_status) != 0
-            || is_done != 0
+        let has_failed =
+            is_done == 0 && host!("Test", out(request), out(&mut is_done), ABI.no_status) != 0;
+        has_failed || is_done != 0
     });
 }

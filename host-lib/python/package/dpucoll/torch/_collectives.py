@@ -151,7 +151,9 @@ class Collectives:
 
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         stage, team, pairs = Staging(), self._timed(opts), zip(zip(*outputs, strict=True), inputs, strict=True)
-        requests = [team.allgather(stage.read(own), stage.written(*every), counts=counts(every)) for every, own in pairs]
+        requests = [
+            team.allgather(stage.read(own), stage.written(*every), counts=counts(every)) for every, own in pairs
+        ]
         return self._work(opts, stage, [tensor for every in outputs for tensor in every], *requests)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
