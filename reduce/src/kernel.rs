@@ -12,6 +12,9 @@ use smallvec::SmallVec;
 
 const TILE: usize = 32;
 const CACHE_LINE_BYTES: usize = 64;
+/// A processor fetches ahead only within a page, so taking turns among several keeps more of memory busy.
+const PAGES_AT_ONCE: usize = 4;
+const PAGE_BYTES: usize = 4096;
 
 struct Operands<'a> {
     inputs: &'a [*const u8],
@@ -105,6 +108,13 @@ unsafe fn fold<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usiz
     D::narrow(total)
 }
 
+/// Which tile has its turn, when those of [`PAGES_AT_ONCE`] pages alternate.
+#[inline(always)]
+fn alternated(turn: usize, tiles_per_page: usize) -> usize {
+    let within = turn % (PAGES_AT_ONCE * tiles_per_page);
+    turn - within + within % PAGES_AT_ONCE * tiles_per_page + within / PAGES_AT_ONCE
+}
+
 /// `stream` stores a tile past the cache, or returns false.
 #[inline(always)]
 unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
@@ -115,10 +125,20 @@ unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usi
     // malloc's memory starts in the middle of a cache line, where every other vector would span two.
     let to_line = outputs.first().map_or(0, |output| output.align_offset(CACHE_LINE_BYTES));
     let head = if to_line % size_of::<D>() == 0 { count.min(to_line / size_of::<D>()) } else { 0 };
-    let tail = count - (count - head) % N;
+    let (tiles, tiles_per_page) = ((count - head) / N, (PAGE_BYTES / size_of::<[S; N]>()).max(1));
+    let tail = head + tiles * N;
+    // A line that is left half written would go to memory twice.
+    let fills_lines = |output: &*mut u8| {
+        (output.addr() + head * size_of::<D>()).is_multiple_of(CACHE_LINE_BYTES)
+            && size_of::<[D; N]>().is_multiple_of(CACHE_LINE_BYTES)
+    };
+    let alternates = streamed > 0 && outputs.iter().take(streamed).all(fills_lines);
+    let alternating = if alternates { tiles - tiles % (PAGES_AT_ONCE * tiles_per_page) } else { 0 };
     // SAFETY: the caller guarantees `count` values behind every pointer; tiles stay below `count`.
     unsafe {
-        for index in (head..tail).step_by(N) {
+        for turn in 0..tiles {
+            let tile = if turn < alternating { alternated(turn, tiles_per_page) } else { turn };
+            let index = head + tile * N;
             let result = fold::<S, A, D, C, N>(inputs, index, context);
             for (position, output) in outputs.iter().enumerate() {
                 let place = output.cast::<D>().add(index).cast::<[D; N]>();
@@ -167,7 +187,9 @@ mod avx2 {
         };
         if operands.streamed == 0 {
             // SAFETY: the caller's guarantee is `sweep`'s. Apart from `stream`, it uses whole vectors.
-            return unsafe { sweep::<S, A, D, C, N>(operands, |_, _| false) };
+            return unsafe {
+                sweep::<S, A, D, C, N>(&Operands { streamed: 0, ..*operands }, |_, _| false)
+            };
         }
         // SAFETY: the caller's guarantee is `sweep`'s.
         unsafe { sweep::<S, A, D, C, N>(operands, stream) };

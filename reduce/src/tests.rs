@@ -99,3 +99,22 @@ fn complex_numbers_multiply_as_such() {
     check(DataType::F64Complex, Op::Product, &[[1.0f64, 2.0], [3.0, 4.0]], [-5.0, 10.0]);
     check(DataType::F16Complex, Op::Product, &[[0, 0x3c00u16]; 2], [0xbc00, 0]);
 }
+
+#[test]
+fn a_streamed_sum_of_many_pages_has_every_element_in_its_place() {
+    for (count, offsets) in [(20_011, [16, 16]), (8192, [0, 0]), (20_011, [16, 32])] {
+        let numbers = |factor: u32| (0..count).map(|index| index * factor).collect::<Vec<_>>();
+        let bytes = 4 * count as usize;
+        let window = |at| Window::from(Mapping::anonymous(bytes + at).unwrap()).part(at, bytes);
+        let (inputs, outputs) = (offsets.map(window), offsets.map(window));
+        inputs[0].write(bytemuck::cast_slice(&numbers(1)));
+        inputs[1].write(bytemuck::cast_slice(&numbers(2)));
+        let reducer = Reducer { dtype: DataType::U32, op: Op::Sum, ranks: 2, wide: false };
+        reducer.kernel(WHOLE).unwrap().apply(&inputs, &outputs, 2);
+        for output in outputs {
+            let mut got = Vec::new();
+            output.append_to(&mut got);
+            assert!(got == bytemuck::cast_slice::<_, u8>(&numbers(3)), "{count} at {offsets:?}");
+        }
+    }
+}

@@ -5,6 +5,7 @@ use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, error};
 use foldhash::HashMap;
 use std::collections::VecDeque;
+use std::hash::Hash;
 use std::time::{Duration, Instant};
 
 const REMEMBERED: usize = 4096;
@@ -31,15 +32,20 @@ pub fn rank_left(rank: Rank) -> Error {
 }
 
 /// For those who ask after a team has been forgotten. Losing one only makes an error later or vaguer.
-#[derive(Default)]
-pub struct RecentFailures {
-    order: VecDeque<(Instant, TeamKey)>,
-    causes: HashMap<TeamKey, Error>,
+pub struct RecentFailures<K = TeamKey> {
+    order: VecDeque<(Instant, K)>,
+    causes: HashMap<K, Error>,
 }
 
-impl RecentFailures {
-    pub fn insert(&mut self, now: Instant, team: TeamKey, cause: Error) {
-        if self.causes.insert(team, cause).is_none() {
+impl<K> Default for RecentFailures<K> {
+    fn default() -> Self {
+        Self { order: VecDeque::new(), causes: HashMap::default() }
+    }
+}
+
+impl<K: Clone + Eq + Hash> RecentFailures<K> {
+    pub fn insert(&mut self, now: Instant, team: K, cause: Error) {
+        if self.causes.insert(team.clone(), cause).is_none() {
             self.order.push_back((now, team));
         }
         if self.order.len() > REMEMBERED
@@ -49,7 +55,7 @@ impl RecentFailures {
         }
     }
 
-    pub fn get(&self, team: TeamKey) -> Option<&Error> {
+    pub fn get(&self, team: K) -> Option<&Error> {
         self.causes.get(&team)
     }
 

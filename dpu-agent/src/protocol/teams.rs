@@ -4,7 +4,7 @@ use super::causes::RecentFailures;
 use super::context::Context;
 use super::status::TeamStatus;
 use super::team::{Consequence, Consequences, Input, Team, disown_frame, disown_notice};
-use crate::wire::{Notice, TeamKey};
+use crate::wire::{Notice, Peer, TeamKey};
 use dpucoll_common::error;
 use foldhash::HashMap;
 use std::collections::hash_map::Entry;
@@ -13,6 +13,8 @@ use std::collections::hash_map::Entry;
 pub struct Teams {
     all: HashMap<TeamKey, Box<Team>>,
     failures: RecentFailures,
+    /// Peers that never got the last frames of a team that has left. It has failed for them alone.
+    unserved: RecentFailures<(TeamKey, Peer)>,
     consequences: Consequences,
 }
 
@@ -68,17 +70,16 @@ impl Teams {
         let address = &cx.config.address;
         let left =
             || error!(RankLost, "the ranks behind the agent at {address} have left the team");
-        let cause = || self.failures.get(key).cloned().unwrap_or_else(left);
+        let known = |peer: &Peer| self.failures.get(key).or(self.unserved.get((key, peer.clone())));
+        let cause = |peer| known(peer).cloned().unwrap_or_else(left);
         match input {
-            Input::Frame(frame) => disown_frame(frame, cause(), cx),
-            Input::Notice(_, Notice::Greet) if self.failures.get(key).is_none() => {}
-            // Its last frames for that peer were never sent.
-            Input::PeerLost(_, cause, false) => self.failures.insert(
-                cx.now,
-                key,
-                error!(NodeLost, "the agent at {address} could not call back: {cause}"),
-            ),
-            Input::Notice(peer, notice) => disown_notice((peer, key, notice), cause(), cx),
+            Input::Frame(frame) => disown_frame(frame, cause(&frame.peer), cx),
+            Input::Notice(peer, Notice::Greet) if known(peer).is_none() => {}
+            Input::Notice(peer, notice) => disown_notice((peer, key, notice), cause(peer), cx),
+            Input::PeerLost(peer, cause, false) => {
+                let fault = error!(NodeLost, "the agent at {address} could not call back: {cause}");
+                self.unserved.insert(cx.now, (key, peer.clone()), fault)
+            }
             _ => {}
         }
     }
@@ -87,6 +88,7 @@ impl Teams {
         let has_work = |team: &Team| !team.members().are_idle();
         self.keys(has_work).into_iter().for_each(|key| self.handle(key, Input::Tick, cx));
         self.failures.expire(cx.now, cx.config.join_timeout);
+        self.unserved.expire(cx.now, cx.config.join_timeout);
         if self.all.capacity() > 4 * self.all.len().max(256) {
             self.all.shrink_to_fit();
         }

@@ -95,6 +95,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_node_that_has_left_and_cannot_reach_a_dead_one_blames_nobody_else() {
+        let memory = Mapping::anonymous(64 << 20).unwrap().into();
+        for seed in [77_484, 150_331] {
+            run(Scenario::random(seed), &memory, false).unwrap();
+        }
+    }
+
+    #[test]
     fn a_seed_replays_the_same_run() {
         let memory = Mapping::anonymous(64 << 20).unwrap().into();
         let runs = || {
