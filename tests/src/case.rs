@@ -299,10 +299,13 @@ impl Case {
                 let senders = source.map_or(0..self.operands(rank), |rank| rank..rank + 1);
                 operands
                     .extend(inputs[senders].iter().map(|input| &input[index * width..][..width]));
-                let is_copy = source.is_some() || (self.kind.scans() && operands.len() == 1);
-                if !match is_copy {
+                let is_first = self.kind.scans() && operands.len() == 1;
+                let is_logical = matches!(self.op, Op::LogicalAnd | Op::LogicalOr | Op::LogicalXor);
+                let is_reduction = || reference::is_reduction(self.dtype, self.op, &operands, got);
+                // A scan's first NaN may keep its payload or lose it.
+                if !match source.is_some() || (is_first && is_logical) {
                     true => got == operands[0],
-                    false => reference::is_reduction(self.dtype, self.op, &operands, got),
+                    false => (is_first && got == operands[0]) || is_reduction(),
                 } {
                     return Some(format!(
                         "rank {rank} got {got:02x?} from {operands:02x?} at {index} in {self:?}"

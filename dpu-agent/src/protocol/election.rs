@@ -126,7 +126,9 @@ impl Election {
         if self.standings.len() + self.silent_count < group.topology.node_count() as usize {
             return;
         }
-        let is_inherited = matches!(self.role, Role::Caller) && self.is_unanimous(group.node);
+        let is_inherited = matches!(self.role, Role::Caller)
+            && self.is_unanimous(group.node)
+            && self.has_room_for_all();
         if !is_inherited && std::mem::take(&mut self.is_stale) {
             let (wanted, is_first) = (self.tally(), matches!(self.role, Role::Caller));
             if is_first || Some(wanted.digest()) != self.digest() {
@@ -146,6 +148,12 @@ impl Election {
             *node == own || standing.accepted == self.digest()
         };
         self.accepted.is_some() && self.standings.iter().all(agrees)
+    }
+
+    /// A proposal can leave a node out for the sake of a dead one, and then nobody has decided on it.
+    fn has_room_for_all(&self) -> bool {
+        let Some((accepted, _)) = &self.accepted else { return false };
+        self.tally().ranks.iter().all(|rank| accepted.ranks.binary_search(rank).is_ok())
     }
 
     /// Of two nodes that cannot reach each other, the later is left out.

@@ -95,9 +95,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_node_that_has_left_and_cannot_reach_a_dead_one_blames_nobody_else() {
+    fn rare_orders_of_leaving_and_dying_hold() {
         let memory = Mapping::anonymous(64 << 20).unwrap().into();
-        for seed in [77_484, 150_331] {
+        for seed in [77_484, 150_331, 372_951] {
             run(Scenario::random(seed), &memory, false).unwrap();
         }
     }

@@ -67,7 +67,8 @@ fn extend(
     let is_inclusive = flow.site.shared().kind == Kind::Scan;
     // Where a result can serve as a partial, one step makes both.
     let is_plain = flow.site.reducer.input_is_partial();
-    let mut finished = None;
+    // Rank 0's input stays as it is, even where it comes from another node.
+    let mut finished = total.filter(|_| is_plain && ranks.first() == Some(&Rank(1)));
     for (&rank, place) in ranks.iter().zip(1..) {
         let before = (total, finished);
         if is_inclusive || is_passed_on || place < ranks.len() {
