@@ -5,6 +5,7 @@ use super::flight::Flight;
 use super::packing::Packed;
 use super::transfer::{self, View};
 use super::valid_call::Call;
+use super::waiting::LONGEST_SLEEP;
 use crate::call::Form;
 use crate::call::arguments::{Pieces, Shape, Sides};
 use crate::call::elements::Reduction;
@@ -15,7 +16,10 @@ use dpucoll::{Collective, Result};
 use dpucoll_common::types::{Kind, Rank};
 use std::ptr::with_exposed_provenance_mut as pointer;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+/// More than any agent moves.
+const BYTES_PER_NANOSECOND: u64 = 16;
 
 /// Operations, with the memory that they are packed in.
 pub struct Offload {
@@ -25,6 +29,9 @@ pub struct Offload {
     contest: Option<Contest>,
     /// Set once this rank has helped to do the work.
     won: Option<Result<()>>,
+    /// It cannot finish sooner, so a rank that waits need not wake for MPI's sake before then.
+    least_time: Duration,
+    started: Instant,
 }
 
 struct Builder<'a> {
@@ -144,7 +151,10 @@ impl Offload {
         };
         let operations = builder.operations.into_iter().map(enter).collect();
         let flight = Flight::new(agent, call.communicator.clone(), operations, is_persistent)?;
-        Ok(Self { flight, packed: builder.packed, contest, won: None })
+        let bytes = call.pieces.iter().flatten().map(|piece| piece.bytes).max().unwrap_or(0);
+        let least_time = Duration::from_nanos(bytes / BYTES_PER_NANOSECOND).min(LONGEST_SLEEP);
+        let started = Instant::now();
+        Ok(Self { flight, packed: builder.packed, contest, won: None, least_time, started })
     }
 
     pub fn communicator(&self) -> &Arc<Communicator> {
@@ -158,6 +168,7 @@ impl Offload {
             .filter(|(_, is_read, _)| *is_read)
             .try_for_each(|(packed, ..)| packed.pack())?;
         self.flight.start();
+        self.started = Instant::now();
         Ok(())
     }
 
@@ -170,7 +181,10 @@ impl Offload {
 
     /// Whether it has finished within `patience`.
     pub fn wait(&self, patience: Duration) -> bool {
-        self.flight.wait(patience).is_some()
+        let least = || self.least_time.saturating_sub(self.started.elapsed());
+        self.flight
+            .wait(if patience.is_zero() { patience } else { patience.max(least()) })
+            .is_some()
     }
 
     /// Once it has finished: unpacks its results, and says how long the agent had it.

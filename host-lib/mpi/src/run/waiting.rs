@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 const SHORTEST_SLEEP: Duration = Duration::from_micros(250);
-const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+pub const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 /// How long it polls after a sleep, in idle polls. That covers a peer's answer to what the first poll did.
 const FIRST_LOOK: u32 = 100;
 /// How long it goes on after a slow poll, likewise.
@@ -76,10 +76,12 @@ fn serve(probe: &mut Probe, is_done: &mut impl FnMut(Duration) -> bool) -> bool 
 
 /// Returns once `is_done`, which may sleep for as long as it is told.
 pub fn until(mut is_done: impl FnMut(Duration) -> bool) {
-    let (mut sleep, mut probe) = (SHORTEST_SLEEP, None);
+    let (mut sleep, mut probe, mut since) = (SHORTEST_SLEEP, None, Instant::now());
     while !is_done(sleep) {
+        let slept = sleep.max(since.elapsed());
         let was_busy = serve(probe.get_or_insert_with(Probe::new), &mut is_done);
-        sleep = if was_busy { SHORTEST_SLEEP } else { LONGEST_SLEEP.min(2 * sleep) };
+        sleep = if was_busy { SHORTEST_SLEEP } else { LONGEST_SLEEP.min(2 * slept) };
+        since = Instant::now();
     }
 }
 
