@@ -53,13 +53,20 @@ fn every_type_and_operator_matches_on_a_late_unordered_link() {
     every_type_and_operator(LATE_LINK, SOME_SHAPES.into_iter());
 }
 
+fn every_shape() -> impl Iterator<Item = (usize, usize)> {
+    (1..=9).flat_map(|size| (1..=size.min(4)).map(move |nodes| (size, nodes)))
+}
+
 #[test]
 #[ignore = "it is slow; tests/run --all runs it"]
-fn every_type_and_operator_matches_on_every_shape_up_to_9_ranks() {
-    for link in [&[], LATE_LINK] {
-        let shapes = (1..=9).flat_map(|size| (1..=size.min(4)).map(move |nodes| (size, nodes)));
-        every_type_and_operator(link, shapes);
-    }
+fn every_type_and_operator_matches_on_every_shape() {
+    every_type_and_operator(&[], every_shape());
+}
+
+#[test]
+#[ignore = "it is slow; tests/run --all runs it"]
+fn every_type_and_operator_matches_on_every_shape_and_a_late_link() {
+    every_type_and_operator(LATE_LINK, every_shape());
 }
 
 #[test]

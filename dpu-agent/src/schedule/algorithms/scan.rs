@@ -2,10 +2,15 @@
 //! running total visits the ranks in order: n - 1 rounds, and S bytes on each link, which chunks fill
 //! together. By doubling, each node first learns the total of all earlier nodes: log n rounds of S bytes.
 
-use crate::schedule::builder::{Builder, Flow, Value};
+use crate::schedule::builder::{Builder, Flow, Site, Value};
 use crate::schedule::topology::NodeId;
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_reduce::Form;
+
+/// The form in which the total of earlier ranks reaches this one. Rank 0's input travels as it is.
+fn form_for(site: Site<'_>, rank: Rank) -> Form {
+    if rank.0 == 1 && site.reducer.input_is_partial() { Form::Element } else { Form::Partial }
+}
 
 pub fn chain(builder: &mut Builder<'_, '_>) {
     let (site, topology) = (builder.site, builder.site.topology);
@@ -16,13 +21,14 @@ pub fn chain(builder: &mut Builder<'_, '_>) {
         let mut results = Vec::new();
         // Where ranks are dealt round the nodes, the total comes back for each run of them.
         for run in site.local_ranks().chunk_by(|a, b| a.0 + 1 == b.0) {
-            let earlier =
-                home(run[0].0.checked_sub(1)).map(|node| flow.receive(node, Form::Partial));
-            let next = home(Some(run[run.len() - 1].0 + 1));
+            let earlier = home(run[0].0.checked_sub(1))
+                .map(|node| flow.receive(node, form_for(site, run[0])));
+            let after = Rank(run[run.len() - 1].0 + 1);
+            let next = home(Some(after.0));
             let total = extend(flow, earlier, (run, next.is_some()), &mut results);
             next.zip(total)
                 .into_iter()
-                .for_each(|(node, total)| flow.send(total, node, Form::Partial));
+                .for_each(|(node, total)| flow.send(total, node, form_for(site, after)));
         }
         write(flow, results);
     });
@@ -36,15 +42,16 @@ pub fn doubling(builder: &mut Builder<'_, '_>) {
     builder.flow(0, site.shared().count, |flow| {
         let (node, nodes) = (site.node.0, topology.node_count());
         let own = (node + 1 < nodes).then(|| flow.reduce_locally(0, Form::Partial));
+        let form_at = |node| form_for(site, topology.ranks_on(NodeId(node))[0]);
         let mut earlier: Option<Value> = None;
         for distance in topology.doublings() {
             if let Some(own) = own.filter(|_| node + distance < nodes) {
                 let so_far =
                     earlier.map_or(own, |earlier| flow.reduce(vec![earlier, own], Form::Partial));
-                flow.send(so_far, NodeId(node + distance), Form::Partial);
+                flow.send(so_far, NodeId(node + distance), form_at(node + distance));
             }
             if let Some(from) = node.checked_sub(distance) {
-                let theirs = flow.receive(NodeId(from), Form::Partial);
+                let theirs = flow.receive(NodeId(from), form_at(node));
                 earlier =
                     Some(earlier.map_or(theirs, |earlier| {
                         flow.reduce(vec![theirs, earlier], Form::Partial)
@@ -67,8 +74,7 @@ fn extend(
     let is_inclusive = flow.site.shared().kind == Kind::Scan;
     // Where a result can serve as a partial, one step makes both.
     let is_plain = flow.site.reducer.input_is_partial();
-    // Rank 0's input stays as it is, even where it comes from another node.
-    let mut finished = total.filter(|_| is_plain && ranks.first() == Some(&Rank(1)));
+    let mut finished = total.filter(|_| form_for(flow.site, ranks[0]) == Form::Element);
     for (&rank, place) in ranks.iter().zip(1..) {
         let before = (total, finished);
         if is_inclusive || is_passed_on || place < ranks.len() {
