@@ -17,7 +17,7 @@ pub struct Shrunk {
 pub struct History {
     /// Each rank's first.
     pub errors: Vec<(usize, Error)>,
-    /// One of them came from a child, whose rank then fails the parent by shrinking it.
+    /// One of them came from a child, whose rank then fails the parent by shrinking it or by ending.
     pub has_child_failed: bool,
     pub shrinks: Vec<Shrunk>,
     /// The ranks that the others went on without.
@@ -38,8 +38,13 @@ impl History {
         let may_time_out = scenario.timeout_ms > 0 && !faults.is_empty();
         let causes = faults.iter().filter(|fault| fault.is_death()).count()
             + scenario.mismatch.iter().count();
+        let has_given_up = |rank: u32| {
+            is_alive(rank as usize) && self.errors.iter().any(|(own, _)| *own == rank as usize)
+        };
         let is_secondary = |error: &Error| {
-            self.has_child_failed && causes > 0 && error.kind() == ErrorKind::Aborted
+            let has_ended =
+                error.kind() == ErrorKind::RankLost && error.rank().is_some_and(has_given_up);
+            self.has_child_failed && causes > 0 && (error.kind() == ErrorKind::Aborted || has_ended)
         };
         let mut errors =
             self.errors.iter().filter(|(rank, error)| is_alive(*rank) && !is_secondary(error));

@@ -97,7 +97,7 @@ mod tests {
     #[test]
     fn rare_orders_of_leaving_and_dying_hold() {
         let memory = Mapping::anonymous(64 << 20).unwrap().into();
-        for seed in [77_484, 150_331, 372_951] {
+        for seed in [77_484, 150_331, 372_951, 981_371] {
             run(Scenario::random(seed), &memory, false).unwrap();
         }
     }
