@@ -28,12 +28,12 @@ static long file_at(const void *address) {
   return found;
 }
 
-static long status_mib(const char *field) {
-  FILE *status = fopen("/proc/self/status", "r");
+static long status_mib(const char *file, const char *field) {
+  FILE *status = fopen(file, "r");
   char line[200];
   long kib = -1;
   while (fgets(line, sizeof line, status))
-    if (!strncmp(line, field, strlen(field))) kib = atol(line + strlen(field) + 1);
+    if (!strncmp(line, field, strlen(field))) kib = atol(line + strlen(field));
   fclose(status);
   return kib >> 10;
 }
@@ -139,12 +139,15 @@ static void advice(void) {
   }
 }
 
+/* RSS would count a page again for each mapping of it. */
+static long resident_mib(void) { return status_mib("/proc/self/smaps_rollup", "Pss:"); }
+
 static void residency(void) {
-  long before = status_mib("VmRSS");
+  long before = resident_mib();
   int *values = malloc(1024L * MIB), *special;
   MPI_Alloc_mem(1024L * MIB, MPI_INFO_NULL, &special);
   moved(values + 100 * MIB, COUNT), moved(special, COUNT);
-  assert(status_mib("VmRSS") - before < 24);
+  assert(resident_mib() - before < 16);
   free(values), MPI_Free_mem(special);
 }
 
@@ -185,7 +188,7 @@ static void peak(void) {
   for (size_t mib = 8; mib <= 96; mib += 11) free(use(malloc(mib * MIB), mib * MIB / 4, 3));
   static void *volatile pieces[100 << 10];
   for (int i = 0; i < 100 << 10; i++) memset(pieces[i] = malloc(1000), 1, 1000);
-  printf("peak of %ld MiB\n", status_mib("VmHWM"));
+  printf("peak of %ld MiB\n", status_mib("/proc/self/status", "VmHWM:"));
   free(pieces[0]);
 }
 
