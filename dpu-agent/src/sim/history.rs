@@ -17,8 +17,10 @@ pub struct Shrunk {
 pub struct History {
     /// Each rank's first.
     pub errors: Vec<(usize, Error)>,
-    /// One of them came from a child, whose rank then fails the parent by shrinking it or by ending.
+    /// One of them came from a child, whose rank then fails the parent by shrinking it.
     pub has_child_failed: bool,
+    /// Ranks that ended without freeing their team, which no agent can tell from a death.
+    pub ended: Vec<usize>,
     pub shrinks: Vec<Shrunk>,
     /// The ranks that the others went on without.
     pub excluded: Vec<usize>,
@@ -38,12 +40,8 @@ impl History {
         let may_time_out = scenario.timeout_ms > 0 && !faults.is_empty();
         let causes = faults.iter().filter(|fault| fault.is_death()).count()
             + scenario.mismatch.iter().count();
-        let has_given_up = |rank: u32| {
-            is_alive(rank as usize) && self.errors.iter().any(|(own, _)| *own == rank as usize)
-        };
         let is_secondary = |error: &Error| {
-            let has_ended =
-                error.kind() == ErrorKind::RankLost && error.rank().is_some_and(has_given_up);
+            let has_ended = error.rank().is_some_and(|rank| self.ended.contains(&(rank as usize)));
             self.has_child_failed && causes > 0 && (error.kind() == ErrorKind::Aborted || has_ended)
         };
         let mut errors =
@@ -52,6 +50,11 @@ impl History {
             _ if deceives || may_time_out => {}
             (0, Some((rank, error))) => {
                 return Err(format!("nothing went wrong, yet rank {rank} got: {error}"));
+            }
+            (1, Some((rank, error)))
+                if scenario.mismatch.is_some() && error.kind() != ErrorKind::Mismatch =>
+            {
+                return Err(format!("calls disagreed, yet rank {rank} got: {error}"));
             }
             (1, Some((first, own))) => {
                 if let Some((other, theirs)) =

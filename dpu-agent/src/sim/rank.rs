@@ -63,6 +63,8 @@ impl Program {
                     || self.ask(Descriptor::new(Verb::AwaitTeam, team.handle)).await.is_err()
                 {
                     self.leave(&team);
+                } else {
+                    self.history.borrow_mut().ended.push(self.host.rank);
                 }
                 return;
             };
