@@ -79,10 +79,19 @@ fn a_rank_that_tires_of_waiting_and_leaves_is_not_counted() {
         let cluster = Cluster::new(3, &[]);
         let mut ranks = cluster.team(&layout);
         let gone = ranks.remove(quitter);
-        gone.team.set_timeout(Some(Duration::from_millis(100)));
-        assert_eq!(gone.team.shrink().unwrap_err().kind(), ErrorKind::TimedOut);
-        drop(gone.team);
+        gone.team.set_timeout(Some(Duration::from_millis(300)));
+        let team = std::sync::Mutex::new(Some(gone.team));
+        // All but one wait from the start, so the quitter's node has spoken for it.
+        let late = layout.iter().position(|node| *node != layout[quitter]).unwrap() as u32;
         each(&ranks, |rank| {
+            if rank.team.rank() == late {
+                let team = team.lock().unwrap().take().unwrap();
+                assert_eq!(team.shrink().unwrap_err().kind(), ErrorKind::TimedOut);
+                drop(team);
+                // Its agent has read the departure once it has answered this.
+                let id = gone.session.new_team_id().unwrap();
+                gone.session.join(&id, dpucoll::JoinOptions::new(0, 1)).unwrap().ready().unwrap();
+            }
             let shrunk = rank.team.shrink().unwrap();
             assert!(shrunk.ranks.iter().copied().eq((0..3).filter(|rank| *rank != quitter as u32)));
             shrunk.team.run(Collective::barrier().timeout(PATIENCE), ()).unwrap();
