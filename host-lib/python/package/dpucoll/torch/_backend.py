@@ -73,7 +73,7 @@ class _Group(_Member, dist.ProcessGroup):  # type: ignore[misc]
         return self
 
     @property
-    def _device_types(self) -> list[torch.device]:  # type: ignore[override]
+    def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu")]
 
     def getGroupName(self) -> str:

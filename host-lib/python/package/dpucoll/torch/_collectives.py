@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -29,7 +29,7 @@ _OPS = {
     "BOR": "bor",
     "BXOR": "bxor",
 }
-_ON_HOST = {
+_ON_HOST: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "prod": torch.mul,

@@ -11,6 +11,7 @@ import time
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from .._team import Team
 from ._memory import session
@@ -18,7 +19,7 @@ from ._memory import session
 _LONGEST_PAUSE_SECONDS = 0.02
 
 
-def meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Team:
+def meet(store: Store, rank: int, size: int, timeout: timedelta) -> Team:
     """Like Gloo, it returns once every rank has come, after which none needs the store."""
     team_id = _ask(store, rank, timeout) if rank else session().new_team_id()
     team = session().join(team_id, rank, size, name=os.environ.get("DPUCOLL_JOB_NAME", "torch"))
@@ -32,7 +33,7 @@ def _receipt(team_id: str, rank: int) -> str:
     return f"dpucoll/taken/{hashlib.sha256(team_id.encode()).hexdigest()[:32]}/{rank}"
 
 
-def _ask(store: dist.Store, rank: int, timeout: timedelta) -> str:
+def _ask(store: Store, rank: int, timeout: timedelta) -> str:
     word = secrets.token_hex(16)
     store.set(f"dpucoll/question/{rank}", word)
     store.wait([f"dpucoll/answer/{word}"], timeout)
@@ -41,7 +42,7 @@ def _ask(store: dist.Store, rank: int, timeout: timedelta) -> str:
     return team_id
 
 
-def _answer(store: dist.Store, team_id: str, size: int, timeout: timedelta) -> None:
+def _answer(store: Store, team_id: str, size: int, timeout: timedelta) -> None:
     answered, since = dict.fromkeys(range(1, size), ""), time.monotonic()
     while answered:
         for rank, last in list(answered.items()):
