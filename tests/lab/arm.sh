@@ -3,6 +3,12 @@
 
 ARM=aarch64-unknown-linux-gnu
 ARM_ROOT=$DPUCOLL_CACHE/arm-root
+OLDEST_RUST=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+
+# Puts the oldest supported Rust, with its Arm library, first in the path. Fails without micromamba.
+use_oldest_rust() {
+  need_conda rust-arm "rust=$OLDEST_RUST" "rust-std-$ARM=$OLDEST_RUST" && PATH=$DPUCOLL_CACHE/rust-arm/bin:$PATH
+}
 
 # Debian's arm64 kernel and libraries: what the agent links against, and the Arm guest's root.
 need_arm_root() {
@@ -29,8 +35,7 @@ arm_cargo() (
   need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross
   need_arm_root
   if [[ ! -d $(rustc --print target-libdir --target "$ARM") ]]; then
-    need_conda rust-arm rust=1.94 "rust-std-$ARM=1.94" || rustup target add "$ARM"
-    PATH=$DPUCOLL_CACHE/rust-arm/bin:$PATH
+    use_oldest_rust || rustup target add "$ARM"
   fi
   local folder search=()
   for folder in "$ARM_ROOT"/{usr/lib,lib}/aarch64-linux-gnu; do
