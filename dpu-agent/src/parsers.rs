@@ -3,7 +3,7 @@
 
 use crate::fabric::{Inbound, Link, TcpLink};
 use crate::protocol::{Group, SessionId};
-use crate::schedule::{Action, Place, Program, Side, Span, Topology, Tuning};
+use crate::schedule::{Action, Helpers, Place, Program, Side, Span, Topology, Tree, Tuning};
 use crate::transfer::WorkId;
 use crate::wire::{FrameKind, Header, Message, Notice, Signature};
 use dpucoll_common::call::Call;
@@ -38,11 +38,13 @@ pub fn descriptor(bytes: &[u8]) -> bool {
     if call.kind.is_point_to_point() || (call.kind == Kind::Alltoallv && !sends_itself(&call)) {
         return true;
     }
-    let aggregator = descriptor.team.is_multiple_of(2).then(|| "hub:1".into());
-    let (topology, tuning) = (
-        Topology::blocks(2, 2),
-        Tuning { chunk_bytes: 4096, overrides: Default::default(), aggregator },
-    );
+    let (mut topology, tuning) =
+        (Topology::blocks(2, 2), Tuning { chunk_bytes: 4096, overrides: Default::default() });
+    match descriptor.team % 4 {
+        0 => topology = topology.with_helpers(Helpers::Aggregators(Tree::single(2))),
+        2 => topology = topology.with_helpers(Helpers::Cards),
+        _ => {}
+    }
     let program = Program::new(
         tuning.choose(&topology, &call),
         (&topology, topology.node_of(Rank(0))),
@@ -117,11 +119,11 @@ pub fn frames(bytes: &[u8]) -> anyhow::Result<bool> {
 fn is_sound(message: &Message) -> bool {
     match (message.kind, serde_json::from_slice(&message.body)) {
         (FrameKind::Notice, Ok(Notice::Formed(roster))) => {
-            Group::of_team(message.header.team, roster, Some(&message.peer)).is_ok()
+            Group::of_team(message.header.team, roster, &message.peer).is_ok()
         }
         (FrameKind::Notice, notice) => notice.is_ok(),
         _ => Signature::parse(&message.body).is_ok_and(|(signature, _)| {
-            !signature.to_string().is_empty() && signature.call_at_aggregator(3).is_ok()
+            !signature.to_string().is_empty() && signature.call_at_helper(3).is_ok()
         }),
     }
 }
@@ -184,7 +186,7 @@ mod tests {
             header.len = body.len() as u32;
             [bytemuck::bytes_of(&header), body].concat()
         };
-        let roster = br#"{"Formed":{"agents":["peer:1","b:2"],"agent_of":[0,1,1],"tuning":{"chunk_bytes":8192,"overrides":{}},"serial":7,"version":2}}"#;
+        let roster = br#"{"Formed":{"agents":[["peer:1",1],["b1:2",2]],"agent_of":[[0,3,2]],"racks":[[0,1,2],[1,1,1]],"helpers":[["h1:3",2]],"parents":[[3,2,2]],"tuning":{"chunk_bytes":8192,"overrides":{}},"serial":7,"version":2}}"#;
         let stream = [
             frame(FrameKind::Bulk, &[1; 90]),
             frame(FrameKind::Notice, roster),

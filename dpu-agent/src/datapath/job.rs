@@ -1,7 +1,7 @@
 //! A run of one chunk's copy and reduce instructions, which any thread can carry out.
 
 use crate::host::{Direction, Region};
-use crate::schedule::{Action, Place, Program, Routine, Side, Span};
+use crate::schedule::{Action, Instruction, Place, Program, Routine, Side, Span};
 use crate::sessions::Buffers;
 use crate::transfer::WorkId;
 use dpucoll_common::memory::Window;
@@ -41,12 +41,13 @@ impl Binding {
     }
 }
 
-/// Some elements of one flow, and the memory for their slots.
+/// Some elements of one flow as an instruction sees them, and the memory for their slots.
 pub struct Chunk<'a> {
     pub binding: &'a Binding,
     pub elements: Range<u64>,
     pub slots: Option<&'a Window>,
     pub routine: &'a Routine,
+    pub instruction: &'a Instruction,
 }
 
 impl Chunk<'_> {
@@ -57,11 +58,12 @@ impl Chunk<'_> {
 
     pub fn window(&self, place: &Place, form: Form) -> Result<Window> {
         let count = self.elements.end - self.elements.start;
-        let len = count as usize * self.binding.width(form);
+        let len = self.instruction.count.unwrap_or(count) as usize * self.binding.width(form);
         let window = match place {
             Place::Slot(slot) => {
                 self.slots.and_then(|slots| slots.get(slot * self.binding.slot_bytes(count), len))
             }
+            Place::Packed(byte) => self.slots.and_then(|slots| slots.get(*byte, len)),
             Place::Mapped(span) => match self.binding.region(span) {
                 Region::Mapped(buffer) => buffer.get(self.offset(span) as usize, len),
                 _ => None,
@@ -89,6 +91,7 @@ impl Chunk<'_> {
         };
         let streams = |place: &&Place| {
             self.binding.streams
+                && !self.routine.is_batch
                 && matches!(place, Place::Mapped(_))
                 && !inputs.contains(place)
                 && !is_sent(place)
@@ -111,8 +114,8 @@ impl Chunk<'_> {
         copied.map_err(|error| error.within(rank).blaming(rank.0))
     }
 
-    fn run(&self, action: &Action) -> Result<()> {
-        match action {
+    fn run(&self) -> Result<()> {
+        match &self.instruction.action {
             Action::Fetch { from, to } => self.copy(Direction::FromHost, from, to),
             Action::Store { from, to } => self.copy(Direction::ToHost, to, from),
             Action::Copy { from, to } => {
@@ -156,14 +159,10 @@ impl Job {
         };
         for start in (start..end).step_by(piece.max(1)) {
             let elements = start..end.min(start.saturating_add(piece as u64));
-            let chunk = Chunk {
-                binding: &self.binding,
-                elements,
-                slots: self.slots.as_ref().or(Some(scratch)),
-                routine: self.routine(),
-            };
-            for index in &self.instructions {
-                chunk.run(&self.routine().instructions[*index as usize].action)?;
+            let (binding, routine) = (&*self.binding, self.routine());
+            let slots = self.slots.as_ref().or(Some(scratch));
+            for instruction in self.instructions.iter().map(|at| &routine.instructions[*at as usize]) {
+                Chunk { binding, elements: elements.clone(), slots, routine, instruction }.run()?;
             }
         }
         Ok(())

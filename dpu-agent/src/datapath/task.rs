@@ -94,7 +94,7 @@ impl Task {
         let (routine, stride) = (&binding.program.routines[index], binding.program.choice.chunk);
         let elements = chunk * stride..routine.count.min((chunk + 1) * stride);
         let slot_bytes = binding.slot_bytes(elements.end - elements.start);
-        let is_local = routine.slots <= MAX_SCRATCH_SLOTS
+        let is_local = !routine.is_batch && routine.slots <= MAX_SCRATCH_SLOTS
             && routine.instructions.iter().all(|instruction| {
                 !instruction.fenced && is_for_a_job(binding, &instruction.action)
             });
@@ -122,12 +122,13 @@ impl Task {
         &binding.program.routines[self.routine].instructions
     }
 
-    fn chunk<'a>(&'a self, binding: &'a Binding) -> Chunk<'a> {
+    fn chunk<'a>(&'a self, binding: &'a Binding, instruction: u32) -> Chunk<'a> {
         Chunk {
             binding,
             elements: self.elements.clone(),
             slots: self.lease.as_ref().map(|lease| &lease.window),
             routine: &binding.program.routines[self.routine],
+            instruction: &self.instructions(binding)[instruction as usize],
         }
     }
 
@@ -207,7 +208,7 @@ impl Task {
         io: &mut Io<'_>,
     ) -> Result<()> {
         let (binding, group) = (context.binding, context.group);
-        let chunk = self.chunk(binding);
+        let chunk = self.chunk(binding, index);
         let mut is_finished = false;
         if let Some((direction, area, span, place)) = deferred(binding, action) {
             let (offset, window) = (chunk.offset(span), chunk.window(place, Form::Element)?);
@@ -257,7 +258,7 @@ impl Task {
                     _ => None,
                 }
             })?;
-        let window = self.chunk(binding).window(to, form).ok()?;
+        let window = self.chunk(binding, index).window(to, form).ok()?;
         (window.len() == len).then(|| {
             self.states[index as usize] = State::Started(index);
             (window, index)

@@ -97,8 +97,9 @@ fn parts(
     let Settings { engine, fabric, limits, .. } = settings;
     let config = Config {
         address,
-        is_aggregator: settings.role == Role::Aggregator,
-        aggregator: fabric.aggregator.as_deref().map(Peer::from),
+        is_helper: settings.role == Role::Aggregator || settings.is_on_card(),
+        offer: fabric.offer(),
+        rack: fabric.rack.clone(),
         chunk_bytes: engine.chunk_size,
         teams_per_session: limits.teams_per_session,
         aggregated_teams: limits.aggregated_teams,

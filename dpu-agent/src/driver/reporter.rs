@@ -2,7 +2,7 @@
 
 use super::node::Node;
 use crate::protocol::{News, Record, Status};
-use crate::settings::{Role, Settings};
+use crate::settings::Settings;
 use crate::telemetry::{Metrics, Recorder};
 use crate::wire::Peer;
 use rustix::time::{ClockId, clock_gettime};
@@ -37,8 +37,8 @@ impl Reporter {
                     self.metrics.count_error(fault.kind());
                 }
                 News::Refused(kind) => self.metrics.count_error(kind),
-                News::NoAggregator(peer, cause) => {
-                    tracing::warn!(%peer, cause = ?cause.to_string(), "teams form without the aggregator")
+                News::NoHelper(peer, cause) => {
+                    tracing::warn!(%peer, cause = ?cause.to_string(), "teams form without their aggregator or card")
                 }
                 News::UnknownNotice(peer) => {
                     tracing::debug!(%peer, "an unknown notice was ignored")
@@ -65,8 +65,7 @@ impl Reporter {
         metrics.operations_in_flight.set(sessions.pending().sum::<usize>() as i64);
         metrics.staging_bytes.set(node.parts.staging.bytes_in_use() as i64);
 
-        let (limits, aggregated) =
-            (&settings.limits, usize::from(settings.role == Role::Aggregator) * usage.teams);
+        let limits = &settings.limits;
         for (quota, used, most) in [
             ("sessions", sessions.len(), limits.sessions),
             ("teams_per_session", usage.most_teams, limits.teams_per_session),
@@ -76,7 +75,7 @@ impl Reporter {
                 limits.operations_per_session,
             ),
             ("registered_per_session", registered, limits.registered_per_session),
-            ("aggregated_teams", aggregated, limits.aggregated_teams),
+            ("aggregated_teams", usage.helped_teams, limits.aggregated_teams),
         ] {
             metrics.quota_usage.with_label_values(&[quota]).set(used as f64 / most.max(1) as f64);
         }

@@ -58,7 +58,7 @@ impl Account {
     }
 }
 
-/// Who is charged for an early operation: a session or, at an aggregator, nobody in particular.
+/// Who is charged for an early operation: a session or, at a helper, nobody in particular.
 pub type Payer = Option<SessionId>;
 
 #[derive(Default)]

@@ -5,8 +5,9 @@
 //! depends only on the team, so it works whatever the ranks disagree about. It takes half the rounds
 //! of going up and down a tree.
 //!
-//! A team with an aggregator has one round instead: each node sends its signature there, and the
-//! aggregator answers once it has heard and accepted all of them.
+//! A team with aggregators goes up their tree and down again instead: each member sends its signature to its
+//! parent once it has heard all its children, and passes the answer on. A card that an operation uses is its node's
+//! child in the same way, once the node has opened the operation there.
 //!
 //! Counts that only two ranks know are first compared between those two ranks' nodes. The next node
 //! always gets that frame too, so that two ranks that both think they are the root are found out.
@@ -25,6 +26,10 @@ use std::collections::BTreeSet;
 /// Frames for the group's nodes.
 pub type Outgoing = SmallVec<[(NodeId, FrameKind, Body); 2]>;
 
+const NEEDS_CREDIT: u8 = 1;
+/// It only tells a card of the operation.
+const OPENS: u8 = 2;
+
 pub struct Agreement {
     own: Signature,
     needs_credit: bool,
@@ -32,8 +37,10 @@ pub struct Agreement {
     sent: u32,
     /// A bit for each round.
     heard: u32,
-    /// Nodes that must be heard before this one speaks: for their counts or, at an aggregator, at all.
+    /// Nodes that must be heard before this one speaks: its children, or those that owe it counts.
     due: BTreeSet<NodeId>,
+    /// They wait to hear that it has passed.
+    children: Vec<NodeId>,
 }
 
 impl Agreement {
@@ -45,13 +52,14 @@ impl Agreement {
         outgoing: &mut Outgoing,
     ) -> Result<Self> {
         let (topology, node) = (&group.topology, group.node);
-        let rounds =
-            if group.tuning.aggregator.is_some() { 1 } else { topology.doublings().count() as u32 };
-        let mut agreement =
-            Self { own, needs_credit: false, rounds, sent: 0, heard: 0, due: BTreeSet::new() };
-        if group.is_aggregator() {
-            (agreement.due, agreement.heard) = (topology.nodes().collect(), 1);
-        } else if calls[0].kind.has_private_counts() {
+        let rounds = match topology.parent(node) {
+            Some(_) => 1,
+            None if group.is_helper() => 0,
+            None => topology.doublings().count() as u32,
+        };
+        let (needs_credit, sent, heard, due, children) = Default::default();
+        let mut agreement = Self { own, needs_credit, rounds, sent, heard, due, children };
+        if calls[0].kind.has_private_counts() {
             check_counts(group, calls, node, &sent_counts(group, calls, node))?;
             for other in group.other_nodes() {
                 let counts = sent_counts(group, calls, other);
@@ -69,8 +77,20 @@ impl Agreement {
         Ok(agreement)
     }
 
-    pub fn begin(&mut self, needs_credit: bool, group: &Group, outgoing: &mut Outgoing) {
+    pub fn begin(
+        &mut self,
+        (needs_credit, uses_helpers): (bool, bool),
+        group: &Group,
+        outgoing: &mut Outgoing,
+    ) {
         self.needs_credit = needs_credit;
+        if uses_helpers || group.is_helper() {
+            self.children = group.topology.children(group.node).collect();
+            self.due.extend(&self.children);
+        }
+        for card in self.children.iter().filter(|_| !group.is_helper()) {
+            outgoing.push((*card, FrameKind::Signature, self.body(OPENS)));
+        }
         self.send_rounds(group, outgoing);
     }
 
@@ -82,16 +102,20 @@ impl Agreement {
     ) -> Result<()> {
         let (theirs, flags) = Signature::parse(body)?;
         self.own.compare(&theirs)?;
-        let distance = match group.tuning.aggregator {
-            None => group.topology.distance(from, group.node),
-            Some(_) => (Some(from) == group.aggregator()
-                || (group.is_aggregator() && self.due.remove(&from)))
-            .into(),
+        let (topology, flags) = (&group.topology, flags.first().copied().unwrap_or(0));
+        self.needs_credit |= flags & NEEDS_CREDIT != 0;
+        if flags & OPENS != 0 || (topology.parent(from) == Some(group.node) && self.due.remove(&from)) {
+            self.send_rounds(group, outgoing);
+            return Ok(());
+        }
+        let distance = match topology.parent(group.node) {
+            Some(parent) => (from == parent).into(),
+            None if group.is_helper() || topology.is_helper(from) => 0,
+            None => topology.distance(from, group.node),
         };
         let peer = group.peer(from);
         ensure!(distance.is_power_of_two(), Protocol, "the agent at {peer} spoke out of turn");
         self.heard |= distance;
-        self.needs_credit |= flags.first().is_some_and(|flags| flags & 1 != 0);
         self.send_rounds(group, outgoing);
         Ok(())
     }
@@ -106,7 +130,7 @@ impl Agreement {
         let (theirs, counts) = Signature::parse(body)?;
         self.own.compare(&theirs)?;
         ensure!(
-            calls[0].kind.has_private_counts() && from != group.topology.aggregator(),
+            calls[0].kind.has_private_counts() && !group.topology.is_helper(from),
             Protocol,
             "the agent at {} sent counts out of turn",
             group.peer(from)
@@ -117,19 +141,25 @@ impl Agreement {
         Ok(())
     }
 
+    fn body(&self, flags: u8) -> Body {
+        let mut body = Body::from_slice(bytemuck::bytes_of(&self.own));
+        body.push(flags | if self.needs_credit { NEEDS_CREDIT } else { 0 });
+        body
+    }
+
     fn send_rounds(&mut self, group: &Group, outgoing: &mut Outgoing) {
+        let Group { topology, node, .. } = group;
         while self.due.is_empty()
             && self.sent < self.rounds
             && self.heard.trailing_ones() >= self.sent
         {
-            let mut body = Body::from_slice(bytemuck::bytes_of(&self.own));
-            body.push(self.needs_credit.into());
-            let mut tell = |node| outgoing.push((node, FrameKind::Signature, body.clone()));
-            match group.aggregator() {
-                None if group.is_aggregator() => group.topology.nodes().for_each(tell),
-                hub => tell(hub.unwrap_or(group.topology.after(group.node, 1 << self.sent))),
-            }
+            let next = topology.parent(*node).unwrap_or_else(|| topology.after(*node, 1 << self.sent));
+            outgoing.push((next, FrameKind::Signature, self.body(0)));
             self.sent += 1;
+        }
+        if self.has_passed() {
+            let children = std::mem::take(&mut self.children).into_iter();
+            outgoing.extend(children.map(|child| (child, FrameKind::Signature, self.body(0))));
         }
     }
 
@@ -146,7 +176,7 @@ impl Agreement {
         let unheard =
             (0..self.rounds).map(|round| 1 << round).filter(|distance| self.heard & distance == 0);
         self.due.iter().copied().chain(unheard.map(|distance| {
-            group.aggregator().unwrap_or_else(|| group.topology.before(group.node, distance))
+            group.topology.parent(group.node).unwrap_or_else(|| group.topology.before(group.node, distance))
         }))
     }
 }

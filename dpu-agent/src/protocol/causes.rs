@@ -1,6 +1,8 @@
 //! Why teams failed: the wording that several parts share, and a memory of the latest causes.
 
-use crate::wire::{Peer, TeamKey};
+use super::group::Group;
+use crate::schedule::Helpers;
+use crate::wire::{NodeId, Peer, TeamKey};
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, error};
 use foldhash::HashMap;
@@ -25,6 +27,15 @@ pub fn name_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
 pub fn node_lost(peer: &Peer, ranks: Vec<Rank>, cause: &Error) -> Error {
     let first = ranks.first().map_or(0, |rank| rank.0);
     error!(NodeLost, "lost the agent of {} at {peer}: {cause}", name_ranks(ranks)).blaming(first)
+}
+
+pub fn agent_lost(group: &Group, member: NodeId, cause: &Error) -> Error {
+    let peer = group.peer(member);
+    match (group.topology.is_helper(member), group.topology.helpers()) {
+        (false, _) => node_lost(peer, group.ranks_on(member).collect(), cause),
+        (true, Helpers::Cards) => error!(NodeLost, "lost the card at {peer}: {cause}"),
+        (true, _) => error!(NodeLost, "lost the aggregator at {peer}: {cause}"),
+    }
 }
 
 pub fn rank_left(rank: Rank) -> Error {

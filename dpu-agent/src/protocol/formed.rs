@@ -10,7 +10,7 @@ use super::shrinking::Shrinking;
 use crate::wire::{FrameKind, Message, NodeId, Notice, Peer};
 use dpucoll_common::descriptor::OperationId;
 use dpucoll_common::types::Rank;
-use dpucoll_common::{Error, Result};
+use dpucoll_common::{Error, Result, error};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -81,6 +81,10 @@ impl Formed {
     ) -> Result<()> {
         let group = &self.peers.group;
         let Some(from) = group.node_at(peer).filter(|node| *node != group.node) else {
+            if let Notice::Serving = notice {
+                let cause = error!(Aborted, "the team has formed without this helper");
+                cx.notify(peer, group.team, &Notice::Retired(cause));
+            }
             return Ok(());
         };
         match notice {
@@ -113,7 +117,7 @@ impl Formed {
             (Notice::Shrink(_), Some(cause)) => {
                 cx.notify(peers.group.peer(from), peers.group.team, &Notice::Retired(cause.clone()))
             }
-            (Notice::Shrink(message), None) if from != peers.group.topology.aggregator() => {
+            (Notice::Shrink(message), None) if !peers.group.topology.is_helper(from) => {
                 peers.contact(from, cx);
                 self.shrinking.get_or_insert_default().election.hear(
                     (from, message),
@@ -198,10 +202,8 @@ impl Formed {
 
     /// Whether anything here still needs the team, once its local ranks have gone.
     pub fn is_needed(&self, core: &Core) -> bool {
-        let group = &self.peers.group;
-        let is_serving = group.is_aggregator()
-            && core.fault.is_none()
-            && self.peers.silent_count() < group.topology.node_count() as usize;
+        let is_serving =
+            self.peers.group.is_helper() && core.fault.is_none() && self.peers.dismissal().is_none();
         is_serving || !self.operations.is_empty()
     }
 }

@@ -4,7 +4,7 @@ use super::causes::{node_lost, rank_left};
 use super::context::Context;
 use super::interface::{Expectation, Post, Question, Reply, RequestId, SessionId};
 use super::roll_call::Overdue;
-use crate::wire::{Credential, Enrolment, Message, Notice, Peer, TeamKey};
+use crate::wire::{Credential, Enrolment, Message, Notice, Offer, Peer, TeamKey};
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, Result};
 use std::time::Instant;
@@ -25,7 +25,7 @@ pub struct Forming {
     /// Ranks that have gone. They count against their sessions until the meeting has answered.
     pub departed: Vec<(Rank, SessionId)>,
     first: Enrolment,
-    /// Enrolments that wait to know whether the aggregator can be reached.
+    /// Enrolments that wait to know whether the helper can be reached.
     unsent: Vec<Enrolment>,
 }
 
@@ -42,11 +42,11 @@ impl Forming {
     pub fn send_enrolments(
         &mut self,
         (team, fault): (TeamKey, Option<&Error>),
-        aggregator: Option<Peer>,
+        offer: Option<Offer>,
         cx: &mut Context,
     ) {
         for mut enrolment in std::mem::take(&mut self.unsent) {
-            (enrolment.tuning.aggregator, enrolment.refusal) = (aggregator.clone(), fault.cloned());
+            (enrolment.offer, enrolment.refusal) = (offer.clone(), fault.cloned());
             cx.notify(&self.meeting, team, &Notice::Enrol(enrolment));
         }
     }

@@ -1,9 +1,8 @@
 //! The ranks and agents that take part in an operation: a whole team, or the ends of a send.
 
-use crate::schedule::Topology;
+use crate::schedule::{Helpers, Topology, Tree};
 use crate::wire::{FrameKind, Header, NodeId, Peer, Roster, TeamKey, Tuning};
 use dpucoll_common::descriptor::{Lane, OperationId};
-use dpucoll_common::team::check_address;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Result, ensure, error};
 use foldhash::fast::RandomState;
@@ -26,18 +25,25 @@ pub struct Group {
 }
 
 impl Group {
-    /// An aggregator passes no address of its own.
-    pub fn of_team(team: TeamKey, roster: Roster, own: Option<&Peer>) -> Result<Self> {
-        let Roster { agents, agent_of, tuning, serial, version } = roster;
-        let is_sound = agent_of.iter().all(|index| (*index as usize) < agents.len());
-        ensure!(is_sound, Protocol, "the team's roster is damaged");
-        agents.iter().try_for_each(|agent| check_address(agent))?;
+    pub fn of_team(team: TeamKey, roster: Roster, own: &Peer) -> Result<Self> {
+        let Roster { mut agents, agent_of, racks, helpers, parents, tuning, serial, version } = roster;
+        let damaged = || error!(Protocol, "the team's roster is damaged");
+        let (topology, used) = Topology::group(agent_of);
+        let kind = match (&helpers[..], &parents[..]) {
+            ([], _) => Helpers::None,
+            (_, []) => Helpers::Cards,
+            _ => Helpers::Aggregators(Tree::new(topology.node_count(), parents).ok_or_else(damaged)?),
+        };
+        let is_sound = used.into_iter().eq(0..agents.len() as u32) && racks.len() == agents.len();
+        let topology = topology.with_helpers(kind);
+        if !is_sound || topology.helper_count() as usize != helpers.len() {
+            return Err(damaged());
+        }
         let bytes = tuning.chunk_bytes;
         let is_usable = Tuning::CHUNK_BYTES.contains(&bytes);
         ensure!(is_usable, Protocol, "an agent asks for chunks of {bytes} bytes");
-        let (topology, used) = Topology::group(agent_of);
-        let peers = used.into_iter().map(|index| agents[index as usize].clone()).collect();
-        Self::new((team, serial, version), tuning, (topology, peers), own)
+        agents.extend(helpers);
+        Self::new((team, serial, version), tuning, (topology.in_racks(racks), agents), own)
     }
 
     /// The group for operations on a send's lane.
@@ -59,22 +65,20 @@ impl Group {
 
     fn part(&self, team: TeamKey, nodes: impl IntoIterator<Item = NodeId>) -> Result<Self> {
         let (topology, nodes) = Topology::group(nodes);
+        let topology = topology.in_racks(nodes.iter().map(|node| self.topology.levels().rack_of(*node)));
         let peers = nodes.into_iter().map(|node| self.peer(node).clone()).collect();
-        let tuning = Tuning { aggregator: None, ..self.tuning.clone() };
-        let own = Some(self.peer(self.node));
-        Self::new((team, self.serial, self.version), tuning, (topology, peers), own)
+        let (names, own) = ((team, self.serial, self.version), self.peer(self.node));
+        Self::new(names, self.tuning.clone(), (topology, peers), own)
     }
 
     fn new(
         (team, serial, version): (TeamKey, u64, u32),
         tuning: Tuning,
-        (topology, mut peers): (Topology, Vec<Peer>),
-        own: Option<&Peer>,
+        (topology, peers): (Topology, Vec<Peer>),
+        own: &Peer,
     ) -> Result<Self> {
-        peers.extend(tuning.aggregator.clone());
         let (mut table, hasher) = (HashTable::with_capacity(peers.len()), RandomState::default());
-        let own = own.or(tuning.aggregator.as_ref());
-        let node = peers.iter().position(|peer| Some(peer) == own).filter(|_| topology.size() > 0);
+        let node = peers.iter().position(|peer| peer == own).filter(|_| topology.size() > 0);
         let node =
             node.ok_or_else(|| error!(Protocol, "an agent was given work that it has no part in"))?;
         for (peer, node) in peers.iter().zip((0..).map(NodeId)) {
@@ -114,23 +118,23 @@ impl Group {
     /// The nodes that this one sends signatures to, or hears them from.
     pub fn neighbours(&self) -> impl Iterator<Item = NodeId> {
         let Self { topology, node, .. } = self;
-        let doublings = topology.doublings().filter(|_| !self.is_aggregator());
+        let doublings = topology.doublings().filter(|_| !self.is_helper());
         doublings
             .flat_map(|distance| {
                 [topology.after(*node, distance), topology.before(*node, distance)]
             })
-            .chain(self.aggregator())
-            .chain(topology.nodes().take_while(|_| self.is_aggregator()))
+            .chain(topology.parent(*node))
+            .chain(topology.children(*node))
     }
 
-    /// The team's aggregator, unless it has none or this agent is it.
-    pub fn aggregator(&self) -> Option<NodeId> {
-        Some(self.topology.aggregator())
-            .filter(|hub| self.tuning.aggregator.is_some() && *hub != self.node)
+    /// Those that a helper works for: an aggregator's children, or a card's node.
+    pub fn served(&self) -> impl Iterator<Item = NodeId> {
+        let is_card = matches!(self.topology.helpers(), Helpers::Cards);
+        self.topology.children(self.node).chain(self.topology.parent(self.node).filter(|_| is_card))
     }
 
-    pub fn is_aggregator(&self) -> bool {
-        self.node == self.topology.aggregator()
+    pub fn is_helper(&self) -> bool {
+        self.topology.is_helper(self.node)
     }
 
     pub fn header(&self, kind: FrameKind, operation: OperationId) -> Header {

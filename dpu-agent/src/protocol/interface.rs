@@ -3,7 +3,7 @@
 use super::group::Group;
 use super::status::Record;
 use crate::schedule::Program;
-use crate::wire::{Credential, Header, Message, Peer, TeamKey};
+use crate::wire::{Credential, Header, Message, Offer, Peer, TeamKey};
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::OperationId;
 use dpucoll_common::team::JoinRequest;
@@ -31,8 +31,11 @@ pub type OperationKey = (TeamKey, OperationId);
 /// The agent's settings that the protocol goes by.
 pub struct Config {
     pub address: Peer,
-    pub is_aggregator: bool,
-    pub aggregator: Option<Peer>,
+    /// It works for teams that have no rank here: it is an aggregator, or a card.
+    pub is_helper: bool,
+    /// Its own helper or, for an aggregator, the one above it.
+    pub offer: Option<Offer>,
+    pub rack: Option<String>,
     pub chunk_bytes: usize,
     pub teams_per_session: usize,
     pub aggregated_teams: usize,
@@ -209,7 +212,7 @@ pub enum News {
     Finished(Record),
     TeamFailed(Arc<str>, Error),
     Refused(ErrorKind),
-    NoAggregator(Peer, Error),
+    NoHelper(Peer, Error),
     UnknownNotice(Peer),
 }
 

@@ -72,11 +72,11 @@ impl Joining<'_> {
         let overrides =
             algorithms.parse().map_err(|error: Error| error.within("DPUCOLL_ALGORITHM"))?;
         let tuning =
-            Tuning { chunk_bytes: self.cx.config.chunk_bytes, aggregator: None, overrides };
+            Tuning { chunk_bytes: self.cx.config.chunk_bytes, overrides };
         let key = TeamKey::of(&source.token);
         let refusal = self.refusal(key, (rank, size))?.map(|refusal| refusal.blaming(rank.0));
-        let enrolment =
-            Enrolment { rank, size, tuning, refusal, is_lazy, version: VERSIONS.newest };
+        let (offer, rack, version) = (None, self.cx.config.rack.clone(), VERSIONS.newest);
+        let enrolment = Enrolment { rank, size, tuning, offer, rack, refusal, is_lazy, version };
         if let Some(refusal) = enrolment.refusal.clone() {
             self.refuse(key, &source, enrolment);
             return Err(refusal);
@@ -95,8 +95,8 @@ impl Joining<'_> {
             }
         }
         teams.handle(key, Input::Enrol(session, enrolment), cx);
-        if let Some(aggregator) = uplink.offer(key, cx) {
-            teams.handle(key, Input::SendEnrolments(aggregator), cx);
+        if let Some(offer) = uplink.offer(key, cx) {
+            teams.handle(key, Input::SendEnrolments(offer), cx);
         }
         Ok(Membership { team: key, rank })
     }

@@ -6,8 +6,10 @@
 
 use super::causes::{RecentFailures, name_ranks, node_lost};
 use super::context::Context;
+use super::interface::{Effect, News};
+use super::reservation::Reservation;
 use crate::schedule::Topology;
-use crate::wire::{Enrolment, Notice, Peer, Roster, TeamKey};
+use crate::wire::{Enrolment, Notice, Offer, Peer, Roster, TeamKey};
 use dpucoll_common::limits::MAX_RANKS;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, Result, ensure, error};
@@ -20,11 +22,20 @@ struct Meeting {
     /// The first, with the tuning and the version that suit all so far.
     terms: Enrolment,
     agents: BTreeMap<Rank, Peer>,
+    nodes: BTreeMap<Peer, Node>,
+    /// Once it is whole, and while it looks for its helpers.
+    reservation: Option<Reservation>,
+}
+
+struct Node {
+    /// Only what all its ranks have offered.
+    offer: Option<Offer>,
+    rack: Option<String>,
 }
 
 impl Meeting {
     fn enrol(&mut self, peer: &Peer, enrolment: Enrolment) -> Result<()> {
-        let (Enrolment { rank, size, tuning, refusal, version, .. }, first) =
+        let (Enrolment { rank, size, tuning, offer, rack, refusal, version, .. }, first) =
             (enrolment, &mut self.terms);
         refusal.map_or(Ok(()), Err)?;
         ensure!(
@@ -42,7 +53,8 @@ impl Meeting {
         } else if let std::collections::btree_map::Entry::Vacant(place) = self.agents.entry(rank) {
             first.version = first.version.min(version);
             first.tuning.chunk_bytes = first.tuning.chunk_bytes.min(tuning.chunk_bytes);
-            first.tuning.aggregator.take_if(|hub| Some(&*hub) != tuning.aggregator.as_ref());
+            let node = self.nodes.entry(peer.clone()).or_insert(Node { offer: offer.clone(), rack });
+            node.offer.take_if(|own| Some(&*own) != offer.as_ref());
             place.insert(peer.clone());
             return Ok(());
         } else {
@@ -55,15 +67,17 @@ impl Meeting {
         self.agents.len() == self.terms.size as usize
     }
 
-    fn roster(&self) -> Roster {
+    fn reserve(&mut self, team: TeamKey, cx: &mut Context) {
         let (topology, agents) = Topology::group(self.agents.values().cloned());
         let agent_of = topology.ranks().map(|rank| topology.node_of(rank).0).collect();
-        let Self { serial, terms: Enrolment { tuning, version, .. }, .. } = self;
-        Roster { agents, agent_of, tuning: tuning.clone(), serial: *serial, version: *version }
-    }
-
-    fn tell_all(&self, team: TeamKey, notice: &Notice, cx: &mut Context) {
-        cx.notify_all(self.agents.values().collect::<BTreeSet<_>>(), team, notice);
+        let nodes = agents.iter().map(|agent| &self.nodes[agent]);
+        let by_rack = Topology::group(nodes.clone().map(|node| &node.rack)).0;
+        let racks = by_rack.ranks().map(|node| by_rack.node_of(node).0).collect();
+        let offers = nodes.map(|node| node.offer.clone()).collect();
+        let (tuning, serial, version) = (self.terms.tuning.clone(), self.serial, self.terms.version);
+        let (helpers, parents) = Default::default();
+        let roster = Roster { agents, agent_of, racks, helpers, parents, tuning, serial, version };
+        self.reservation = Some(Reservation::start(team, roster, offers, cx));
     }
 }
 
@@ -82,14 +96,7 @@ impl Meetings {
         self.open.len()
     }
 
-    /// `own_aggregator` is set while this agent is connected to it.
-    pub fn enrol(
-        &mut self,
-        (team, peer): (TeamKey, &Peer),
-        enrolment: Enrolment,
-        own_aggregator: Option<Peer>,
-        cx: &mut Context,
-    ) {
+    pub fn enrol(&mut self, (team, peer): (TeamKey, &Peer), enrolment: Enrolment, cx: &mut Context) {
         if let Some(cause) = self.failures.get(team) {
             return cx.notify(peer, team, &Notice::Refused(cause.clone()));
         }
@@ -97,18 +104,15 @@ impl Meetings {
             self.opened += 1;
             self.timed.extend((!enrolment.is_lazy).then_some((cx.now, team)));
             let serial = cx.config.first_serial.wrapping_add(self.opened);
-            Meeting { opened: cx.now, serial, terms: enrolment.clone(), agents: BTreeMap::new() }
+            let (agents, nodes, reservation) = Default::default();
+            Meeting { opened: cx.now, serial, terms: enrolment.clone(), agents, nodes, reservation }
         });
         if let Err(cause) = meeting.enrol(peer, enrolment) {
             cx.notify(peer, team, &Notice::Refused(cause.clone()));
             self.fail(team, cause, cx);
         } else if meeting.is_whole() {
-            let has_several_nodes = meeting.agents.values().any(|agent| agent != peer);
-            let hub = meeting.terms.tuning.aggregator.as_ref();
-            match hub.filter(|hub| has_several_nodes && own_aggregator.as_ref() == Some(hub)) {
-                Some(hub) => cx.notify(hub, team, &Notice::Reserve(meeting.roster())),
-                None => self.conclude(team, None, cx),
-            }
+            meeting.reserve(team, cx);
+            self.with_reservation(team, cx, |_, _| ());
         }
     }
 
@@ -116,36 +120,40 @@ impl Meetings {
         self.open.remove(&team).inspect(|meeting| _ = self.timed.remove(&(meeting.opened, team)))
     }
 
-    /// Sends the roster of a whole team, with the aggregator that has taken it on.
-    pub fn conclude(&mut self, team: TeamKey, aggregator: Option<&Peer>, cx: &mut Context) {
-        let is_whole = self.open.get(&team).is_some_and(Meeting::is_whole);
-        if let Some(mut meeting) = is_whole.then(|| self.remove(team)).flatten() {
-            meeting.terms.tuning.aggregator.take_if(|hub| Some(&*hub) != aggregator);
-            meeting.tell_all(team, &Notice::Formed(meeting.roster()), cx);
-        } else if let Some(hub) = aggregator {
-            cx.notify(hub, team, &Notice::Abandon(error!(Aborted, "the team did not form")));
+    /// Sends the roster once that has settled the team's helpers.
+    pub fn with_reservation(
+        &mut self,
+        team: TeamKey,
+        cx: &mut Context,
+        action: impl FnOnce(&mut Reservation, &mut Context),
+    ) {
+        let reservation = self.open.get_mut(&team).and_then(|own| own.reservation.as_mut());
+        let Some(reservation) = reservation else { return };
+        action(reservation, cx);
+        if reservation.is_settled()
+            && let Some(Meeting { nodes, reservation: Some(settled), .. }) = self.remove(team)
+        {
+            cx.notify_all(nodes.keys(), team, &Notice::Formed(settled.into_roster()));
         }
     }
 
     pub fn fail(&mut self, team: TeamKey, cause: Error, cx: &mut Context) {
         if let Some(meeting) = self.remove(team) {
-            meeting.tell_all(team, &Notice::Refused(cause.clone()), cx);
+            cx.notify_all(meeting.nodes.keys(), team, &Notice::Refused(cause.clone()));
             self.failures.insert(cx.now, team, cause);
         }
     }
 
-    pub fn lose(&mut self, peer: &Peer, cause: &Error, cx: &mut Context) {
-        let is_hit = |(team, meeting): (&TeamKey, &Meeting)| {
-            let there = meeting.agents.iter().filter(|(_, agent)| *agent == peer);
-            let ranks: Vec<_> = there.map(|(rank, _)| *rank).collect();
-            let awaits_it =
-                meeting.is_whole() && meeting.terms.tuning.aggregator.as_ref() == Some(peer);
-            (awaits_it || !ranks.is_empty()).then_some((*team, ranks))
-        };
-        for (team, ranks) in self.open.iter().filter_map(is_hit).collect::<Vec<_>>() {
-            match ranks.is_empty() {
-                true => self.conclude(team, None, cx),
-                false => self.fail(team, node_lost(peer, ranks, cause), cx),
+    /// With `diallers`, a dial has failed for those teams. Otherwise a connection has.
+    pub fn lose(&mut self, peer: &Peer, cause: &Error, diallers: Option<&[TeamKey]>, cx: &mut Context) {
+        for team in diallers.map_or_else(|| self.open.keys().copied().collect(), Vec::from) {
+            let Some(meeting) = self.open.get(&team) else { continue };
+            if diallers.is_none() && meeting.nodes.contains_key(peer) {
+                let there = meeting.agents.iter().filter(|(_, agent)| *agent == peer);
+                self.fail(team, node_lost(peer, there.map(|(rank, _)| *rank).collect(), cause), cx);
+            } else if meeting.reservation.as_ref().is_some_and(|own| own.depends_on(peer)) {
+                cx.emit(Effect::News(News::NoHelper(peer.clone(), cause.clone())));
+                self.with_reservation(team, cx, |own, _| own.give_up());
             }
         }
     }

@@ -8,6 +8,7 @@ mod admission;
 mod agreement;
 mod causes;
 mod context;
+mod disowning;
 mod election;
 mod formed;
 mod forming;
@@ -21,6 +22,7 @@ mod operations;
 mod peers;
 mod probes;
 mod programs;
+mod reservation;
 mod roll_call;
 mod shrinking;
 mod status;
@@ -32,7 +34,7 @@ pub use group::Group;
 pub use interface::*;
 pub use status::{Record, Status, TeamStatus};
 
-use crate::wire::{FrameKind, Notice, Peer, Roster, TeamKey};
+use crate::wire::{FrameKind, Notice, Offer, Peer, Roster, TeamKey};
 use accounts::{Accounts, Meeting, Membership};
 use context::Context;
 use dpucoll_common::types::Rank;
@@ -63,6 +65,8 @@ pub struct Protocol {
 /// How much the protocol holds.
 pub struct Usage {
     pub teams: usize,
+    /// Those of them that have no rank here.
+    pub helped_teams: usize,
     pub meetings: usize,
     /// Of the session that is in the most.
     pub most_teams: usize,
@@ -164,46 +168,48 @@ impl Protocol {
     }
 
     fn hear(&mut self, peer: Peer, team: TeamKey, notice: Notice) {
-        let Self { cx, teams, meetings, uplink, .. } = self;
+        let Self { cx, teams, meetings, .. } = self;
         match notice {
-            Notice::Enrol(enrolment) => {
-                let hub = cx.config.aggregator.clone().filter(|_| uplink.is_connected());
-                meetings.enrol((team, &peer), enrolment, hub, cx)
-            }
-            Notice::Abandon(cause) if cx.config.is_aggregator => {
-                teams.handle(team, Input::Fail(cause), cx)
-            }
+            Notice::Enrol(enrolment) => meetings.enrol((team, &peer), enrolment, cx),
             Notice::Abandon(cause) => meetings.fail(team, cause, cx),
-            Notice::Reserve(roster) => self.reserve(team, &peer, roster),
-            Notice::Reserved(is_served) => meetings.conclude(team, is_served.then_some(&peer), cx),
+            Notice::AskParent => {
+                let parent = cx.config.offer.clone().and_then(Offer::into_aggregator);
+                cx.notify(&peer, team, &Notice::Parent(parent))
+            }
+            Notice::Parent(parent) => {
+                meetings.with_reservation(team, cx, |own, cx| own.hear_parent(&peer, parent, cx))
+            }
+            Notice::Reserve(roster) => self.help(team, &peer, roster),
+            Notice::Reserved(is_served) => {
+                meetings.with_reservation(team, cx, |own, cx| own.hear_answer(&peer, is_served, cx))
+            }
             notice => teams.handle(team, Input::Notice(peer, notice), cx),
         }
     }
 
-    /// At an aggregator: takes a team on, if there is room.
-    fn reserve(&mut self, key: TeamKey, meeting: &Peer, roster: Roster) {
+    /// At a helper: takes a team on, if there is room.
+    fn help(&mut self, key: TeamKey, meeting: &Peer, roster: Roster) {
         let Self { cx, teams, .. } = self;
-        let has_room = cx.config.is_aggregator && teams.len() < cx.config.aggregated_teams;
-        let group =
-            Group::of_team(key, roster, None).ok().filter(|_| has_room && teams.get(key).is_none());
+        let has_room = cx.config.is_helper && teams.helped() < cx.config.aggregated_teams;
+        // Only its nodes call a lone offer, so they may know it by any name.
+        let own = if let [only] = &roster.helpers[..] { only } else { &cx.config.address }.clone();
+        let is_free = |group: &Group| has_room && group.is_helper() && teams.get(key).is_none();
+        let group = Group::of_team(key, roster, &own).ok().filter(is_free);
         cx.notify(meeting, key, &Notice::Reserved(group.is_some()));
         if let Some(group) = group {
             let (name, size) = (format!("met at {meeting}").into(), group.topology.size());
             let (token, credential) = Default::default();
-            teams.insert(Team::with_group(
-                Identity { name, size, token, key, credential },
-                group,
-                cx,
-            ));
+            let identity = Identity { name, size, token, key, credential };
+            teams.insert(Team::with_group(identity, group, cx));
         } else if !has_room {
             cx.emit(Effect::News(News::Refused(ErrorKind::LimitReached)));
         }
     }
 
     fn note_uplink(&mut self, peer: &Peer, failure: Option<&Error>) {
-        let (waiting, aggregator) = self.uplink.note(peer, failure, &mut self.cx);
+        let (waiting, offer) = self.uplink.note(peer, failure, &mut self.cx);
         for team in waiting {
-            self.teams.handle(team, Input::SendEnrolments(aggregator.clone()), &mut self.cx);
+            self.teams.handle(team, Input::SendEnrolments(offer.clone()), &mut self.cx);
         }
     }
 
@@ -211,9 +217,7 @@ impl Protocol {
     fn lose(&mut self, peer: &Peer, cause: &Error, diallers: Option<Vec<TeamKey>>) {
         self.note_uplink(peer, Some(cause));
         let was_connected = diallers.is_none();
-        if was_connected {
-            self.meetings.lose(peer, cause, &mut self.cx);
-        }
+        self.meetings.lose(peer, cause, diallers.as_deref(), &mut self.cx);
         for key in diallers.unwrap_or_else(|| self.teams.keys(|_| true)) {
             let meets_there = |team: &Team| team.forming().is_some_and(|own| own.meeting == *peer);
             let will_redial = was_connected && self.teams.get(key).is_some_and(meets_there);
@@ -264,6 +268,7 @@ impl Protocol {
             || self.teams.iter().filter_map(Team::formed).map(|formed| &formed.operations);
         Usage {
             teams: self.teams.len(),
+            helped_teams: self.teams.helped(),
             meetings: self.meetings.len(),
             most_teams: self.cx.accounts.most_teams(),
             oldest_arrival: operations().filter_map(|operations| operations.oldest_arrival()).min(),

@@ -104,13 +104,13 @@ impl Operation {
         if self.missing == 0 { self.start(None, team) } else { Ok(()) }
     }
 
-    /// Every local rank has posted or, at an aggregator, the first node has been `heard`.
+    /// Every local rank has posted or, at a helper, the first node has been `heard`.
     fn start(&mut self, heard: Option<Signature>, team: &mut Surroundings<'_>) -> Result<()> {
         let (Surroundings { peers, programs, cx }, group) = (&mut *team, &self.group);
         let posts = self.posts().map(|(_, post)| post);
         let mut calls: SmallVec<[Call; 2]> = posts.clone().map(|post| post.call.clone()).collect();
         calls.extend(
-            heard.map(|heard| heard.call_at_aggregator(group.topology.size())).transpose()?,
+            heard.map(|heard| heard.call_at_helper(group.topology.size())).transpose()?,
         );
         let own = self.posts().next().map(|(rank, post)| Signature::new(*rank, &post.call));
         let Some(own) = own.or(heard) else { return Ok(()) };
@@ -126,7 +126,7 @@ impl Operation {
             (program.choice, posts.clone().next().map(|post| post.request.session));
         let is_early =
             choice.eager && cx.accounts.charge_early(payer, choice.bytes, cx.config.early_bytes);
-        agreement.begin(choice.eager && !is_early, group, &mut outgoing);
+        agreement.begin((choice.eager && !is_early, choice.uses_helpers), group, &mut outgoing);
         self.send(outgoing, peers, cx);
 
         let mut running = Running {
@@ -166,7 +166,7 @@ impl Operation {
         let Running { agreement, calls, .. } = match &mut self.state {
             State::Running(running) => &mut **running,
             State::Gathering(early) => {
-                let starts_it = self.group.is_aggregator() && frame.kind == FrameKind::Signature;
+                let starts_it = self.group.is_helper() && frame.kind == FrameKind::Signature;
                 let heard = starts_it.then(|| Signature::parse(&frame.body)).transpose()?;
                 let heard = heard.map(|(signature, _)| signature);
                 early.push(frame);
@@ -254,13 +254,13 @@ impl Operation {
         let (running, posts) = (self.running(), self.posts().map(|(_, post)| post));
         let call =
             posts.clone().next().map(|post| &post.call).or_else(|| running?.calls.first())?;
-        let at_aggregator = call.count.saturating_mul(call.dtype.size() as u64);
+        let at_helper = call.count.saturating_mul(call.dtype.size() as u64);
         Some(Record {
             team: team.clone(),
             id: self.id,
             collective: call.kind,
             algorithm: running.map_or("none", |running| running.algorithm),
-            bytes: posts.map(|post| post.bytes).max().unwrap_or(at_aggregator),
+            bytes: posts.map(|post| post.bytes).max().unwrap_or(at_helper),
             arrivals: self.posts().map(|(rank, post)| (*rank, post.arrived)).collect(),
             matched: running.and_then(|running| running.agreed),
             finished: now,

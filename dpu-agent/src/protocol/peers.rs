@@ -3,12 +3,12 @@
 //! A *contact* is a neighbour, or a node that an operation or a frame has linked to this one. Only contacts
 //! are connected, told of a failure and missed when they go, so news spreads without n² messages.
 
-use super::causes::node_lost;
+use super::causes::agent_lost;
 use super::context::Context;
 use super::group::Group;
 use super::interface::{Body, Effect, Expectation};
 use crate::wire::{Credential, Header, NodeId, Notice, Peer};
-use dpucoll_common::{Error, error};
+use dpucoll_common::Error;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -27,6 +27,9 @@ impl Peers {
         let (group, (contacts, silent, unreachable)) = (Arc::new(group), Default::default());
         let mut peers = Self { group: group.clone(), credential, contacts, silent, unreachable };
         group.neighbours().for_each(|node| peers.contact(node, cx));
+        if group.is_helper() {
+            peers.notify(group.served(), &Notice::Serving, cx);
+        }
         peers
     }
 
@@ -69,10 +72,7 @@ impl Peers {
     pub fn lose(&mut self, peer: &Peer, cause: &Error) -> Option<Error> {
         let is_missed = |node: &NodeId| self.contacts.contains(node) && !self.is_silent(*node);
         let node = self.group.node_at(peer).filter(is_missed)?;
-        let fault = match self.group.aggregator() == Some(node) {
-            true => error!(NodeLost, "lost the aggregator at {peer}: {cause}"),
-            false => node_lost(peer, self.group.ranks_on(node).collect(), cause),
-        };
+        let fault = agent_lost(&self.group, node, cause);
         self.silent.insert(node, fault.clone());
         self.unreachable.push(node);
         Some(fault)
@@ -88,7 +88,12 @@ impl Peers {
 
     /// Of the nodes that have ranks.
     pub fn silent_count(&self) -> usize {
-        self.silent.len() - usize::from(self.is_silent(self.group.topology.aggregator()))
+        self.silent.len() - self.silent.range(NodeId(self.group.topology.node_count())..).count()
+    }
+
+    /// At a helper: why the last of those that it works for has gone, once they all have.
+    pub fn dismissal(&self) -> Option<&Error> {
+        self.group.served().try_fold(None, |_, member| self.silence(member).map(Some))?
     }
 
     pub fn has_silent(&self) -> bool {

@@ -61,7 +61,7 @@ impl RollCall {
     }
 
     fn ask(&mut self, nodes: Vec<NodeId>, peers: &mut Peers, cx: &mut Context) {
-        let has_ranks = |node: &NodeId| *node != peers.group.topology.aggregator();
+        let has_ranks = |node: &NodeId| !peers.group.topology.is_helper(*node);
         self.unanswered = nodes.into_iter().filter(has_ranks).collect();
         peers.notify(self.unanswered.iter().copied(), &Notice::RollCall(self.id), cx);
         self.asked = cx.now;

@@ -5,6 +5,7 @@
 
 use super::context::Context;
 use super::election::Election;
+use super::group::Group;
 use super::interface::{Reply, RequestId};
 use super::members::Members;
 use crate::wire::{Survivors, TeamKey};
@@ -51,6 +52,12 @@ impl Shrinking {
         let ranks = members.ranks().filter_map(renumber).collect();
         let successor = Successor { key: TeamKey::of(&token), digest: *digest, ranks };
         Some((token, self.successor.replace(successor)))
+    }
+
+    /// The accepted proposal's group, and its local ranks' old and new numbers. `None` if this node is left out.
+    pub fn new_group(&self, old: &Group) -> Option<(Group, &[(Rank, Rank)])> {
+        let ((survivors, _), successor) = self.election.accepted().zip(self.successor.as_ref())?;
+        Some((old.of_survivors(successor.key, &survivors.ranks).ok()?, &successor.ranks))
     }
 
     /// The new team, and a rank's number in it.

@@ -3,6 +3,7 @@
 use super::accounts::Membership;
 use super::causes::rank_left;
 use super::context::Context;
+use super::disowning::{disown_frame, disown_notice};
 use super::formed::{Core, Formed};
 use super::forming::{Deferred, Forming};
 use super::group::Group;
@@ -10,7 +11,7 @@ use super::interface::{Effect, News, Post, Progress, Question, Reply, RequestId,
 use super::members::{Members, Presence};
 use super::peers::Peers;
 use super::status::TeamStatus;
-use crate::wire::{Credential, Enrolment, FrameKind, Message, Notice, Peer, Roster, TeamKey};
+use crate::wire::{Credential, Enrolment, Message, Notice, Offer, Peer, Roster, TeamKey};
 use dpucoll_common::auth::Key;
 use dpucoll_common::descriptor::OperationId;
 use dpucoll_common::types::Rank;
@@ -20,8 +21,8 @@ use std::sync::Arc;
 
 pub enum Input {
     Enrol(SessionId, Enrolment),
-    /// The enrolments may go, with this aggregator on offer.
-    SendEnrolments(Option<Peer>),
+    /// The enrolments may go, with this helper on offer.
+    SendEnrolments(Option<Offer>),
     /// A survivor's host takes up its place.
     Claim(Rank),
     /// A survivor will never take up its place, which fails the team.
@@ -107,6 +108,10 @@ impl Team {
         if let Phase::Formed(formed) = &self.phase { Some(formed) } else { None }
     }
 
+    pub fn is_only_helped(&self) -> bool {
+        self.formed().is_some_and(|formed| formed.peers.group.is_helper())
+    }
+
     /// Why a child of these ranks, or with none listed of all, can never form.
     pub fn hindrance(&self, members: &[Rank]) -> Option<&Error> {
         let mut dead = self.formed().into_iter().flat_map(|formed| &formed.dead);
@@ -144,8 +149,8 @@ impl Team {
                 cx.accounts.of(session).memberships.insert(Membership { team: key, rank });
                 forming.add(enrolment);
             }
-            (Input::SendEnrolments(aggregator), Phase::Forming(forming)) => {
-                forming.send_enrolments((key, core.fault.as_ref()), aggregator, cx)
+            (Input::SendEnrolments(offer), Phase::Forming(forming)) => {
+                forming.send_enrolments((key, core.fault.as_ref()), offer, cx)
             }
             (Input::Claim(rank), _) => core.members.set_presence(rank, Presence::Present),
             (Input::Forgo(rank, cause), _)
@@ -312,7 +317,7 @@ impl Team {
         };
         let Identity { key, size, .. } = self.identity;
         let members = &self.core.members;
-        let group = roster.and_then(|roster| Group::of_team(key, roster, Some(&cx.config.address)));
+        let group = roster.and_then(|roster| Group::of_team(key, roster, &cx.config.address));
         let group = group.and_then(|group| {
             let is_ours =
                 group.topology.size() == size && group.ranks_on(group.node).eq(members.ranks());
@@ -390,40 +395,25 @@ impl Team {
         };
         let Formed { shrinking: Some(shrinking), peers, .. } = &mut **formed else { return };
         shrinking.election.advance(members, peers, cx);
-        if let Some((token, replaced)) =
-            shrinking.renew((&self.identity.token, peers.group.serial), members)
-        {
-            for (team, (_, rank)) in
-                replaced.iter().flat_map(|old| old.ranks.iter().map(|ranks| (old.key, ranks)))
-            {
-                then.push_back(Consequence::Tell(team, Input::Forgo(*rank, rank_left(*rank))));
+        let renewal = shrinking.renew((&self.identity.token, peers.group.serial), members);
+        if let Some((token, replaced)) = renewal {
+            let forgo = |key, rank| Consequence::Tell(key, Input::Forgo(rank, rank_left(rank)));
+            if let Some(old) = replaced {
+                then.extend(old.ranks.iter().map(|(_, rank)| forgo(old.key, *rank)));
             }
-            let key = TeamKey::of(&token);
-            if let Some(((survivors, _), successor)) =
-                shrinking.election.accepted().zip(shrinking.successor.as_ref())
-                && let Ok(group) = peers.group.of_survivors(key, &survivors.ranks)
-            {
-                let identity =
-                    Identity { size: group.topology.size(), token, key, ..self.identity.clone() };
+            if let Some((group, ranks)) = shrinking.new_group(&peers.group) {
+                let (key, size) = (group.team, group.topology.size());
+                let identity = Identity { size, token, key, ..self.identity.clone() };
                 let mut team = Self::with_group(identity, group, cx);
-                let mut absent = Vec::new();
-                for &(old, rank) in &successor.ranks {
+                for &(old, rank) in ranks {
                     let session = members.session(old);
                     team.core.members.add(rank, session.unwrap_or_default(), Presence::Expected);
-                    match session {
-                        Some(session) => {
-                            _ = cx
-                                .accounts
-                                .of(session)
-                                .memberships
-                                .insert(Membership { team: key, rank })
-                        }
-                        None => {
-                            absent.push(Consequence::Tell(key, Input::Forgo(rank, rank_left(rank))))
-                        }
-                    }
+                    let membership = Membership { team: key, rank };
+                    session.map(|session| cx.accounts.of(session).memberships.insert(membership));
                 }
-                then.extend([Consequence::Adopt(team)].into_iter().chain(absent));
+                then.push_back(Consequence::Adopt(team));
+                let absent = ranks.iter().filter(|(old, _)| members.session(*old).is_none());
+                then.extend(absent.map(|(_, rank)| forgo(key, *rank)));
             }
         }
         shrinking.answer(members, cx);
@@ -441,14 +431,12 @@ impl Team {
 
     /// Tells its contacts, so that they do not miss this agent if it ends. Returns why it failed, if it did.
     pub fn retire(mut self, cx: &mut Context) -> Option<Error> {
-        let members = &self.core.members;
-        let cause = self
-            .core
-            .fault
-            .as_ref()
-            .or_else(|| members.ranks().find_map(|rank| members.departure(rank)));
-        if let (Phase::Formed(formed), Some(cause)) = (&mut self.phase, cause) {
-            formed.peers.notify_contacts(&Notice::Retired(cause.clone()), cx);
+        if let Phase::Formed(formed) = &mut self.phase {
+            let Core { members, fault, .. } = &self.core;
+            let departure = || members.ranks().find_map(|rank| members.departure(rank));
+            if let Some(cause) = fault.as_ref().or_else(departure).or(formed.peers.dismissal()) {
+                formed.peers.notify_contacts(&Notice::Retired(cause.clone()), cx);
+            }
         }
         self.core.fault
     }
@@ -470,24 +458,5 @@ impl Team {
             operations: formed
                 .map_or(Vec::new(), |formed| formed.operations.status(&formed.peers, cx.now)),
         }
-    }
-}
-
-/// Answers a node that would otherwise wait for a team which this agent takes no part in.
-pub fn disown_frame(frame: &Message, cause: Error, cx: &mut Context) {
-    if frame.kind != FrameKind::Eager {
-        cx.notify(&frame.peer, frame.header.team, &Notice::Failed(cause));
-    }
-}
-
-pub fn disown_notice(
-    (peer, team, notice): (&Peer, TeamKey, &Notice),
-    cause: Error,
-    cx: &mut Context,
-) {
-    match notice {
-        Notice::RollCall(_) | Notice::Shrink(_) => cx.notify(peer, team, &Notice::Retired(cause)),
-        Notice::Greet => cx.notify(peer, team, &Notice::Failed(cause)),
-        _ => {}
     }
 }

@@ -2,8 +2,9 @@
 
 use super::causes::RecentFailures;
 use super::context::Context;
+use super::disowning::{disown_frame, disown_notice};
 use super::status::TeamStatus;
-use super::team::{Consequence, Consequences, Input, Team, disown_frame, disown_notice};
+use super::team::{Consequence, Consequences, Input, Team};
 use crate::wire::{Notice, Peer, TeamKey};
 use dpucoll_common::error;
 use foldhash::HashMap;
@@ -21,6 +22,10 @@ pub struct Teams {
 impl Teams {
     pub fn len(&self) -> usize {
         self.all.len()
+    }
+
+    pub fn helped(&self) -> usize {
+        self.iter().filter(|team| team.is_only_helped()).count()
     }
 
     pub fn get(&self, key: TeamKey) -> Option<&Team> {

@@ -1,14 +1,13 @@
-//! A node's dealings with its aggregator. It offers that to a team only while connected to it; the meeting
-//! agent reserves it if every node has offered; and the aggregator serves the team if it has room.
+//! A node's connection to its helper, which it offers to a team only while connected to it.
 
 use super::context::Context;
 use super::interface::{Effect, Expectation, News};
-use crate::wire::{Credential, Peer, TeamKey};
+use crate::wire::{Credential, Offer, Peer, TeamKey};
 use dpucoll_common::Error;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-/// After the aggregator has been slow to fail, teams form without trying it for this long.
+/// After the helper has been slow to fail, teams form without trying it for this long.
 const SHUN_FOR: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -25,25 +24,21 @@ enum State {
 pub struct Uplink(State);
 
 impl Uplink {
-    /// The aggregator to offer to a team, if any. `None` while that is not known.
-    pub fn offer(&mut self, team: TeamKey, cx: &mut Context) -> Option<Option<Peer>> {
-        let Some(hub) = cx.config.aggregator.clone().filter(|hub| *hub != cx.config.address) else {
+    /// The helper to offer to a team, if any. `None` while that is not known.
+    pub fn offer(&mut self, team: TeamKey, cx: &mut Context) -> Option<Option<Offer>> {
+        let Some(offer) = cx.config.offer.clone().filter(|own| *own.peer() != cx.config.address) else {
             return Some(None);
         };
         match &mut self.0 {
-            State::Connected => return Some(Some(hub)),
+            State::Connected => return Some(Some(offer)),
             State::Shunned(until) if cx.now < *until => return Some(None),
             State::Dialling(_, waiting) => _ = waiting.insert(team),
             State::Idle | State::Shunned(_) => {
-                cx.connect(&hub, TeamKey::default(), (&Credential::default(), Expectation::Member));
+                cx.connect(offer.peer(), TeamKey::default(), (&Credential::default(), Expectation::Member));
                 self.0 = State::Dialling(cx.now, [team].into());
             }
         }
         None
-    }
-
-    pub fn is_connected(&self) -> bool {
-        matches!(self.0, State::Connected)
     }
 
     pub fn forget(&mut self, team: TeamKey) {
@@ -58,8 +53,8 @@ impl Uplink {
         peer: &Peer,
         failure: Option<&Error>,
         cx: &mut Context,
-    ) -> (BTreeSet<TeamKey>, Option<Peer>) {
-        if cx.config.aggregator.as_ref() != Some(peer) {
+    ) -> (BTreeSet<TeamKey>, Option<Offer>) {
+        if cx.config.offer.as_ref().map(Offer::peer) != Some(peer) {
             return Default::default();
         }
         let next = if failure.is_none() { State::Connected } else { State::Idle };
@@ -67,11 +62,11 @@ impl Uplink {
             return Default::default();
         };
         if let Some(cause) = failure {
-            cx.emit(Effect::News(News::NoAggregator(peer.clone(), cause.clone())));
+            cx.emit(Effect::News(News::NoHelper(peer.clone(), cause.clone())));
             if cx.now - since > Duration::from_secs(1) {
                 self.0 = State::Shunned(cx.now + SHUN_FOR);
             }
         }
-        (waiting, failure.is_none().then(|| peer.clone()))
+        (waiting, cx.config.offer.clone().filter(|_| failure.is_none()))
     }
 }

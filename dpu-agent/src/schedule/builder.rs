@@ -24,9 +24,36 @@ pub struct Span {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value(pub usize);
 
+/// Some of a value's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    pub value: Value,
+    pub start: u64,
+    pub count: u64,
+}
+
+impl Piece {
+    pub fn of(value: Value, start: u64, count: u64) -> Self {
+        Self { value, start, count }
+    }
+
+    /// Cuts pieces of these lengths from its front.
+    pub fn cut(self, counts: impl Iterator<Item = u64>) -> impl Iterator<Item = Self> {
+        counts.scan(self.start, move |start, count| {
+            Some(Self::of(self.value, std::mem::replace(start, *start + count), count))
+        })
+    }
+
+    fn is_followed_by(&self, next: &Self) -> bool {
+        (self.value, self.start + self.count) == (next.value, next.start)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Step {
     Read(Span),
+    /// Lays pieces end to end. Only a batch has this step.
+    Join(Vec<Piece>),
     /// Operands combine in the order given.
     Reduce(Vec<Value>, Stage),
     /// A second message to the same node in a flow must depend on that node's having received the first.
@@ -43,6 +70,10 @@ pub struct Site<'a> {
     pub node: NodeId,
     pub calls: &'a [Call],
     pub reducer: Reducer,
+    /// Elements in a chunk.
+    pub chunk: u64,
+    /// The nodes' cards hold flows for them.
+    pub uses_cards: bool,
 }
 
 impl<'a> Site<'a> {
@@ -72,6 +103,10 @@ pub struct Flow<'a> {
     pub id: u64,
     pub count: u64,
     pub steps: Vec<Step>,
+    /// By step, the elements that it handles. Except in a batch, each is `count`.
+    pub counts: Vec<u64>,
+    /// It moves many small blocks together, so it is never cut into chunks.
+    pub is_batch: bool,
     /// Its writes may land on input that earlier chunks, of any flow, read.
     pub overwrites_input: bool,
 }
@@ -90,25 +125,68 @@ impl<'a> Builder<'a, '_> {
         if count == 0 || self.only.is_some_and(|only| only != id) {
             return;
         }
-        let mut flow =
-            Flow { site: self.site, id, count, steps: Vec::new(), overwrites_input: false };
+        let (site, (steps, counts, is_batch, overwrites_input)) = (self.site, Default::default());
+        let mut flow = Flow { site, id, count, steps, counts, is_batch, overwrites_input };
         describe(&mut flow);
         if !flow.steps.is_empty() {
             (self.consume)(flow);
         }
     }
+
+    /// A flow whose values may have other lengths than `count`.
+    pub fn batch(&mut self, id: u64, count: u64, describe: impl FnOnce(&mut Flow<'a>)) {
+        self.flow(id, count, |flow| {
+            flow.is_batch = true;
+            describe(flow);
+        });
+    }
 }
 
 impl Flow<'_> {
-    fn push(&mut self, step: Step) -> Value {
+    fn push(&mut self, step: Step, count: u64) -> Value {
         self.steps.push(step);
+        self.counts.push(count);
         Value(self.steps.len() - 1)
     }
 
     pub fn read(&mut self, rank: Rank, offset: u64) -> Value {
+        self.read_run(rank, offset, self.count)
+    }
+
+    pub fn read_run(&mut self, rank: Rank, offset: u64, count: u64) -> Value {
         let local = self.site.topology.local_index(rank);
         let side = if self.site.calls[local].in_place { Side::Output } else { Side::Input };
-        self.push(Step::Read(Span { local, side, offset }))
+        self.push(Step::Read(Span { local, side, offset }), count)
+    }
+
+    pub fn join(&mut self, pieces: impl IntoIterator<Item = Piece>) -> Value {
+        let mut runs: Vec<Piece> = Vec::new();
+        for piece in pieces {
+            match runs.last_mut().filter(|last| last.is_followed_by(&piece)) {
+                Some(last) => last.count += piece.count,
+                None => runs.push(piece),
+            }
+        }
+        match (&runs[..], runs.iter().map(|run| run.count).sum()) {
+            ([only], count) if count == self.counts[only.value.0] => only.value,
+            (_, count) => self.push(Step::Join(runs), count),
+        }
+    }
+
+    /// Writes each piece to a rank's offset, in as few steps as it can.
+    pub fn write_pieces(&mut self, mut places: Vec<(Piece, Rank, u64)>) {
+        places.sort_by_key(|(_, rank, offset)| (*rank, *offset));
+        places.dedup_by(|(next, to, at), (run, rank, offset)| {
+            let continues = run.is_followed_by(next) && (*rank, *offset + run.count) == (*to, *at);
+            run.count += if continues { next.count } else { 0 };
+            continues
+        });
+        places.sort_by_key(|(piece, ..)| (piece.value.0, piece.start, piece.count));
+        let alike = places.chunk_by(|a, b| a.0 == b.0);
+        let values: Vec<_> = alike.clone().map(|places| self.join([places[0].0])).collect();
+        for (value, places) in values.into_iter().zip(alike) {
+            self.write(value, places.iter().map(|(_, rank, offset)| (*rank, *offset)));
+        }
     }
 
     pub fn write(&mut self, value: Value, places: impl IntoIterator<Item = (Rank, u64)>) {
@@ -117,7 +195,7 @@ impl Flow<'_> {
             |(rank, offset)| Span { local: topology.local_index(rank), side: Side::Output, offset };
         let spans: Vec<_> = places.into_iter().map(span).collect();
         if !spans.is_empty() {
-            self.push(Step::Write(value, spans));
+            self.push(Step::Write(value, spans), self.counts[value.0]);
         }
     }
 
@@ -127,16 +205,24 @@ impl Flow<'_> {
     }
 
     pub fn send(&mut self, value: Value, to: NodeId, form: Form) {
-        self.push(Step::Send(value, to, form));
+        self.push(Step::Send(value, to, form), self.counts[value.0]);
     }
 
     pub fn receive(&mut self, from: NodeId, form: Form) -> Value {
-        self.push(Step::Receive(from, form))
+        self.push(Step::Receive(from, form), self.count)
+    }
+
+    pub fn receive_run(&mut self, from: NodeId, count: u64) -> Value {
+        self.push(Step::Receive(from, Form::Element), count)
+    }
+
+    pub fn combine(&mut self, operands: Vec<Value>, from: Form, to: Form) -> Value {
+        self.push(Step::Reduce(operands, Stage { from, to }), self.count)
     }
 
     /// Combines partials.
     pub fn reduce(&mut self, partials: Vec<Value>, to: Form) -> Value {
-        self.push(Step::Reduce(partials, Stage { from: Form::Partial, to }))
+        self.combine(partials, Form::Partial, to)
     }
 
     /// One local rank's input, as a partial.
@@ -145,7 +231,7 @@ impl Flow<'_> {
         if self.site.reducer.input_is_partial() {
             return input;
         }
-        self.push(Step::Reduce(vec![input], Stage { from: Form::Element, to: Form::Partial }))
+        self.combine(vec![input], Form::Element, Form::Partial)
     }
 
     /// Combines the local ranks' inputs, so that the fabric carries one copy for the node.
@@ -154,7 +240,7 @@ impl Flow<'_> {
             self.site.local_ranks().iter().map(|rank| self.read(*rank, offset)).collect();
         match inputs[..] {
             [only] if to == Form::Partial && self.site.reducer.input_is_partial() => only,
-            _ => self.push(Step::Reduce(inputs, Stage { from: Form::Element, to })),
+            _ => self.combine(inputs, Form::Element, to),
         }
     }
 }

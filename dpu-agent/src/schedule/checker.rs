@@ -2,14 +2,16 @@
 //! that no node waits for ever, that each output gets the right inputs once each and in order, and
 //! that no order of execution can overwrite an input before it is read.
 
-use super::{Action, NodeId, Place, Program, Routine, Side, Span, Topology};
+use super::{Action, Helpers, NodeId, Place, Program, Routine, Side, Span, Topology};
 use dpucoll_common::call::Call;
 use dpucoll_common::types::{Kind, Rank};
-use dpucoll_reduce::Form;
+use dpucoll_reduce::{Form, Reducer};
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 /// The input elements that a value combines, in order, for a flow's first element.
 type Terms = Vec<(Rank, u64)>;
+/// A value: runs of elements, each with its count and its first terms.
+type Runs = Vec<(u64, Terms)>;
 /// A node, and an instruction of its routine.
 type Event = (NodeId, usize);
 
@@ -22,6 +24,7 @@ struct Access {
     /// For a write, what it wrote.
     terms: Option<Terms>,
     fenced: bool,
+    is_of_batch: bool,
 }
 
 #[derive(Default)]
@@ -47,27 +50,50 @@ pub fn check(topology: &Topology, calls: &[Call], programs: &[Program]) -> Resul
         if parts.iter().any(|(_, routine)| routine.count != parts[0].1.count) {
             return Err(format!("nodes disagree on the count of flow {id}"));
         }
-        let input_is_partial = programs[0].choice.reducer.input_is_partial();
-        Run {
-            topology,
-            trace: &mut trace,
-            places: HashMap::new(),
-            wire: HashMap::new(),
-            input_is_partial,
-        }
-        .flow(parts)?;
+        let (reducer, (held, wire)) = (programs[0].choice.reducer, Default::default());
+        Run { topology, trace: &mut trace, held, wire, reducer }.flow(parts)?;
     }
-    check_results(topology, calls, &trace)?;
+    let mut order: Vec<_> = topology.nodes().collect();
+    match (programs[0].choice.name, topology.helpers()) {
+        ("multi-level" | "cards", _) => order.sort_by_key(|node| topology.levels().rack_of(*node)),
+        ("aggregator", Helpers::Aggregators(tree)) => {
+            order.sort_by_key(|node| tree.path(*node).into_iter().rev().collect::<Vec<_>>())
+        }
+        _ => {}
+    }
+    check_results((topology, &order), calls, &trace)?;
     check_hazards(&trace)
+}
+
+/// What an instruction has put in a place.
+struct Held {
+    place: Place,
+    runs: Runs,
+    form: Form,
 }
 
 struct Run<'a> {
     topology: &'a Topology,
     trace: &'a mut Trace,
-    /// What instructions have put in each place.
-    places: HashMap<NodeId, Vec<(Place, Terms, Form, Event)>>,
-    wire: HashMap<(NodeId, NodeId), (Terms, Form, Event)>,
-    input_is_partial: bool,
+    held: HashMap<Event, Vec<Held>>,
+    wire: HashMap<(NodeId, NodeId), (Runs, Form, Event)>,
+    reducer: Reducer,
+}
+
+fn count_of(runs: &Runs) -> u64 {
+    runs.iter().map(|run| run.0).sum()
+}
+
+/// The elements from `start` on, and at most `count` of them.
+fn part(runs: &Runs, mut start: u64, mut count: u64) -> Runs {
+    let mut part = Runs::new();
+    for (length, terms) in runs {
+        let (skipped, taken) = (start.min(*length), length.saturating_sub(start).min(count));
+        (start, count) = (start - skipped, count - taken);
+        let moved_on = || terms.iter().map(|(rank, at)| (*rank, at + skipped)).collect();
+        part.extend((taken > 0).then(|| (taken, moved_on())));
+    }
+    part
 }
 
 impl Run<'_> {
@@ -104,7 +130,7 @@ impl Run<'_> {
         if !causes.iter().all(|cause| self.trace.causes.contains_key(&(routine.id, *cause))) {
             return Ok(false);
         }
-        let (terms, form, outputs) = match &instruction.action {
+        let (runs, form, outputs) = match &instruction.action {
             Action::Fetch { from, to } => (
                 self.get(Place::Mapped(*from), Form::Element, event, routine)?,
                 Form::Element,
@@ -123,70 +149,129 @@ impl Run<'_> {
                     .iter()
                     .map(|input| self.get(*input, stage.from, event, routine))
                     .collect();
-                (operands?.concat(), stage.to, outputs.clone())
+                let operands = operands?.concat();
+                if operands.len() != inputs.len() {
+                    return Err(format!("{node:?} reduces blocks that were joined"));
+                }
+                let count = operands[0].0;
+                let terms = operands.into_iter().flat_map(|run| run.1).collect();
+                (vec![(count, terms)], stage.to, outputs.clone())
             }
             Action::Send { from, to, form } => {
-                let terms = self.get(*from, *form, event, routine)?;
-                if self.wire.insert((node, *to), (terms, *form, event)).is_some() || *to == node {
+                let runs = self.get(*from, *form, event, routine)?;
+                if self.wire.insert((node, *to), (runs, *form, event)).is_some() || *to == node {
                     return Err(format!("{node:?} sends an ambiguous message to {to:?}"));
                 }
                 (Vec::new(), *form, Vec::new())
             }
             Action::Receive { from, to, form } => {
-                let Some((terms, sent_form, send)) = self.wire.remove(&(*from, node)) else {
+                let Some((runs, sent_form, send)) = self.wire.remove(&(*from, node)) else {
                     return Ok(false);
                 };
                 if sent_form != *form {
                     return Err(format!("{node:?} receives a {sent_form:?} as a {form:?}"));
                 }
+                if count_of(&runs) != instruction.count.unwrap_or(routine.count) {
+                    return Err(format!("{node:?} receives the wrong count from {from:?}"));
+                }
                 causes.push(send);
-                (terms, *form, vec![*to])
+                (runs, *form, vec![*to])
             }
         };
-        for output in outputs {
-            if let Place::Mapped(span) = output {
-                if form != Form::Element {
+        for place in outputs {
+            match place {
+                Place::Mapped(_) if form != Form::Element => {
                     return Err(format!("{node:?} writes a partial to a host"));
                 }
-                self.record(span, event, routine, Some(terms.clone()));
+                Place::Mapped(mut span) => {
+                    for (count, terms) in &runs {
+                        self.record((span, *count), event, routine, Some(terms.clone()));
+                        span.offset += count;
+                    }
+                }
+                Place::Packed(start) => {
+                    let end = start + count_of(&runs) as usize * self.reducer.width(form);
+                    self.check_room((node, routine), start..end)?;
+                }
+                Place::Slot(_) => {}
             }
-            self.places.entry(node).or_default().push((output, terms.clone(), form, event));
+            self.held.entry(event).or_default().push(Held { place, runs: runs.clone(), form });
         }
         self.trace.causes.insert((routine.id, event), causes);
         Ok(true)
     }
 
-    /// What an instruction finds in a place: the output of one that it waits for, or a rank's input.
+    fn check_room(
+        &self,
+        (node, routine): (NodeId, &Routine),
+        bytes: std::ops::Range<usize>,
+    ) -> Result<(), String> {
+        let events = (0..routine.instructions.len()).filter_map(|at| self.held.get(&(node, at)));
+        let is_taken = events.flatten().any(|Held { place, runs, form }| {
+            let length = count_of(runs) as usize * self.reducer.width(*form);
+            matches!(place, Place::Packed(at) if *at < bytes.end && bytes.start < at + length)
+        });
+        match is_taken || bytes.end > routine.slots * 64 {
+            true => Err(format!("{node:?} has no room at {bytes:?} of its batch")),
+            false => Ok(()),
+        }
+    }
+
+    /// How many elements after the start of what is held a place lies.
+    fn distance(&self, held: &Held, place: Place) -> Option<u64> {
+        match (held.place, place) {
+            (Place::Packed(from), Place::Packed(to)) => {
+                Some((to.checked_sub(from)? / self.reducer.width(held.form)) as u64)
+            }
+            (Place::Mapped(from), Place::Mapped(to)) if Span { offset: to.offset, ..from } == to => {
+                to.offset.checked_sub(from.offset)
+            }
+            (from, to) => (from == to).then_some(0),
+        }
+    }
+
+    /// What an instruction finds in a place: the outputs of those that it waits for, or a rank's input.
     fn get(
         &mut self,
         place: Place,
         wanted: Form,
         event: Event,
         routine: &Routine,
-    ) -> Result<Terms, String> {
-        let after = &routine.instructions[event.1].after;
-        let mut known = self.places.get(&event.0).into_iter().flatten();
-        let (terms, form) =
-            match (known.find(|(at, .., by)| *at == place && after.contains(&by.1)), place) {
-                (Some((_, terms, form, _)), _) => (terms.clone(), *form),
-                (None, Place::Mapped(span)) => {
-                    (vec![(self.record(span, event, routine, None), span.offset)], Form::Element)
-                }
-                (None, Place::Slot(_)) => {
-                    return Err(format!("{event:?} may read {place:?} before it is filled"));
-                }
+    ) -> Result<Runs, String> {
+        let instruction = &routine.instructions[event.1];
+        let count = instruction.count.unwrap_or(routine.count);
+        let (mut runs, mut form) = (Runs::new(), Form::Element);
+        let earlier = instruction.after.iter().filter_map(|by| self.held.get(&(event.0, *by)));
+        for held in earlier.flatten() {
+            let found = count_of(&runs);
+            let next = match place {
+                Place::Packed(at) => Place::Packed(at + found as usize * self.reducer.width(wanted)),
+                _ => place,
             };
+            let more = self.distance(held, next).map(|at| part(&held.runs, at, count - found));
+            if let Some(more) = more.filter(|more| !more.is_empty()) {
+                runs.extend(more);
+                form = held.form;
+            }
+        }
+        if let (Place::Mapped(span), true) = (place, runs.is_empty()) {
+            let rank = self.record((span, count), event, routine, None);
+            runs.push((count, vec![(rank, span.offset)]));
+        }
+        if count_of(&runs) != count {
+            return Err(format!("{event:?} may read {place:?} before it is filled"));
+        }
         // Where inputs are partials as they stand, so is any element.
-        let is_either = self.input_is_partial && (terms.len() == 1 || form == Form::Element);
-        match form == wanted || is_either {
-            true => Ok(terms),
+        let is_element = runs[0].1.len() == 1 || form == Form::Element;
+        match form == wanted || (self.reducer.input_is_partial() && is_element) {
+            true => Ok(runs),
             false => Err(format!("{event:?} takes a {form:?} for a {wanted:?}")),
         }
     }
 
     fn record(
         &mut self,
-        span: Span,
+        (span, count): (Span, u64),
         event: Event,
         routine: &Routine,
         terms: Option<Terms>,
@@ -197,23 +282,24 @@ impl Run<'_> {
             rank,
             span,
             flow: routine.id,
-            count: routine.count,
+            count,
             event,
             terms,
             fenced,
+            is_of_batch: routine.is_batch,
         });
         rank
     }
 }
 
 /// What MPI defines that `rank` gets: runs of output, each with its count and its first terms.
-fn specification(topology: &Topology, calls: &[Call], rank: Rank) -> Vec<(u64, u64, Terms)> {
+fn specification((topology, order): (&Topology, &[NodeId]), calls: &[Call], rank: Rank) -> Vec<(u64, u64, Terms)> {
     let call = &calls[rank.index()];
     let (root, count, is_root) = (call.root, call.count, rank == call.root);
     let everyone = |offset| {
-        topology
-            .nodes()
-            .flat_map(|node| topology.ranks_on(node))
+        order
+            .iter()
+            .flat_map(|node| topology.ranks_on(*node))
             .map(|from| (*from, offset))
             .collect()
     };
@@ -261,7 +347,7 @@ fn joined(mut runs: Vec<(u64, u64, Terms)>) -> Vec<(u64, u64, Terms)> {
     runs
 }
 
-fn check_results(topology: &Topology, calls: &[Call], trace: &Trace) -> Result<(), String> {
+fn check_results((topology, order): (&Topology, &[NodeId]), calls: &[Call], trace: &Trace) -> Result<(), String> {
     let mut written = vec![Vec::new(); calls.len()];
     for access in &trace.accesses {
         let in_place = calls[access.rank.index()].in_place;
@@ -272,7 +358,7 @@ fn check_results(topology: &Topology, calls: &[Call], trace: &Trace) -> Result<(
             .extend(access.terms.clone().map(|terms| (access.span.offset, access.count, terms)));
     }
     for (rank, written) in topology.ranks().zip(written) {
-        let (got, wanted) = (joined(written), joined(specification(topology, calls, rank)));
+        let (got, wanted) = (joined(written), joined(specification((topology, order), calls, rank)));
         if got != wanted {
             return Err(format!("wrong result: {rank} gets {got:?}, not {wanted:?}"));
         }
@@ -297,8 +383,8 @@ fn check_hazards(trace: &Trace) -> Result<(), String> {
             }
             let same_chunk_is_safe = read.flow != write.flow || precedes(trace, read, write);
             // A read further on is of the same chunk or an earlier one, which a fence waits for.
-            let other_chunks_are_safe = (read.flow == write.flow && read_at == write_at)
-                || (write.fenced && read.flow <= write.flow && read_at >= write_at);
+            let other_chunks_are_safe = (read.flow == write.flow && (read_at == write_at || write.is_of_batch))
+                || (write.fenced && read.flow <= write.flow && (read_at >= write_at || write.is_of_batch));
             if !(same_chunk_is_safe && other_chunks_are_safe) {
                 return Err(format!(
                     "hazard: {}'s input at {read_at} may be overwritten before it is read",

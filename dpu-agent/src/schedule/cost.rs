@@ -113,6 +113,7 @@ impl Model<'_> {
             deepest.insert((node, step), hops);
             match steps[&node][step].clone() {
                 Step::Read(_) => {}
+                Step::Join(pieces) => frontier.extend(pieces.iter().map(|piece| (node, piece.value.0, hops))),
                 Step::Reduce(operands, _) => {
                     frontier.extend(operands.iter().map(|value| (node, value.0, hops)))
                 }
@@ -198,7 +199,7 @@ fn time<'a>(
         .fold(("latency", 0.0), |worst, term| if term.1 > worst.1 { term } else { worst });
 
     let rounds =
-        if model.choice.is_aggregated { 2.0 } else { model.topology.doublings().count() as f64 };
+        if model.choice.uses_helpers { 2.0 } else { model.topology.doublings().count() as f64 };
     let agreement = rounds * hardware.link_latency;
     let waiting = match model.choice.eager {
         true => agreement.max(path),

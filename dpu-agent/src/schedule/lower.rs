@@ -1,18 +1,25 @@
 //! Turns steps into instructions. A mapped buffer is used where it lies, and results are produced
 //! straight into it. Any other buffer passes through a *slot* of staging memory.
 
-use super::builder::{Flow, Side, Span, Step, Value};
+use super::builder::{Flow, Piece, Side, Span, Step, Value};
 use super::select::Choice;
 use super::topology::{NodeId, Topology};
 use dpucoll_common::call::Call;
 use dpucoll_reduce::{Form, Stage};
+use foldhash::HashMap;
 use smallvec::SmallVec;
+use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     Mapped(Span),
     Slot(usize),
+    /// In a batch's staging, at this byte.
+    Packed(usize),
 }
+
+/// A batch counts as one element, so its slots have this size.
+const BATCH_SLOT_BYTES: usize = 64;
 
 #[derive(Clone, Debug)]
 pub enum Action {
@@ -49,6 +56,8 @@ pub enum Action {
 #[derive(Clone, Debug)]
 pub struct Instruction {
     pub action: Action,
+    /// In a batch, the elements that it handles. Otherwise it handles its chunk's.
+    pub count: Option<u64>,
     /// Earlier instructions that must have finished.
     pub after: SmallVec<[usize; 2]>,
     /// Every earlier chunk of the operation must have finished too.
@@ -61,6 +70,7 @@ pub struct Routine {
     pub id: u64,
     pub count: u64,
     pub slots: usize,
+    pub is_batch: bool,
     pub instructions: Vec<Instruction>,
 }
 
@@ -99,10 +109,18 @@ impl Program {
 
 impl Routine {
     pub(super) fn new(flow: &Flow<'_>, is_mapped: &dyn Fn(usize, Side) -> bool) -> Self {
-        let routine = Self { id: flow.id, count: flow.count, slots: 0, instructions: Vec::new() };
+        let (id, is_batch) = (flow.id, flow.is_batch);
+        let count = if is_batch { 1 } else { flow.count };
+        let routine = Self { id, count, slots: 0, is_batch, instructions: Vec::new() };
+        let writes = flow.steps.iter().filter_map(|step| match step {
+            Step::Write(value, spans) => Some((value.0, &spans[..])),
+            _ => None,
+        });
+        let (values, readers) = Default::default();
         let mut lowering =
-            Lowering { flow, is_mapped, routine, values: Vec::new(), readers: Vec::new() };
+            Lowering { flow, is_mapped, routine, writes: writes.collect(), values, readers, count };
         for (index, step) in flow.steps.iter().enumerate() {
+            lowering.count = flow.counts[index];
             let lowered = lowering.step(Value(index), step);
             lowering.values.push(lowered);
         }
@@ -110,34 +128,45 @@ impl Routine {
     }
 }
 
-/// Where a value is, and the instruction that puts it there.
-#[derive(Clone, Copy)]
+/// Where a value is, and the instructions that put it there.
+#[derive(Clone)]
 struct Lowered {
     place: Place,
-    producer: Option<usize>,
+    producers: Range<usize>,
+}
+
+impl Lowered {
+    fn by(place: Place, producer: usize) -> Option<Self> {
+        Some(Self { place, producers: producer..producer + 1 })
+    }
 }
 
 struct Lowering<'a> {
     flow: &'a Flow<'a>,
     is_mapped: &'a dyn Fn(usize, Side) -> bool,
     routine: Routine,
+    /// By value.
+    writes: HashMap<usize, &'a [Span]>,
     values: Vec<Option<Lowered>>,
     /// The instructions so far that read a buffer which is also written.
     readers: Vec<(Span, usize)>,
+    /// Of the instruction that comes next.
+    count: u64,
 }
 
 impl Lowering<'_> {
     fn step(&mut self, value: Value, step: &Step) -> Option<Lowered> {
         match step {
             Step::Read(span) if self.mapped(span) && !self.is_swapped_here(value, span) => {
-                Some(Lowered { place: Place::Mapped(*span), producer: None })
+                Some(Lowered { place: Place::Mapped(*span), producers: 0..0 })
             }
             Step::Read(span) => {
                 let place = self.slot();
                 let fetch = self.emit(Action::Fetch { from: *span, to: place }, &[]);
                 self.note_read(*span, fetch);
-                Some(Lowered { place, producer: Some(fetch) })
+                Lowered::by(place, fetch)
             }
+            Step::Join(pieces) => self.join(pieces),
             Step::Reduce(operands, stage) => {
                 let mut outputs: Vec<_> =
                     self.direct_writes(value).into_iter().map(Place::Mapped).collect();
@@ -147,7 +176,7 @@ impl Lowering<'_> {
                 let place = *outputs.last()?;
                 let inputs = operands.iter().filter_map(|operand| self.place(*operand)).collect();
                 let reduce = self.emit(Action::Reduce { stage: *stage, inputs, outputs }, operands);
-                Some(Lowered { place, producer: Some(reduce) })
+                Lowered::by(place, reduce)
             }
             Step::Receive(from, form) => {
                 let place = self
@@ -156,7 +185,7 @@ impl Lowering<'_> {
                     .map_or_else(|| self.slot(), |span| Place::Mapped(*span));
                 let receive =
                     self.emit(Action::Receive { from: *from, to: place, form: *form }, &[]);
-                Some(Lowered { place, producer: Some(receive) })
+                Lowered::by(place, receive)
             }
             Step::Send(value, to, form) => {
                 self.emit(
@@ -169,6 +198,29 @@ impl Lowering<'_> {
                 self.write(*value, spans);
                 None
             }
+        }
+    }
+
+    fn join(&mut self, pieces: &[Piece]) -> Option<Lowered> {
+        if let [Piece { value, start, .. }] = pieces {
+            let whole = self.values[value.0].clone()?;
+            return Some(Lowered { place: self.within(whole.place, *start), ..whole });
+        }
+        let (place, first, mut filled) = (self.slot(), self.routine.instructions.len(), 0);
+        for Piece { value, start, count } in pieces {
+            let (from, to) = (self.within(self.place(*value)?, *start), self.within(place, filled));
+            (self.count, filled) = (*count, filled + count);
+            self.emit(Action::Copy { from, to: vec![to] }, &[*value]);
+        }
+        Some(Lowered { place, producers: first..self.routine.instructions.len() })
+    }
+
+    fn within(&self, place: Place, start: u64) -> Place {
+        let width = self.flow.site.reducer.width(Form::Element);
+        match place {
+            Place::Mapped(span) => Place::Mapped(Span { offset: span.offset + start, ..span }),
+            Place::Packed(byte) => Place::Packed(byte + start as usize * width),
+            Place::Slot(_) => place,
         }
     }
 
@@ -205,13 +257,14 @@ impl Lowering<'_> {
         let index = self.routine.instructions.len();
         let mut after = SmallVec::new();
         for operand in operands {
-            match self.values[operand.0] {
-                Some(Lowered { producer: Some(producer), .. }) => after.push(producer),
+            match self.values[operand.0].clone() {
+                Some(Lowered { producers, .. }) if !producers.is_empty() => after.extend(producers),
                 Some(Lowered { place: Place::Mapped(span), .. }) => self.note_read(span, index),
                 _ => {}
             }
         }
-        self.routine.instructions.push(Instruction { action, after, fenced: false });
+        let count = self.flow.is_batch.then_some(self.count);
+        self.routine.instructions.push(Instruction { action, count, after, fenced: false });
         index
     }
 
@@ -222,12 +275,19 @@ impl Lowering<'_> {
     }
 
     fn slot(&mut self) -> Place {
-        self.routine.slots += 1;
-        Place::Slot(self.routine.slots - 1)
+        let first = self.routine.slots;
+        if !self.flow.is_batch {
+            self.routine.slots += 1;
+            return Place::Slot(first);
+        }
+        let reducer = self.flow.site.reducer;
+        let form = if self.flow.site.shared().kind.reduces() { Form::Partial } else { Form::Element };
+        self.routine.slots += (self.count as usize * reducer.width(form)).div_ceil(BATCH_SLOT_BYTES);
+        Place::Packed(first * BATCH_SLOT_BYTES)
     }
 
     fn place(&self, value: Value) -> Option<Place> {
-        Some(self.values[value.0]?.place)
+        Some(self.values[value.0].as_ref()?.place)
     }
 
     fn mapped(&self, span: &Span) -> bool {
@@ -235,7 +295,8 @@ impl Lowering<'_> {
     }
 
     fn overlap(&self, a: &Span, b: &Span) -> bool {
-        a.local == b.local && a.side == b.side && a.offset.abs_diff(b.offset) < self.flow.count
+        let is_near = self.flow.is_batch || a.offset.abs_diff(b.offset) < self.flow.count;
+        a.local == b.local && a.side == b.side && is_near
     }
 
     /// Whether a block that is copied on this node is also overwritten, so must be set aside first.
@@ -247,14 +308,7 @@ impl Lowering<'_> {
     }
 
     fn destinations(&self, value: Value) -> &[Span] {
-        // Writes come last in a flow, which keeps this search short.
-        let last_steps =
-            self.flow.steps.iter().rev().take_while(|step| matches!(step, Step::Write(..)));
-        let mut writes = last_steps.filter_map(|step| match step {
-            Step::Write(written, spans) if *written == value => Some(&spans[..]),
-            _ => None,
-        });
-        writes.next().unwrap_or(&[])
+        self.writes.get(&value.0).copied().unwrap_or(&[])
     }
 
     /// The mapped destinations of `value` that its producer can write itself.
@@ -270,7 +324,7 @@ impl Lowering<'_> {
             let is_that = |read: Value| matches!(&self.flow.steps[read.0], Step::Read(read) if self.overlap(read, span));
             let mut steps = self.flow.steps.iter().zip((0..).map(Value));
             steps.all(|(step, user)| {
-                user == value || operands.contains(&user) || !uses(step).iter().any(|v| is_that(*v))
+                user == value || operands.contains(&user) || !uses(step, is_that)
             })
         };
         let is_free = |span: &&Span| {
@@ -281,15 +335,16 @@ impl Lowering<'_> {
 
     fn has_other_uses(&self, value: Value, written: usize) -> bool {
         let is_operand =
-            |step: &Step| !matches!(step, Step::Write(..)) && uses(step).contains(&value);
+            |step: &Step| !matches!(step, Step::Write(..)) && uses(step, |used| used == value);
         written < self.destinations(value).len() || self.flow.steps.iter().any(is_operand)
     }
 }
 
-fn uses(step: &Step) -> &[Value] {
+fn uses(step: &Step, is_wanted: impl Fn(Value) -> bool) -> bool {
     match step {
-        Step::Reduce(operands, _) => operands,
-        Step::Send(value, ..) | Step::Write(value, _) => std::slice::from_ref(value),
-        Step::Read(_) | Step::Receive(..) => &[],
+        Step::Join(pieces) => pieces.iter().any(|piece| is_wanted(piece.value)),
+        Step::Reduce(operands, _) => operands.iter().copied().any(is_wanted),
+        Step::Send(value, ..) | Step::Write(value, _) => is_wanted(*value),
+        Step::Read(_) | Step::Receive(..) => false,
     }
 }

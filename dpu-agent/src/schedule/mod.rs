@@ -3,17 +3,21 @@
 //! An algorithm describes *flows*. A flow is a run of elements that all take the same steps: read,
 //! reduce, send, receive and write. It has the same id and count on every node that it touches, and
 //! the data path repeats its steps for each *chunk* of it. Lowering then turns steps into instructions
-//! that suit the way each buffer is reached.
+//! that suit the way each buffer is reached. A *batch* is a flow of one chunk that carries many small blocks.
 
 mod algorithms;
 mod builder;
+mod climbing;
 pub mod cost;
+mod helpers;
+mod levels;
 mod lower;
 mod routes;
 mod select;
 mod topology;
 
 pub use builder::{Side, Span};
+pub use helpers::{Helpers, Tree};
 pub use lower::{Action, Instruction, Place, Program, Routine};
 pub use select::{Choice, Overrides, Tuning, WINDOW_BYTES};
 pub use topology::{NodeId, Topology};

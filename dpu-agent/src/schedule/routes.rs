@@ -1,6 +1,6 @@
 //! The ways in which one flow crosses nodes, which the algorithms share.
 
-use super::builder::{Flow, Value};
+use super::builder::{Flow, Piece, Value};
 use super::topology::NodeId;
 use dpucoll_common::call::Block;
 use dpucoll_reduce::Form;
@@ -71,6 +71,34 @@ impl Flow<'_> {
         };
         self.send(value, next, Form::Element);
         None
+    }
+
+    /// Moves `value`, which node `from` has, straight to node `to`, and returns it there.
+    pub fn hand_over(
+        &mut self,
+        value: Option<Value>,
+        [from, to]: [NodeId; 2],
+        count: u64,
+    ) -> Option<Value> {
+        match (self.site.node == from, self.site.node == to) {
+            (true, true) => value,
+            (false, true) => Some(self.receive_run(from, count)),
+            (true, false) => {
+                self.send(value?, to, Form::Element);
+                None
+            }
+            (false, false) => None,
+        }
+    }
+
+    /// Every node sends its pieces `distance` nodes on. Returns the `count` elements that come to this one.
+    pub fn shift(&mut self, pieces: Vec<Piece>, distance: u32, count: u64) -> Piece {
+        let (topology, node, mut value) = (self.site.topology, self.site.node, self.join(pieces));
+        if distance > 0 {
+            self.send(value, topology.after(node, distance), Form::Element);
+            value = self.receive_run(topology.before(node, distance), count);
+        }
+        Piece::of(value, 0, count)
     }
 
     /// Moves what `source` gives on node `from` to every node.

@@ -2,6 +2,8 @@
 
 use super::algorithms::{self, Algorithm};
 use super::builder::{Builder, Flow, Site};
+use super::helpers::Helpers;
+use super::levels::{CIRCLE, FEW_NODES};
 use super::topology::{NodeId, Topology};
 pub use crate::wire::{Overrides, Tuning};
 use dpucoll_common::call::{Block, Call};
@@ -16,6 +18,8 @@ pub const EAGER_BYTES: u64 = 64 << 10;
 /// How much one operation may have in flight on one node.
 pub const WINDOW_BYTES: usize = 12 << 20;
 const MIN_CHUNK_BYTES: usize = 4 << 10;
+/// Where a flow has two ends, this many chunks in flight keep a node's link busy.
+const ENOUGH_CHUNKS: usize = 48;
 
 impl FromStr for Overrides {
     type Err = Error;
@@ -32,6 +36,7 @@ impl FromStr for Overrides {
             let pair = algorithms::of(kind);
             let mut known = vec![pair.latency.name, pair.bandwidth.name];
             known.dedup();
+            known.extend(algorithms::at_scale(kind).map(|algorithm| algorithm.name));
             match known.contains(&name) {
                 true => Ok((kind, name.to_owned())),
                 false => Err(error!(
@@ -63,7 +68,7 @@ pub struct Choice {
     pub eager: bool,
     /// About how much passes through the busiest node.
     pub bytes: u64,
-    pub is_aggregated: bool,
+    pub uses_helpers: bool,
 }
 
 impl Tuning {
@@ -79,39 +84,56 @@ impl Tuning {
         };
         let volume = volume(topology, call).saturating_mul(width(&reducer) as u64);
         let eager = volume <= EAGER_BYTES;
-        let for_latency = match self.overrides.0.get(&call.kind) {
+        let forced = self.overrides.0.get(&call.kind);
+        let for_latency = match forced {
             Some(name) => name == pair.latency.name,
             None if call.kind == Kind::Broadcast => eager || !self.fills_ring(topology, volume),
             None => eager,
         };
         // A swap in place cannot be relayed.
         let for_latency = for_latency && !(call.kind == Kind::Alltoall && call.in_place);
-        let may_aggregate = self.aggregator.is_some()
-            && topology.node_count() > 1
-            && !self.overrides.0.contains_key(&call.kind);
-        let aggregated = algorithms::aggregated(call.kind).filter(|_| may_aggregate);
-        let algorithm =
-            aggregated.unwrap_or(if for_latency { pair.latency } else { pair.bandwidth });
-        reducer.wide = (for_latency && aggregated.is_none()) || call.kind.scans();
-        let name = if topology.node_count() == 1 { "single-pass" } else { algorithm.name };
-
+        let helped = algorithms::with_helpers(topology.helpers(), call.kind, eager)
+            .filter(|_| forced.is_none() && topology.node_count() > 1);
         // Several chunks of every flow that must move at once have to fit in the window.
-        let breadth = aggregated.map_or(breadth(topology, call.kind), |_| {
-            topology.widest().max(topology.node_count() as usize) + 2
+        let chunk_bytes = |breadth: usize| match eager {
+            true => EAGER_BYTES as usize,
+            false => {
+                let fitting = (WINDOW_BYTES / 4 / breadth).max(MIN_CHUNK_BYTES);
+                self.chunk_bytes.min(1 << fitting.ilog2())
+            }
+        };
+        let level_chunk_bytes = match call.kind.reduces() {
+            true => chunk_bytes(CIRCLE as usize * (topology.widest() + 3)),
+            false => chunk_bytes(ENOUGH_CHUNKS),
+        };
+        let at_scale = algorithms::at_scale(call.kind).filter(|algorithm| {
+            let chunk = (level_chunk_bytes / width(&reducer)) as u64;
+            forced.map_or_else(|| needs_scale(topology, call, eager), |name| name == algorithm.name)
+                && (call.kind != Kind::Alltoall || algorithms::suits_batching(topology, call, chunk))
         });
-        let fitting = (WINDOW_BYTES / 4 / breadth).max(MIN_CHUNK_BYTES);
-        let chunk_bytes =
-            if eager { EAGER_BYTES as usize } else { self.chunk_bytes.min(1 << fitting.ilog2()) };
+
+        let (algorithm, chunk_bytes, combines_often) = match (helped, at_scale, topology.helpers()) {
+            (Some(algorithm), _, Helpers::Aggregators(tree)) => {
+                let breadth = topology.widest().max(tree.most_children()) + 2;
+                (algorithm, chunk_bytes(breadth), tree.count() > 1)
+            }
+            (Some(algorithm), ..) | (_, Some(algorithm), _) => (algorithm, level_chunk_bytes, true),
+            (None, None, _) => {
+                let algorithm = if for_latency { pair.latency } else { pair.bandwidth };
+                (algorithm, chunk_bytes(breadth(topology, call.kind)), for_latency)
+            }
+        };
+        reducer.wide = combines_often || call.kind.scans();
         let widest = width(&reducer);
         Choice {
             algorithm,
-            name,
+            name: if topology.node_count() == 1 { "single-pass" } else { algorithm.name },
             reducer,
             widest,
             chunk: (chunk_bytes / widest) as u64,
             eager,
             bytes: volume,
-            is_aggregated: aggregated.is_some(),
+            uses_helpers: helped.is_some(),
         }
     }
 
@@ -120,6 +142,17 @@ impl Tuning {
         let chunks = bytes.div_ceil(self.chunk_bytes as u64);
         chunks.saturating_add(topology.node_count().into())
             <= chunks.saturating_mul(topology.doublings().count() as u64) + 2
+    }
+}
+
+fn needs_scale(topology: &Topology, call: &Call, is_small: bool) -> bool {
+    let is_large = topology.node_count() > FEW_NODES;
+    let crosses_racks = !is_small && topology.levels().has_racks();
+    match call.kind {
+        // A small one is a single flow of log n rounds already.
+        Kind::Allreduce | Kind::Reduce | Kind::Broadcast => crosses_racks || (is_large && !is_small),
+        Kind::Alltoall => is_large,
+        _ => crosses_racks || is_large,
     }
 }
 
@@ -151,9 +184,10 @@ fn breadth(topology: &Topology, kind: Kind) -> usize {
         _ if nodes == 1 => 2,
         Kind::Allreduce | Kind::Reduce => nodes * (widest + 3),
         Kind::ReduceScatter | Kind::ReduceScatterv => size * (widest + 2),
-        Kind::Alltoall | Kind::Alltoallv => 2 * size * widest,
-        Kind::Send | Kind::Receive | Kind::Broadcast => nodes,
-        _ => size,
+        Kind::Alltoall | Kind::Alltoallv => (2 * size * widest).min(ENOUGH_CHUNKS),
+        Kind::Send | Kind::Receive | Kind::Broadcast => nodes.min(ENOUGH_CHUNKS),
+        Kind::Allgather | Kind::Allgatherv => size,
+        _ => size.min(ENOUGH_CHUNKS),
     }
 }
 
@@ -166,8 +200,10 @@ impl Choice {
         only: Option<u64>,
         consume: &mut dyn FnMut(Flow<'a>),
     ) {
-        let site = Site { topology, node, calls, reducer: self.reducer };
-        if self.is_aggregated || node != topology.aggregator() {
+        let uses_cards = self.uses_helpers && matches!(topology.helpers(), Helpers::Cards);
+        let Self { reducer, chunk, .. } = *self;
+        let site = Site { topology, node, calls, reducer, chunk, uses_cards };
+        if self.uses_helpers || !topology.is_helper(node) {
             (self.algorithm.describe)(&mut Builder { site, only, consume });
         }
     }

@@ -1,5 +1,7 @@
 //! Which ranks sit behind which agent.
 
+use super::helpers::Helpers;
+use super::levels::Levels;
 pub use crate::wire::NodeId;
 use dpucoll_common::types::Rank;
 
@@ -10,6 +12,8 @@ pub struct Topology {
     ranks: Vec<Rank>,
     bounds: Vec<u32>,
     widest: usize,
+    levels: Levels,
+    helpers: Helpers,
 }
 
 impl Topology {
@@ -34,7 +38,22 @@ impl Topology {
         (1..bounds.len()).for_each(|node| bounds[node] += bounds[node - 1]);
         let mut ranks: Vec<_> = (0..node_of.len() as u32).map(Rank).collect();
         ranks.sort_by_key(|rank| node_of[rank.index()]);
-        (Self { node_of, ranks, bounds, widest }, node_labels)
+        let levels = Levels::flat(node_labels.len() as u32);
+        (Self { node_of, ranks, bounds, widest, levels, helpers: Helpers::None }, node_labels)
+    }
+
+    /// With a label for each node's rack.
+    pub fn in_racks(self, labels: impl IntoIterator<Item = u32>) -> Self {
+        let labels: Vec<_> = labels.into_iter().collect();
+        if labels.iter().all(|label| *label == labels[0]) {
+            return self;
+        }
+        let racks = Self::group(labels).0.node_of.into_iter().map(|rack| rack.0);
+        Self { levels: Levels::in_racks(racks.collect()), ..self }
+    }
+
+    pub fn levels(&self) -> &Levels {
+        &self.levels
     }
 
     /// `ranks` in blocks over `nodes`, the first nodes taking one more where they do not divide.
@@ -51,9 +70,49 @@ impl Topology {
         self.bounds.len() as u32 - 1
     }
 
-    /// The number of a team's aggregator, if it has one. It is not among [`Self::nodes`], and has no ranks.
-    pub fn aggregator(&self) -> NodeId {
-        NodeId(self.node_count())
+    pub fn with_helpers(self, helpers: Helpers) -> Self {
+        Self { helpers, ..self }
+    }
+
+    pub fn helpers(&self) -> &Helpers {
+        &self.helpers
+    }
+
+    /// A helper is not among [`Self::nodes`], and has no ranks.
+    pub fn is_helper(&self, member: NodeId) -> bool {
+        member.0 >= self.node_count()
+    }
+
+    pub fn helper_count(&self) -> u32 {
+        match &self.helpers {
+            Helpers::None => 0,
+            Helpers::Cards => self.node_count(),
+            Helpers::Aggregators(tree) => tree.count(),
+        }
+    }
+
+    /// Its number, if the team has cards.
+    pub fn card_of(&self, node: NodeId) -> NodeId {
+        NodeId(node.0 + self.node_count())
+    }
+
+    /// A card's node, or a member's aggregator.
+    pub fn parent(&self, member: NodeId) -> Option<NodeId> {
+        match &self.helpers {
+            Helpers::None => None,
+            Helpers::Cards => member.0.checked_sub(self.node_count()).map(NodeId),
+            Helpers::Aggregators(tree) => tree.parent(member),
+        }
+    }
+
+    /// Those that it is the parent of.
+    pub fn children(&self, member: NodeId) -> impl Iterator<Item = NodeId> {
+        let (card, below) = match &self.helpers {
+            Helpers::Cards if !self.is_helper(member) => (Some(self.card_of(member)), &[][..]),
+            Helpers::Aggregators(tree) => (None, tree.children(member)),
+            _ => (None, &[][..]),
+        };
+        card.into_iter().chain(below.iter().copied())
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {

@@ -2,7 +2,7 @@
 
 mod values;
 
-use crate::wire::{Transport, Tuning};
+use crate::wire::{Offer, Transport, Tuning};
 use anyhow::{Context, Result, ensure};
 use config::{Config, Environment, File, FileFormat};
 use dpucoll_common::auth::Secret;
@@ -72,9 +72,18 @@ pub struct Fabric {
     #[serde(deserialize_with = "values::named")]
     pub transport: Transport,
     pub aggregator: Option<String>,
+    pub card: Option<String>,
+    pub rack: Option<String>,
     pub secret: Option<Secret>,
     #[serde(deserialize_with = "values::duration")]
     pub timeout: Duration,
+}
+
+impl Fabric {
+    pub fn offer(&self) -> Option<Offer> {
+        let aggregator = self.aggregator.as_deref().map(|own| Offer::Aggregator(own.into()));
+        aggregator.or_else(|| Some(Offer::Card(self.card.as_deref()?.into())))
+    }
 }
 
 impl Default for Fabric {
@@ -84,6 +93,8 @@ impl Default for Fabric {
             advertise: None,
             transport: Transport::Tcp,
             aggregator: None,
+            card: None,
+            rack: None,
             secret: None,
             timeout: Duration::from_secs(8),
         }
@@ -222,9 +233,13 @@ impl Settings {
         })
     }
 
+    /// Its hosts are other computers.
+    pub fn is_on_card(&self) -> bool {
+        matches!(self.host.listen.parse(), Ok(HostAddress::Remote(_)))
+    }
+
     pub fn uses_rdma(&self) -> bool {
-        self.fabric.transport == Transport::Verbs
-            || matches!(self.host.listen.parse(), Ok(HostAddress::Remote(_)))
+        self.fabric.transport == Transport::Verbs || self.is_on_card()
     }
 
     fn check(&self) -> Result<()> {
@@ -250,6 +265,12 @@ impl Settings {
         check_address(&fabric.listen).context("fabric.listen")?;
         fabric.advertise.as_deref().map(check_address).transpose().context("fabric.advertise")?;
         fabric.aggregator.as_deref().map(check_address).transpose().context("fabric.aggregator")?;
+        if let Some(card) = &fabric.card {
+            check_address(card).context("fabric.card")?;
+            ensure!(fabric.aggregator.is_none(), "set fabric.card or fabric.aggregator, not both");
+            ensure!(fabric.secret.is_some(), "fabric.card needs fabric.secret, since cards call hosts");
+        }
+        within("fabric.rack, in bytes", fabric.rack.as_ref().map_or(1, String::len), 1..=256)?;
         if http.listen != "off" {
             check_address(&http.listen).context("http.listen (or \"off\")")?;
         }

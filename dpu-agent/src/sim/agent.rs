@@ -8,7 +8,7 @@ use crate::fabric::Fabric;
 use crate::protocol::{Config, Protocol};
 use crate::sessions::{Limits, Sessions};
 use crate::transfer::{Finished, Staging};
-use crate::wire::Peer;
+use crate::wire::{Offer, Peer};
 use dpucoll_common::memory::Window;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -38,10 +38,12 @@ impl Agent {
         agenda: &Agenda,
         (scratch, now): (Window, Instant),
     ) -> Self {
+        let helper = scenario.helper_of[index].map(address);
         let config = Config {
             address: address(index),
-            is_aggregator: index == scenario.nodes,
-            aggregator: scenario.has_aggregator.then(|| address(scenario.nodes)),
+            is_helper: index >= scenario.nodes,
+            offer: helper.map(if scenario.has_cards { Offer::Card } else { Offer::Aggregator }),
+            rack: (scenario.racks > 1).then(|| format!("rack {}", index % scenario.racks)),
             chunk_bytes: CHUNK_BYTES,
             teams_per_session: 16,
             aggregated_teams: 1 + scenario.seed as usize % 2,

@@ -95,7 +95,7 @@ impl Program {
             rank: own,
             size,
             name: "simulated".into(),
-            algorithms: String::new(),
+            algorithms: self.scenario.algorithms.into(),
         };
         let side = self.host.buffer(&serde_json::to_vec(&request).unwrap_or_default());
         self.last_handle += 1;
@@ -195,6 +195,10 @@ impl Program {
         let (count, are_persistent) = (rng.usize(1..4), rng.u8(..4) == 0);
         let mut operations: Vec<_> =
             (0..count).map(|_| Operation::random(team.members.len(), rng)).collect();
+        if self.scenario.has_cards && rng.bool() {
+            let kind = if rng.bool() { Kind::Allreduce } else { Kind::Reduce };
+            operations[0] = Operation::new(kind, 17_000, rng.u32(..));
+        }
         if are_persistent {
             self.host.agenda.rng().shuffle(&mut operations);
         }

@@ -34,8 +34,13 @@ pub enum When {
 pub struct Scenario {
     pub seed: u64,
     pub nodes: usize,
-    /// It comes after the nodes.
-    pub has_aggregator: bool,
+    /// By agent, the helper that it names. Helpers come after the nodes.
+    pub helper_of: Vec<Option<usize>>,
+    pub has_cards: bool,
+    /// Nodes are dealt round this many.
+    pub racks: usize,
+    /// As in `DPUCOLL_ALGORITHM`.
+    pub algorithms: &'static str,
     /// By rank.
     pub node_of: Vec<usize>,
     pub steps: u64,
@@ -55,6 +60,23 @@ pub struct Scenario {
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
+}
+
+const AT_SCALE: &str = "allreduce=multi-level,reduce=multi-level,broadcast=multi-level,alltoall=batched,\
+    allgather=multi-level,allgatherv=multi-level,reduce-scatter=multi-level,reduce-scatterv=multi-level";
+
+pub fn cards(nodes: usize) -> Vec<Option<usize>> {
+    (nodes..2 * nodes).map(Some).chain(vec![None; nodes]).collect()
+}
+
+/// Now and then the aggregators name each other in a circle, or have no common top.
+fn random_tree(rng: &mut Rng, nodes: usize) -> Vec<Option<usize>> {
+    let end = nodes + rng.usize(2..5);
+    let parent = |own: usize| match rng.u8(..16) {
+        0 if own >= nodes => Some(rng.usize(nodes..end)).filter(|parent| *parent != own),
+        _ => (own + 1 < end).then(|| rng.usize(nodes.max(own + 1)..end)),
+    };
+    (0..end).map(parent).collect()
 }
 
 impl Fault {
@@ -96,25 +118,42 @@ impl Fault {
 impl Scenario {
     pub fn random(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let nodes = pick(rng, &[1, 2, 2, 3, 3, 3, 4, 4, 5, 7]);
+        let is_of_large_cluster = matches!(seed % 5, 0 | 2);
+        let nodes = match is_of_large_cluster && rng.u8(..64) == 0 {
+            true => rng.usize(17..24),
+            false => pick(rng, &[1, 2, 2, 3, 3, 3, 4, 4, 5, 7]),
+        };
         let mut node_of: Vec<_> = (0..nodes).collect();
         (0..rng.usize(..3)).for_each(|_| node_of.push(rng.usize(..nodes)));
         rng.shuffle(&mut node_of);
         let (ranks, steps, has_aggregator) = (node_of.len(), rng.u64(1..4), rng.u8(..6) == 0);
+        let (mut has_cards, mut racks, mut algorithms) = (false, 1, "");
+        let mut helper_of = vec![has_aggregator.then_some(nodes); nodes];
+        helper_of.extend(has_aggregator.then_some(None));
+        match is_of_large_cluster.then(|| rng.u8(..4)) {
+            Some(0) => helper_of = random_tree(rng, nodes),
+            Some(1) => (helper_of, has_cards) = (cards(nodes), true),
+            Some(2) => algorithms = AT_SCALE,
+            _ => {}
+        }
+        racks += if is_of_large_cluster { rng.usize(..3) } else { 0 };
         // Later faults mostly come while the survivors of the first are shrinking.
         let (mut events, mut span) = (0, ranks as u64 * (20 + 25 * steps));
         let fault = |_| {
             events += rng.u64(..std::mem::replace(&mut span, 25 * ranks as u64));
             (
                 When::AfterEvents(events),
-                Fault::random(rng, ranks, nodes + usize::from(has_aggregator)),
+                Fault::random(rng, ranks, helper_of.len()),
             )
         };
         let faults = (0..[0, 1, 1, 1, 2, 2, 3, 4][seed as usize % 8]).map(fault).collect();
         Self {
             seed,
             nodes,
-            has_aggregator,
+            helper_of,
+            has_cards,
+            racks,
+            algorithms,
             node_of,
             steps,
             is_plain: false,
@@ -135,7 +174,10 @@ impl Scenario {
         Self {
             seed,
             nodes,
-            has_aggregator: false,
+            helper_of: vec![None; nodes],
+            has_cards: false,
+            racks: 1,
+            algorithms: "",
             node_of: (0..nodes).collect(),
             steps: 2,
             is_plain: true,

@@ -80,7 +80,7 @@ impl World {
             Agent::new(index, &scenario, &agenda, (scratch.clone(), start))
         };
         let mut agents: Vec<_> =
-            (0..scenario.nodes + usize::from(scenario.has_aggregator)).map(agent).collect();
+            (0..scenario.helper_of.len()).map(agent).collect();
         let everyone: Rc<[u32]> = (0..scenario.node_of.len() as u32).collect();
         let rank = |(rank, node): (usize, &usize)| {
             let host = Host::new(agenda.clone(), (rank, *node), !agenda.one_in(3));

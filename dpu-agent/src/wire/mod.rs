@@ -4,10 +4,11 @@ mod frame;
 mod handshake;
 mod names;
 mod notice;
+mod runs;
 mod signature;
 
 pub use frame::{FrameKind, HEADER_BYTES, Header, Message, Position};
 pub use handshake::{Answer, Hello, Transport, VERSIONS};
 pub use names::{Credential, NodeId, Peer, TeamKey};
-pub use notice::{Enrolment, Notice, Overrides, Roster, Shrink, Standing, Survivors, Tuning};
+pub use notice::{Enrolment, Notice, Offer, Overrides, Roster, Shrink, Standing, Survivors, Tuning};
 pub use signature::Signature;

@@ -1,6 +1,7 @@
 //! News about a team, which travels as JSON. Fields that an agent does not know are ignored.
 
 use super::names::{NodeId, Peer};
+use super::runs;
 use dpucoll_common::Error;
 use dpucoll_common::auth::Key;
 use dpucoll_common::descriptor::OperationId;
@@ -30,9 +31,14 @@ pub enum Notice {
     /// Asks which of the receiver's ranks have not posted an operation.
     RollCall(OperationId),
     Absent(OperationId, Vec<Rank>),
-    /// From the meeting agent to an aggregator, and its answer: whether it serves the team.
+    /// From the meeting agent to an aggregator, and its answer: the aggregator above it.
+    AskParent,
+    Parent(Option<Peer>),
+    /// From the meeting agent to a helper, and its answer: whether it serves the team.
     Reserve(Roster),
     Reserved(bool),
+    /// From a helper to those that it works for. One that has formed without it, or has gone, answers `Retired`.
+    Serving,
     Shrink(Shrink),
 }
 
@@ -56,7 +62,28 @@ pub struct Overrides(pub BTreeMap<Kind, String>);
 pub struct Tuning {
     pub chunk_bytes: usize,
     pub overrides: Overrides,
-    pub aggregator: Option<Peer>,
+}
+
+/// A helper that a node is connected to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Offer {
+    Aggregator(Peer),
+    Card(Peer),
+}
+
+impl Offer {
+    pub fn peer(&self) -> &Peer {
+        let (Self::Aggregator(peer) | Self::Card(peer)) = self;
+        peer
+    }
+
+    pub fn into_aggregator(self) -> Option<Peer> {
+        if let Self::Aggregator(peer) = self { Some(peer) } else { None }
+    }
+
+    pub fn into_card(self) -> Option<Peer> {
+        if let Self::Card(peer) = self { Some(peer) } else { None }
+    }
 }
 
 /// One rank's arrival at the agent where its team meets.
@@ -65,6 +92,8 @@ pub struct Enrolment {
     pub rank: Rank,
     pub size: u32,
     pub tuning: Tuning,
+    pub offer: Option<Offer>,
+    pub rack: Option<String>,
     /// Why the rank cannot join after all, so that the others stop waiting for it.
     pub refusal: Option<Error>,
     /// The team has no time by which it must form.
@@ -76,9 +105,21 @@ pub struct Enrolment {
 /// Who is where in a team that has formed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Roster {
+    /// In the order of their lowest ranks.
+    #[serde(with = "runs::addresses")]
     pub agents: Vec<Peer>,
     /// For each rank, its index in `agents`.
+    #[serde(with = "runs::numbers")]
     pub agent_of: Vec<u32>,
+    /// For each agent, a number for its rack.
+    #[serde(with = "runs::numbers")]
+    pub racks: Vec<u32>,
+    /// Aggregators, each after those below it; or with no `parents`, each agent's card.
+    #[serde(with = "runs::addresses")]
+    pub helpers: Vec<Peer>,
+    /// For each agent, and each aggregator but the last: its aggregator, numbered after the agents.
+    #[serde(with = "runs::numbers")]
+    pub parents: Vec<u32>,
     pub tuning: Tuning,
     /// Tells this team from any other that had the same id.
     pub serial: u64,
@@ -89,6 +130,7 @@ pub struct Roster {
 /// Some of a team's ranks, in order, and how many ordinary operations all of them completed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Survivors {
+    #[serde(with = "runs::numbers")]
     pub ranks: Vec<Rank>,
     pub completed: u64,
 }

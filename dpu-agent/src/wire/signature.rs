@@ -57,8 +57,8 @@ impl Signature {
         Ok((bytemuck::pod_read_unaligned(head), rest))
     }
 
-    /// The call as an aggregator takes part in it: a barrier, unless the data passes through it.
-    pub fn call_at_aggregator(&self, size: u32) -> Result<Call> {
+    /// The call as a helper takes part in it: a barrier, unless the data passes through it.
+    pub fn call_at_helper(&self, size: u32) -> Result<Call> {
         let Arguments { count, root, kind, dtype, op, .. } = self.arguments;
         let call = match (Kind::from_repr(kind), DataType::from_repr(dtype), Op::from_repr(op)) {
             (

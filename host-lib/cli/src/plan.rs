@@ -56,7 +56,6 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         Tuning {
             chunk_bytes: Tuning::DEFAULT_CHUNK_BYTES,
             overrides: workload.overrides().parse()?,
-            aggregator: arguments.aggregator.then(|| "aggregator".into()),
         },
     );
     let host = Hardware {

@@ -3,8 +3,11 @@
 mod aggregator;
 mod allgather;
 mod alltoall;
+mod batched_alltoall;
 mod broadcast;
 mod gather_scatter;
+mod multi_level;
+mod multi_level_blocks;
 mod recursive_doubling;
 mod reduce;
 mod reduce_scatter;
@@ -12,7 +15,10 @@ mod reduce_scatter_allgather;
 mod scan;
 mod transfer;
 
+pub use batched_alltoall::suits as suits_batching;
+
 use super::builder::Builder;
+use super::helpers::Helpers;
 use super::routes::{Collect, Path, Spread};
 use dpucoll_common::types::Kind;
 
@@ -32,10 +38,33 @@ fn named(name: &'static str, describe: fn(&mut Builder<'_, '_>)) -> Algorithm {
     Algorithm { name, describe }
 }
 
-/// The algorithm of a team that has an aggregator, for the collectives that gain from one.
-pub fn aggregated(kind: Kind) -> Option<Algorithm> {
-    matches!(kind, Kind::Allreduce | Kind::Reduce | Kind::Broadcast | Kind::Barrier)
-        .then(|| named("aggregator", aggregator::describe))
+/// The algorithm of a team that has helpers, for the collectives that gain from them.
+pub fn with_helpers(helpers: &Helpers, kind: Kind, is_small: bool) -> Option<Algorithm> {
+    use Kind::*;
+    match (helpers, kind) {
+        (Helpers::Aggregators(_), Allreduce | Reduce | Broadcast | Barrier) => {
+            Some(named("aggregator", aggregator::describe))
+        }
+        // A small one costs the host less than two more crossings of PCIe would.
+        (Helpers::Cards, Allreduce | Reduce) if !is_small => {
+            at_scale(kind).map(|algorithm| named("cards", algorithm.describe))
+        }
+        _ => None,
+    }
+}
+
+/// The algorithm of a team that has many nodes, or several racks.
+pub fn at_scale(kind: Kind) -> Option<Algorithm> {
+    let in_levels = |describe| named("multi-level", describe);
+    Some(match kind {
+        Kind::Allreduce => in_levels(multi_level::allreduce),
+        Kind::Reduce => in_levels(multi_level::reduce),
+        Kind::Broadcast => in_levels(multi_level::broadcast),
+        Kind::ReduceScatter | Kind::ReduceScatterv => in_levels(multi_level_blocks::reduce_scatter),
+        Kind::Allgather | Kind::Allgatherv => in_levels(multi_level_blocks::allgather),
+        Kind::Alltoall => named("batched", batched_alltoall::describe),
+        _ => return None,
+    })
 }
 
 pub fn of(kind: Kind) -> Pair {
