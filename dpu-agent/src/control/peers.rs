@@ -7,7 +7,7 @@ use crate::driver::Command;
 use crate::fabric::{Claim, Dial, Directory, Link, Linked, TcpLink, Wish};
 use crate::protocol::Expectation;
 use crate::settings;
-use crate::wire::{Answer, Hello, Peer, TeamKey, Transport, VERSIONS};
+use crate::wire::{Answer, Hello, Peer, ShardId, TeamKey, Transport, VERSIONS};
 use dpucoll_common::auth::{Challenge, Key, Role};
 use dpucoll_common::control::Versions;
 use dpucoll_common::error::Context;
@@ -45,19 +45,19 @@ async fn keep_calling(
     wishes: &mut BTreeMap<TeamKey, Wish>,
 ) -> Result<()> {
     let (started, settings) = (Instant::now(), &agent.settings);
-    while !agent.directory.is_established(&dial.peer) {
+    let end = (dial.peer.clone(), dial.shard);
+    while !agent.directory.is_established(&end) {
         let mut attempt = Attempt::Crossed;
         wishes.clone_from(&lock(&dial.wishes));
         if wishes.is_empty() {
             break;
-        } else if let Some(claim) = agent.directory.claim_to_call(&dial.peer) {
+        } else if let Some(claim) = agent.directory.claim_to_call(&end) {
             let silent = error!(
                 NodeLost,
                 "it does not answer; check its fabric.listen and fabric.advertise"
             );
             for (credential, _) in wishes.values() {
-                let answer =
-                    timeout(settings.fabric.timeout, call(agent, &dial.peer, credential)).await;
+                let answer = timeout(settings.fabric.timeout, call(agent, &end, credential)).await;
                 attempt = match answer.unwrap_or(Err(silent.clone())) {
                     Err(cause) if cause.kind() == ErrorKind::NodeLost => {
                         Attempt::Unreachable(cause)
@@ -110,7 +110,7 @@ async fn keep_calling(
     Ok(())
 }
 
-async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
+async fn call(agent: &Agent, (peer, shard): &(Peer, ShardId), credential: &Key) -> Result<Attempt> {
     let connect = async {
         let stream = TcpStream::connect(&**peer).await?;
         stream.set_nodelay(true)?;
@@ -126,6 +126,7 @@ async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
         from: agent.address.clone(),
         to: peer.clone(),
         is_to_aggregator: settings.aggregator.as_deref() == Some(peer),
+        shard: *shard,
         transport: settings.transport,
         timeout: settings.timeout,
         fingerprint,
@@ -147,7 +148,7 @@ async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
     channel.send(&challenge.prove(Role::Caller), &[]).await?;
     match channel.receive().await? {
         Answer::Accepted(proof, timeout) if challenge.accepts(Role::Callee, &proof) => {
-            Ok(Attempt::Connected(link(agent, channel).await?, (timeout, version)))
+            Ok(Attempt::Connected(link(agent, channel, *shard).await?, (timeout, version)))
         }
         other => put_off(other),
     }
@@ -156,7 +157,10 @@ async fn call(agent: &Agent, peer: &Peer, credential: &Key) -> Result<Attempt> {
 pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
     let converse = async {
         match admit(&agent, &channel).await {
-            Ok(Ok((claim, terms))) => hand_over(&agent, claim, link(&agent, channel).await?, terms),
+            Ok(Ok((claim, terms))) => {
+                let link = link(&agent, channel, claim.end().1).await?;
+                hand_over(&agent, claim, link, terms)
+            }
             Ok(Err(later)) => channel.send(&later, &[]).await?,
             Err(error) if error.kind() == ErrorKind::NodeLost => {}
             Err(error) => {
@@ -208,7 +212,9 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Terms)
         "it must be named as it advertises itself, {own} (fabric.advertise)"
     );
     ensure!(hello.from != *own, InvalidArgument, "both agents advertise {own} (fabric.advertise)");
-    let Some(claim) = agent.directory.claim_to_answer(&hello.from, own) else {
+    ensure!(hello.shard.0 <= ShardId::MOST, Protocol, "there is no shard {}", hello.shard.0);
+    let Some(claim) = agent.directory.claim_to_answer(&(hello.from.clone(), hello.shard), own)
+    else {
         return Ok(Err(Answer::Crossed));
     };
     channel.send(&Answer::Accepted(challenge.prove(Role::Callee), settings.timeout), &[]).await?;
@@ -216,10 +222,11 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Terms)
 }
 
 /// Turns a connection whose ends trust each other into a link.
-async fn link(agent: &Agent, channel: Channel) -> Result<Box<dyn Link + Send>> {
+#[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+async fn link(agent: &Agent, channel: Channel, shard: ShardId) -> Result<Box<dyn Link + Send>> {
     match agent.settings.fabric.transport {
         #[cfg(feature = "verbs")]
-        Transport::Verbs => super::rdma::fabric_link(agent, channel).await,
+        Transport::Verbs => super::rdma::fabric_link(agent, channel, shard).await,
         #[cfg(not(feature = "verbs"))]
         Transport::Verbs => Err(dpucoll_common::rdma::not_built()),
         Transport::Tcp => {
@@ -231,9 +238,8 @@ async fn link(agent: &Agent, channel: Channel) -> Result<Box<dyn Link + Send>> {
 
 fn hand_over(agent: &Agent, claim: Claim, link: Box<dyn Link + Send>, (timeout, version): Terms) {
     if claim.establish() {
-        let peer = claim.peer().clone();
-        agent
-            .driver
-            .tell(Command::Linked(link, Linked { peer, timeout, version, claim: Box::new(claim) }));
+        let (peer, shard) = claim.end().clone();
+        let terms = Linked { peer, timeout, version, claim: Box::new(claim) };
+        agent.driver.tell(Command::Linked(shard, link, terms));
     }
 }

@@ -3,6 +3,7 @@
 use super::Agent;
 use super::channel::Channel;
 use crate::settings::Settings;
+use crate::wire::ShardId;
 use crate::{fabric, host};
 use dpucoll_common::control::{Reply, Request};
 use dpucoll_common::memory::Mapping;
@@ -13,10 +14,10 @@ use dpucoll_common::{Result, ensure, lock};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-/// By device, and by whether other agents may read through it. Hosts' connections are in a domain
+/// By device, by shard, so that none waits for another, and by whether other agents may read through it. Hosts' connections are in a domain
 /// of their own, in which no memory can be reached from outside.
 #[derive(Default)]
-pub struct Registries(Mutex<HashMap<(String, bool), Arc<Registry>>>);
+pub struct Registries(Mutex<HashMap<(String, ShardId, bool), Arc<Registry>>>);
 
 /// Finds at the start what would otherwise fail the first job.
 pub fn check(settings: &Settings) -> Result<()> {
@@ -30,12 +31,12 @@ pub fn check(settings: &Settings) -> Result<()> {
 fn queue_pair<T>(
     agent: &Agent,
     channel: &Channel,
-    shape: Shape,
+    (shape, shard): (Shape, ShardId),
 ) -> Result<(Connection<T>, Arc<Registry>)> {
     let ports = rdma::survey()?;
     let place = agent.settings.rdma.choose(&ports, channel.local_address())?;
     let (key, registries) = (
-        (place.0.device.clone(), shape.access != Access::Nothing),
+        (place.0.device.clone(), shard, shape.access != Access::Nothing),
         &mut *lock(&agent.registries.0),
     );
     let registry = registries
@@ -52,7 +53,7 @@ pub async fn host_link(
     theirs: Endpoint,
     board: Remote,
 ) -> Result<Box<dyn host::HostLink + Send>> {
-    let (mut pair, registry) = queue_pair(agent, channel, host::VerbsLink::SHAPE)?;
+    let (mut pair, registry) = queue_pair(agent, channel, (host::VerbsLink::SHAPE, ShardId::MAIN))?;
     pair.connect(&theirs)?;
     channel.send(&Reply::OpenedRemote { endpoint: pair.endpoint() }, &[]).await?;
     ensure!(
@@ -64,8 +65,12 @@ pub async fn host_link(
 }
 
 /// Each step's outcome goes to the other end, so that both can name a failure.
-pub async fn fabric_link(agent: &Agent, channel: Channel) -> Result<Box<dyn fabric::Link + Send>> {
-    let made = queue_pair(agent, &channel, fabric::VerbsLink::SHAPE);
+pub async fn fabric_link(
+    agent: &Agent,
+    channel: Channel,
+    shard: ShardId,
+) -> Result<Box<dyn fabric::Link + Send>> {
+    let made = queue_pair(agent, &channel, (fabric::VerbsLink::SHAPE, shard));
     channel.send(&made.as_ref().map(|(pair, _)| pair.endpoint()), &[]).await?;
     let (mut pair, registry) = made?;
     let connected = pair.connect(&channel.receive::<Result<Endpoint>>().await??);

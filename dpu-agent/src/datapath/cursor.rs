@@ -1,10 +1,11 @@
-//! Walks a program's chunks in the order in which every node starts them.
+//! Walks a stripe of a program's chunks in the order in which every node starts them.
 
-use crate::schedule::Program;
+use crate::schedule::{Program, Routine, Stripe};
 use crate::wire::Position;
 use smallvec::SmallVec;
 
 pub struct Cursor {
+    stripe: Stripe,
     chunk: u64,
     /// The routines that have this chunk.
     routines: SmallVec<[u32; 8]>,
@@ -12,8 +13,11 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    pub fn new(program: &Program) -> Self {
-        Self { chunk: 0, routines: (0..program.routines.len() as u32).collect(), next: 0 }
+    pub fn new(program: &Program, stripe: Stripe) -> Self {
+        let routines = (0..program.routines.len() as u32).collect();
+        let mut cursor = Self { stripe, chunk: 0, routines, next: 0 };
+        cursor.skip_other_stripes(program);
+        cursor
     }
 
     /// The next routine, and its chunk.
@@ -27,13 +31,41 @@ impl Cursor {
         })
     }
 
+    /// Those that have a chunk still to come.
+    pub fn routines_left<'a>(&self, program: &'a Program) -> impl Iterator<Item = &'a Routine> {
+        self.routines.iter().enumerate().filter_map(move |(place, routine)| {
+            let routine = &program.routines[*routine as usize];
+            let next =
+                (self.chunk + u64::from(place < self.next)..).find(|at| self.has(routine, *at));
+            program.has_chunk(routine, next?).then_some(routine)
+        })
+    }
+
+    fn has(&self, routine: &Routine, chunk: u64) -> bool {
+        let stripe = self.stripe;
+        stripe.count == 1 || chunk % u64::from(stripe.count) == stripe.first_chunk(routine.id)
+    }
+
     pub fn step(&mut self, program: &Program) {
+        self.step_once(program);
+        self.skip_other_stripes(program);
+    }
+
+    fn skip_other_stripes(&mut self, program: &Program) {
+        while self
+            .peek()
+            .is_some_and(|(routine, chunk)| !self.has(&program.routines[routine], chunk))
+        {
+            self.step_once(program);
+        }
+    }
+
+    fn step_once(&mut self, program: &Program) {
         self.next += 1;
         if self.next == self.routines.len() {
             (self.chunk, self.next) = (self.chunk + 1, 0);
-            self.routines.retain(|routine| {
-                program.routines[*routine as usize].count > self.chunk * program.choice.chunk
-            });
+            self.routines
+                .retain(|at| program.has_chunk(&program.routines[*at as usize], self.chunk));
         }
     }
 }

@@ -6,23 +6,34 @@
 use super::cursor::Cursor;
 use super::io::Io;
 use super::job::Binding;
-use super::pipeline::{self, Pipeline};
+use super::pipeline::Pipeline;
 use super::task::{Context, Task};
 use crate::fabric::Destination;
-use crate::host::Direction;
-use crate::protocol::{Group, OperationKey, Pace, Precedence};
-use crate::schedule::{Action, WINDOW_BYTES};
+use crate::protocol::{Group, OperationKey, Pace, Precedence, agent_lost};
+use crate::schedule::{Action, MOST_CHUNKS, Stripe, WINDOW_BYTES};
 use crate::transfer::{Need, Staging, WorkId};
-use crate::wire::{FrameKind, Header, Message, NodeId, Peer, Position};
+use crate::wire::{FrameKind, Header, Message, NodeId, Peer, Position, ShardId};
 use dpucoll_common::{Error, Result, ensure};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+/// An operation, or one stripe of it, as it starts.
+#[derive(Clone)]
+pub struct Run {
+    pub key: OperationKey,
+    pub group: Arc<Group>,
+    pub binding: Arc<Binding>,
+    pub stripe: Stripe,
+    pub is_early: bool,
+    pub pace: Pace,
+}
+
 pub struct Execution {
     pub key: OperationKey,
-    /// Its place in the data path's table.
+    /// Its data path, and its place in that one's table.
+    shard: ShardId,
     index: usize,
     group: Arc<Group>,
     binding: Arc<Binding>,
@@ -34,7 +45,10 @@ pub struct Execution {
     retired: u64,
     /// Tasks in which something may have become ready.
     stirred: Vec<u64>,
-    window_bytes: usize,
+    /// What more it may have in flight.
+    room_bytes: isize,
+    /// What its finished chunks have read and written of this machine's memory.
+    pub memory_bytes: u64,
     pipeline: Pipeline,
     /// Chunks that are wholly with the workers.
     local_tasks: usize,
@@ -49,25 +63,23 @@ pub struct Execution {
 }
 
 impl Execution {
-    pub fn new(
-        (key, index): (OperationKey, usize),
-        group: Arc<Group>,
-        binding: Binding,
-        is_early: bool,
-    ) -> Self {
+    pub fn new(run: Run, shard: ShardId, index: usize) -> Self {
+        let Run { key, group, binding, stripe, is_early, .. } = run;
         Self {
             key,
+            shard,
             index,
             group,
             is_early,
             pace: Pace::Unagreed,
-            cursor: Cursor::new(&binding.program),
+            cursor: Cursor::new(&binding.program, stripe),
             pipeline: Pipeline::new(binding.program.routines.len()),
-            binding: Arc::new(binding),
+            binding,
             tasks: VecDeque::new(),
             retired: 0,
             stirred: Vec::new(),
-            window_bytes: 0,
+            room_bytes: (WINDOW_BYTES / usize::from(stripe.count)) as isize,
+            memory_bytes: 0,
             local_tasks: 0,
             outstanding: 0,
             credits: HashMap::default(),
@@ -124,7 +136,8 @@ impl Execution {
         }
         let is_finished =
             self.tasks.is_empty() && self.cursor.peek().is_none() && self.may_finish();
-        if is_finished { self.copy_edges().map(|()| true) } else { Ok(false) }
+        let is_whole = is_finished && self.shard == ShardId::MAIN;
+        if is_whole { self.binding.copy_edges().map(|()| true) } else { Ok(is_finished) }
     }
 
     fn may_finish(&self) -> bool {
@@ -138,14 +151,14 @@ impl Execution {
         }
     }
 
-    fn copy_edges(&self) -> Result<()> {
-        for local in &self.binding.locals {
-            for (result, place) in &local.edges {
-                let copied = place.copy(Direction::ToHost, 0, result);
-                copied.map_err(|error| error.within(local.rank).blaming(local.rank.0))?;
-            }
-        }
-        Ok(())
+    /// Fails if it has yet to send to the peer, or receive from it.
+    pub fn do_without(&self, peer: &Peer, cause: &Error) -> Result<()> {
+        let Some(node) = self.group.node_at(peer) else { return Ok(()) };
+        let mut later =
+            self.cursor.routines_left(&self.binding.program).flat_map(|own| &own.instructions);
+        let is_needed = self.tasks.iter().any(|task| task.needs(&self.binding, node))
+            || later.any(|instruction| instruction.peer() == Some(node));
+        if is_needed { Err(agent_lost(&self.group, node, cause)) } else { Ok(()) }
     }
 
     fn drive(&mut self, number: u64, io: &mut Io<'_>) -> Result<()> {
@@ -159,6 +172,7 @@ impl Execution {
             credits: &self.credits,
             is_early: self.is_early,
             id: self.key.1,
+            shard: self.shard,
             execution: self.index,
             number,
             is_earliest: index == 0,
@@ -166,7 +180,8 @@ impl Execution {
         };
         task.drive(&mut context, io)?;
         if let Some(weight) = task.release(io.staging) {
-            self.window_bytes -= weight;
+            self.room_bytes += weight as isize;
+            self.memory_bytes += task.memory_bytes(&self.binding);
             match task.is_local {
                 true => self.local_tasks -= 1,
                 false => self.pipeline.finish_chunk(io.now),
@@ -183,8 +198,8 @@ impl Execution {
     fn admit(&mut self, io: &mut Io<'_>) -> Result<()> {
         let mut senders = SmallVec::new();
         while let Some((routine, chunk)) = self.cursor.peek() {
-            let is_full = self.window_bytes >= WINDOW_BYTES
-                || self.tasks.len() >= pipeline::MOST
+            let is_full = self.room_bytes <= 0
+                || self.tasks.len() >= MOST_CHUNKS
                 || self.pipeline.is_full()
                 || self.local_tasks >= io.job_depth;
             let need = match self.pace {
@@ -203,7 +218,7 @@ impl Execution {
             if !self.is_early {
                 senders.extend(task.senders(&self.binding));
             }
-            self.window_bytes += task.weight;
+            self.room_bytes -= task.weight as isize;
             match task.is_local {
                 true => self.local_tasks += 1,
                 false => self.pipeline.start_chunk(),
@@ -262,7 +277,10 @@ impl Execution {
             let (window, instruction) =
                 self.tasks[index].destination(&self.binding, from, header.len as usize)?;
             let task = self.retired + index as u64;
-            Some((window, WorkId::Instruction { execution: self.index, task, instruction }))
+            Some((
+                window,
+                WorkId::Instruction { shard: self.shard, execution: self.index, task, instruction },
+            ))
         });
         self.outstanding += usize::from(found.is_some());
         self.stray = self.stray.or(found.is_none().then_some(from));

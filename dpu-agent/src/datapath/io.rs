@@ -2,14 +2,16 @@
 
 use super::job::Job;
 use crate::fabric::Fabric;
-use crate::sessions::Sessions;
+use crate::host::Transfer;
+use crate::protocol::SessionId;
 use crate::transfer::Staging;
 use dpucoll_common::memory::Window;
 use std::collections::VecDeque;
 use std::time::Instant;
 
 pub struct Io<'a> {
-    pub sessions: &'a mut Sessions,
+    /// For the host links.
+    pub transfers: &'a mut Vec<(SessionId, Transfer)>,
     pub fabric: &'a mut Fabric,
     pub staging: &'a mut Staging,
     /// For whichever thread takes them.

@@ -31,6 +31,17 @@ impl Binding {
         if span.side == Side::Input { &local.input } else { &local.output }
     }
 
+    /// Once the result is whole.
+    pub fn copy_edges(&self) -> Result<()> {
+        for local in &self.locals {
+            for (result, place) in &local.edges {
+                let copied = place.copy(Direction::ToHost, 0, result);
+                copied.map_err(|error| error.within(local.rank).blaming(local.rank.0))?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn width(&self, form: Form) -> usize {
         self.program.choice.reducer.width(form)
     }
@@ -149,6 +160,14 @@ impl Job {
         &self.binding.program.routines[self.routine]
     }
 
+    pub fn memory_bytes(&self) -> u64 {
+        let (reducer, count) =
+            (&self.binding.program.choice.reducer, self.elements.end - self.elements.start);
+        let instructions =
+            self.instructions.iter().map(|at| &self.routine().instructions[*at as usize]);
+        instructions.map(|instruction| instruction.memory_bytes(reducer, count)).sum()
+    }
+
     pub fn run(&self, scratch: &Window) -> Result<()> {
         let Range { start, end } = self.elements;
         let piece = match (&self.slots, self.routine().slots) {
@@ -161,7 +180,9 @@ impl Job {
             let elements = start..end.min(start.saturating_add(piece as u64));
             let (binding, routine) = (&*self.binding, self.routine());
             let slots = self.slots.as_ref().or(Some(scratch));
-            for instruction in self.instructions.iter().map(|at| &routine.instructions[*at as usize]) {
+            for instruction in
+                self.instructions.iter().map(|at| &routine.instructions[*at as usize])
+            {
                 Chunk { binding, elements: elements.clone(), slots, routine, instruction }.run()?;
             }
         }

@@ -1,21 +1,28 @@
 //! The data path: runs the operations that the protocol has started, an `execution` for each and a `task` for
-//! each of its chunks. Copies and reductions become `job`s, which any thread can do.
+//! each of its chunks. Copies and reductions become `job`s, which any thread can do. A large operation is
+//! `striped` over `shard`s, each of which is a data path of its own.
 
 mod cursor;
 mod execution;
 mod io;
 mod job;
 mod pipeline;
+mod shard;
+mod striped;
 mod task;
 
+pub use execution::Run;
 pub use io::Io;
 pub use job::{Job, SCRATCH_BYTES};
+pub use shard::{Mailbox, Order, Shard};
+pub use striped::Striped;
 
 use crate::fabric::Destination;
 use crate::host::Region;
-use crate::protocol::{Event, OperationKey, Pace, Progress, Start};
-use crate::sessions::Word;
-use crate::wire::{Header, Message, Peer};
+use crate::protocol::{OperationKey, Pace, Progress, Start};
+use crate::schedule::Stripe;
+use crate::sessions::{Sessions, Word};
+use crate::wire::{Header, Message, Peer, TeamKey};
 use dpucoll_common::{Error, Result};
 use execution::Execution;
 use foldhash::HashMap;
@@ -23,6 +30,7 @@ use job::Binding;
 use slab::Slab;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 /// Results of at least this much on a node would only push other data out of the cache.
@@ -49,7 +57,9 @@ pub struct DataPath {
     indices: HashMap<OperationKey, usize>,
     /// Those that may be able to advance.
     runnable: VecDeque<usize>,
-    events: VecDeque<Event>,
+    progress: VecDeque<(OperationKey, Progress)>,
+    /// What finished operations have read and written of this machine's memory, for the driver to take.
+    pub memory_bytes: u64,
 }
 
 /// Claims an operation that every rank has posted. Returns false if the ranks have done so first.
@@ -62,30 +72,30 @@ fn win(contest: &Word) -> bool {
     })
 }
 
+/// Takes an operation's buffers from its sessions. `None` if the ranks have taken the work for themselves.
+pub fn bind(start: Start, sessions: &mut Sessions) -> Option<Run> {
+    let Start { key, group, program, requests, is_early, pace, .. } = start;
+    let locals: SmallVec<[_; 2]> =
+        requests.into_iter().filter_map(|request| sessions.take_buffers(request)).collect();
+    let contest = locals.iter().find_map(|local| local.contest.as_ref());
+    (group.topology.node_count() > 1 || contest.is_none_or(win)).then_some(())?;
+    let streams = locals.iter().map(|local| local.bytes).sum::<u64>() >= STREAMING_BYTES;
+    let binding = Arc::new(Binding { program, locals, streams });
+    Some(Run { key, group, binding, stripe: Stripe::WHOLE, is_early, pace })
+}
+
 impl DataPath {
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    pub fn next_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+    pub fn next_progress(&mut self) -> Option<(OperationKey, Progress)> {
+        self.progress.pop_front()
     }
 
-    pub fn start(
-        &mut self,
-        Start { key, group, program, requests, is_early, pace }: Start,
-        io: &mut Io<'_>,
-    ) {
-        let locals: SmallVec<[_; 2]> =
-            requests.into_iter().filter_map(|request| io.sessions.take_buffers(request)).collect();
-        let contest = locals.iter().find_map(|local| local.contest.as_ref());
-        if group.topology.node_count() == 1 && !contest.is_none_or(win) {
-            return self.events.push_back(Event::Progress(key, Progress::Declined));
-        }
-        let streams = locals.iter().map(|local| local.bytes).sum::<u64>() >= STREAMING_BYTES;
-        let index = self.entries.vacant_key();
-        let mut execution =
-            Execution::new((key, index), group, Binding { program, locals, streams }, is_early);
+    pub fn start(&mut self, run: Run, io: &mut Io<'_>) {
+        let (index, key, pace) = (self.entries.vacant_key(), run.key, run.pace);
+        let mut execution = Execution::new(run, io.fabric.shard, index);
         execution.set_pace(pace, io);
         self.entries.insert(Entry { execution, state: State::Running, is_queued: false });
         self.indices.insert(key, index);
@@ -136,11 +146,22 @@ impl DataPath {
         noted.unwrap_or_else(|cause| self.report_error(index, cause));
     }
 
+    /// A shard has lost its connection to a peer, or failed to make one for the teams `diallers`.
+    pub fn lose(&mut self, peer: &Peer, cause: &Error, diallers: Option<&[TeamKey]>) {
+        let is_hit =
+            |entry: &Entry| diallers.is_none_or(|teams| teams.contains(&entry.execution.key.0));
+        let hit = self.entries.iter().filter(|(_, entry)| is_hit(entry));
+        let broken: Vec<_> = hit
+            .filter_map(|(at, own)| Some((at, own.execution.do_without(peer, cause).err()?)))
+            .collect();
+        broken.into_iter().for_each(|(index, fault)| self.report_error(index, fault));
+    }
+
     fn report_error(&mut self, index: usize, cause: Error) {
         let Entry { execution, state, .. } = &mut self.entries[index];
         if *state == State::Running {
             *state = State::Broken;
-            self.events.push_back(Event::Progress(execution.key, Progress::Broke(cause)));
+            self.progress.push_back((execution.key, Progress::Broke(cause)));
         }
     }
 
@@ -162,7 +183,8 @@ impl DataPath {
             Ok(Some(progress)) => {
                 execution.give_back(io.staging);
                 self.indices.remove(&execution.key);
-                self.events.push_back(Event::Progress(execution.key, progress));
+                self.memory_bytes += execution.memory_bytes;
+                self.progress.push_back((execution.key, progress));
                 self.entries.remove(index);
             }
             Err(cause) => self.report_error(index, cause),

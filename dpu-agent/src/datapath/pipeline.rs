@@ -3,11 +3,11 @@
 //! A few are enough on a fast, short link, and then staging and socket buffers stay in the cache, which
 //! saves a fifth of the time. A pause between chunks shows a slower or longer link, which gets more.
 
+use crate::schedule::MOST_CHUNKS;
 use std::time::{Duration, Instant};
 
 const LEAST_PER_FLOW: usize = 4;
 const LEAST: usize = 8;
-pub const MOST: usize = 1024;
 const PAUSE: Duration = Duration::from_micros(750);
 /// Without a pause, the pipeline loses one chunk for this many that finish.
 const DECAY: usize = 8;
@@ -22,7 +22,7 @@ pub struct Pipeline {
 
 impl Pipeline {
     pub fn new(flows: usize) -> Self {
-        let least = DECAY * (LEAST_PER_FLOW * flows).clamp(LEAST, MOST);
+        let least = DECAY * (LEAST_PER_FLOW * flows).clamp(LEAST, MOST_CHUNKS);
         Self { least, size: least, open: 0, last: None }
     }
 
@@ -36,8 +36,8 @@ impl Pipeline {
 
     pub fn finish_chunk(&mut self, now: Instant) {
         let has_paused = self.last.replace(now).is_some_and(|last| now - last > PAUSE);
-        self.size =
-            if has_paused { 2 * self.size } else { self.size - 1 }.clamp(self.least, DECAY * MOST);
+        self.size = if has_paused { 2 * self.size } else { self.size - 1 }
+            .clamp(self.least, DECAY * MOST_CHUNKS);
         self.open -= 1;
     }
 }

@@ -6,7 +6,7 @@ use crate::host::{Direction, Region, Transfer};
 use crate::protocol::Group;
 use crate::schedule::{Action, Instruction, Place, Span};
 use crate::transfer::{Lease, Staging, WorkId};
-use crate::wire::{FrameKind, NodeId, Position};
+use crate::wire::{FrameKind, NodeId, Position, ShardId};
 use dpucoll_common::descriptor::{Area, OperationId};
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Error, Result};
@@ -35,6 +35,7 @@ pub struct Context<'a> {
     /// It sends without waiting for credit.
     pub is_early: bool,
     pub id: OperationId,
+    pub shard: ShardId,
     pub execution: usize,
     pub number: u64,
     /// Every earlier chunk has finished.
@@ -45,7 +46,12 @@ pub struct Context<'a> {
 impl Context<'_> {
     fn issue(&mut self, instruction: u32) -> WorkId {
         *self.outstanding += 1;
-        WorkId::Instruction { execution: self.execution, task: self.number, instruction }
+        WorkId::Instruction {
+            shard: self.shard,
+            execution: self.execution,
+            task: self.number,
+            instruction,
+        }
     }
 }
 
@@ -94,7 +100,8 @@ impl Task {
         let (routine, stride) = (&binding.program.routines[index], binding.program.choice.chunk);
         let elements = chunk * stride..routine.count.min((chunk + 1) * stride);
         let slot_bytes = binding.slot_bytes(elements.end - elements.start);
-        let is_local = !routine.is_batch && routine.slots <= MAX_SCRATCH_SLOTS
+        let is_local = !routine.is_batch
+            && routine.slots <= MAX_SCRATCH_SLOTS
             && routine.instructions.iter().all(|instruction| {
                 !instruction.fenced && is_for_a_job(binding, &instruction.action)
             });
@@ -137,6 +144,19 @@ impl Task {
             Action::Receive { from, .. } => Some(from),
             _ => None,
         })
+    }
+
+    pub fn needs(&self, binding: &Binding, node: NodeId) -> bool {
+        let mut all = self.instructions(binding).iter().zip(&self.states);
+        all.any(|(instruction, state)| {
+            *state != State::Finished && instruction.peer() == Some(node)
+        })
+    }
+
+    pub fn memory_bytes(&self, binding: &Binding) -> u64 {
+        let (reducer, count) =
+            (&binding.program.choice.reducer, self.elements.end - self.elements.start);
+        self.instructions(binding).iter().map(|own| own.memory_bytes(reducer, count)).sum()
     }
 
     pub fn is_finished(&self) -> bool {
@@ -213,7 +233,7 @@ impl Task {
         if let Some((direction, area, span, place)) = deferred(binding, action) {
             let (offset, window) = (chunk.offset(span), chunk.window(place, Form::Element)?);
             let transfer = Transfer { direction, area, offset, window, work: context.issue(index) };
-            io.sessions.start(binding.locals[span.local].session, transfer);
+            io.transfers.push((binding.locals[span.local].session, transfer));
         } else if let Action::Send { from, to, form } = action {
             is_finished = context.is_early;
             if !is_finished && context.credits.get(to) < Some(&self.position) {

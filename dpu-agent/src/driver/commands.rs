@@ -1,15 +1,27 @@
 //! What the control plane asks of the driver, from another thread.
 
 use super::poller::Alarm;
-use crate::fabric::{Dial, Link, Linked};
+use crate::fabric::{Dial, Directory, Link, Linked};
 use crate::host::HostLink;
 use crate::protocol::{Record, SessionId, Status};
-use crate::wire::TeamKey;
+use crate::settings::Settings;
+use crate::telemetry::Metrics;
+use crate::wire::{Peer, ShardId, TeamKey};
 use dpucoll_common::error::Context;
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Error, ErrorKind, Result};
 use std::sync::{Arc, mpsc};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc::UnboundedSender, oneshot};
+
+/// What the driver shares with the control plane.
+#[derive(Clone)]
+pub struct Surroundings {
+    pub address: Peer,
+    pub settings: Arc<Settings>,
+    pub metrics: Arc<Metrics>,
+    pub directory: Arc<Directory>,
+    pub dials: UnboundedSender<Dial>,
+}
 
 pub enum Command {
     /// `ended` is dropped once the driver is done with the host's memory. The id stays reserved
@@ -29,7 +41,7 @@ pub enum Command {
         done: oneshot::Sender<()>,
     },
     Close(SessionId),
-    Linked(Box<dyn Link + Send>, Linked),
+    Linked(ShardId, Box<dyn Link + Send>, Linked),
     /// With the teams that the dial has failed for.
     Unreachable(Dial, Vec<TeamKey>, Error),
     /// Answers whether the workers are making progress too.

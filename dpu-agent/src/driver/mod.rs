@@ -6,9 +6,10 @@ mod node;
 mod poller;
 mod reporter;
 mod scheduling;
+mod shards;
 mod workers;
 
-pub use commands::{Command, Handle};
+pub use commands::{Command, Handle, Surroundings};
 pub use node::{Node, Parts};
 
 use crate::datapath::SCRATCH_BYTES;
@@ -17,36 +18,26 @@ use crate::host::HostLink;
 use crate::protocol::{Config, Event, Protocol, SessionId};
 use crate::sessions::{INLINE_BYTES_PER_SLOT, Limits, Sessions};
 use crate::settings::{Role, Settings};
-use crate::telemetry::Metrics;
 use crate::transfer::{Readiness, Staging};
-use crate::wire::Peer;
+use crate::wire::{Peer, ShardId};
 use dpucoll_common::auth::Key;
 use dpucoll_common::error::Context;
 use dpucoll_common::limits::MAX_IN_FLIGHT;
 use dpucoll_common::memory::Mapping;
 use dpucoll_common::{Error, ErrorKind, Result, ensure};
 use hosts::Hosts;
-use poller::{Poller, Source};
+use poller::{Poller, Source, TICK};
 use reporter::Reporter;
+use shards::{Call, Shards};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use tokio::sync::{mpsc::UnboundedSender, oneshot};
 use workers::Workers;
 
-const TICK: Duration = Duration::from_millis(100);
 /// How long a stopping agent waits for its last frames to be delivered.
 const LINGER: Duration = Duration::from_secs(2);
 /// How much of one session's small operations may be under way without credit.
 const EARLY_BYTES: u64 = 4 << 20;
-
-/// What the driver shares with the control plane.
-pub struct Surroundings {
-    pub address: Peer,
-    pub settings: Arc<Settings>,
-    pub metrics: Arc<Metrics>,
-    pub directory: Arc<Directory>,
-    pub dials: UnboundedSender<Dial>,
-}
 
 enum Life {
     Serving,
@@ -57,6 +48,7 @@ enum Life {
 struct Driver {
     node: Node,
     workers: Workers,
+    shards: Shards,
     poller: Poller,
     hosts: Hosts,
     reporter: Reporter,
@@ -101,6 +93,7 @@ fn parts(
         offer: fabric.offer(),
         rack: fabric.rack.clone(),
         chunk_bytes: engine.chunk_size,
+        shards: settings.shards(),
         teams_per_session: limits.teams_per_session,
         aggregated_teams: limits.aggregated_teams,
         join_timeout: limits.join_timeout,
@@ -112,7 +105,7 @@ fn parts(
     Ok(Parts {
         protocol: Protocol::new(config, now),
         sessions: Sessions::new(limits, directory, now),
-        fabric: Fabric::new(fabric.timeout),
+        fabric: Fabric::new(ShardId::MAIN, fabric.timeout),
         staging: Staging::new(engine.pool_size)?,
         scratch: Mapping::anonymous(SCRATCH_BYTES)?.into(),
         job_depth: 4 * engine.threads,
@@ -121,7 +114,7 @@ fn parts(
 
 impl Driver {
     fn new(surroundings: Surroundings, commands: mpsc::Receiver<Command>) -> Result<Self> {
-        let Surroundings { address, settings, metrics, directory, dials } = surroundings;
+        let Surroundings { address, settings, metrics, directory, dials } = surroundings.clone();
         let (poller, now) = (Poller::new()?, Instant::now());
         Ok(Self {
             node: Node::new(parts(address.clone(), &settings, directory, now)?, now),
@@ -130,6 +123,7 @@ impl Driver {
                 settings.engine.spin,
                 poller.alarm.clone(),
             )?,
+            shards: Shards::new(Arc::new(surroundings), poller.alarm.clone()),
             poller,
             hosts: Hosts::default(),
             reporter: Reporter::new(address, metrics),
@@ -184,19 +178,40 @@ impl Driver {
             self.hosts.reap(&mut self.node.parts.sessions);
         }
         self.node.parts.fabric.new.dials.drain(..).for_each(|dial| _ = self.dials.send(dial));
+        self.stir_shards();
         self.reporter.take_news(&mut self.node);
         worked
+    }
+
+    fn stir_shards(&mut self) {
+        let striped = &mut self.node.striped;
+        if striped.stirred == 0 && striped.new.is_empty() {
+            return;
+        }
+        if let Err(cause) = striped.new.drain(..).try_for_each(|new| self.shards.start(new)) {
+            // Its operations would wait for ever, and the agent's end is an error that every rank sees.
+            tracing::error!(cause = ?cause.to_string(), "lower engine.shards");
+            std::process::exit(1);
+        }
+        self.shards.wake(std::mem::take(&mut striped.stirred));
+    }
+
+    fn call_shard(&mut self, shard: ShardId, call: Call) {
+        self.node.striped.need(shard);
+        self.stir_shards();
+        self.shards.call(shard, call);
     }
 
     fn tick(&mut self, busy: Duration) {
         self.node.tick();
         self.node.settle();
         self.workers.tick();
+        self.shards.tick();
         self.hosts.reap(&mut self.node.parts.sessions);
         self.reporter.set_gauges(
             &self.node,
             &self.settings,
-            self.hosts.most_registered(),
+            [self.hosts.most_registered(), self.shards.staging_bytes()],
             (self.now, busy),
         );
     }
@@ -210,7 +225,9 @@ impl Driver {
             }
             Life::Stopping(stopped, since) => {
                 fabric.hang_up();
-                let is_quiet = fabric.connection_count() == 0 && self.workers.are_idle();
+                let is_connected = fabric.connection_count() > 0 || self.shards.are_connected();
+                let is_quiet =
+                    !is_connected && self.workers.are_idle() && self.node.striped.is_empty();
                 (stopped.take_if(|_| is_quiet || self.now - *since > LINGER), true)
             }
         };
@@ -245,6 +262,8 @@ impl Driver {
         let is_busy = self.workers.has_news()
             || !self.node.jobs.is_empty()
             || self.obey_commands()
+            || self.node.striped.stirred != 0
+            || (!self.node.striped.is_empty() && self.turn())
             || self.node.parts.fabric.arm() == Readiness::Busy
             || self.node.parts.sessions.arm() == Readiness::Busy;
         if self.node.parts.sessions.has_triggers() {
@@ -287,21 +306,22 @@ impl Driver {
                 self.hosts.release(session);
                 self.hosts.reap(&mut node.parts.sessions);
             }
-            Command::Linked(link, terms) => {
-                let source = Source::Peer(node.parts.fabric.next_index());
-                match link
-                    .wakeup_files()
-                    .into_iter()
-                    .try_for_each(|file| self.poller.watch(file, source))
-                {
+            Command::Linked(ShardId::MAIN, link, terms) => {
+                match self.poller.watch_link(&*link, node.parts.fabric.next_index()) {
                     Ok(()) => node.adopt(link, terms),
                     Err(cause) => node.parts.fabric.lose(&terms.peer, cause),
                 }
             }
-            Command::Unreachable(dial, denied, cause) => {
-                node.parts.fabric.end_dial(dial, denied, cause)
+            Command::Linked(shard, link, terms) => {
+                self.call_shard(shard, Call::Linked(link, terms))
             }
-            Command::Ping(reply) => _ = reply.send(!self.workers.is_stuck()),
+            Command::Unreachable(dial, denied, cause) => match dial.shard {
+                ShardId::MAIN => node.parts.fabric.end_dial(dial, denied, cause),
+                shard => self.call_shard(shard, Call::Unreachable(dial, denied, cause)),
+            },
+            Command::Ping(reply) => {
+                _ = reply.send(!(self.workers.is_stuck() || self.shards.is_stuck()))
+            }
             Command::Status(reply) => _ = reply.send(self.reporter.status(node)),
             Command::Records(reply) => _ = reply.send(self.reporter.records()),
             Command::Drain(drained) => {
@@ -313,6 +333,7 @@ impl Driver {
                 for session in node.parts.sessions.ids() {
                     node.close_session(session, "lost its agent, which was stopped");
                 }
+                self.shards.hang_up();
                 self.life = Life::Stopping(Some(stopped), self.now);
             }
         }

@@ -1,12 +1,13 @@
 //! One agent's layers, joined: what the links report becomes the protocol's events, and its effects become calls.
 //! It makes no system call of its own, so the simulator runs it too.
 
-use crate::datapath::{DataPath, Io, Job};
+use crate::datapath::{self, DataPath, Io, Job, Order, Striped};
 use crate::fabric::{Fabric, Link, Linked, Loss};
-use crate::protocol::{Effect, Effects, Event, News, Protocol, SessionId, Usage};
+use crate::host::Transfer;
+use crate::protocol::{Effect, Effects, Event, News, Progress, Protocol, SessionId, Start, Usage};
 use crate::sessions::Sessions;
 use crate::transfer::{Finished, Staging, WorkId};
-use crate::wire::FrameKind;
+use crate::wire::{FrameKind, ShardId};
 use dpucoll_common::memory::Window;
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -23,8 +24,12 @@ pub struct Parts {
 
 pub struct Node {
     pub parts: Parts,
-    datapath: DataPath,
+    pub datapath: DataPath,
+    pub striped: Striped,
     effects: Effects,
+    /// Events that effects have caused.
+    echoes: VecDeque<Event>,
+    transfers: Vec<(SessionId, Transfer)>,
     now: Instant,
     /// For the driver to have done, and to report in `finished`.
     pub jobs: VecDeque<Job>,
@@ -35,8 +40,9 @@ pub struct Node {
 
 impl Node {
     pub fn new(parts: Parts, now: Instant) -> Self {
-        let (datapath, effects, jobs, finished, news) = Default::default();
-        Self { parts, datapath, effects, now, jobs, finished, news }
+        let (datapath, striped, effects, echoes, transfers, jobs, finished, news) =
+            Default::default();
+        Self { parts, datapath, striped, effects, echoes, transfers, now, jobs, finished, news }
     }
 
     pub fn set_time(&mut self, now: Instant) {
@@ -45,30 +51,59 @@ impl Node {
     }
 
     fn split(&mut self) -> (&mut DataPath, Io<'_>) {
-        let Parts { sessions, fabric, staging, scratch, job_depth, .. } = &mut self.parts;
-        let (jobs, job_depth, now) = (&mut self.jobs, *job_depth, self.now);
-        (&mut self.datapath, Io { sessions, fabric, staging, jobs, job_depth, scratch, now })
+        let Parts { fabric, staging, scratch, job_depth, .. } = &mut self.parts;
+        let (transfers, jobs, job_depth, now) =
+            (&mut self.transfers, &mut self.jobs, *job_depth, self.now);
+        (&mut self.datapath, Io { transfers, fabric, staging, jobs, job_depth, scratch, now })
     }
 
     pub fn handle(&mut self, event: Event) {
         self.parts.protocol.handle(self.now, event, &mut self.effects);
         while let Some(effect) = self.effects.pop_front() {
-            let (datapath, mut io) = self.split();
+            let Parts { sessions, fabric, .. } = &mut self.parts;
             match effect {
-                Effect::Reply(request, reply) => io.sessions.reply(request, reply),
-                Effect::Release(request) => io.sessions.release(request),
+                Effect::Reply(request, reply) => sessions.reply(request, reply),
+                Effect::Release(request) => sessions.release(request),
                 Effect::Connect { peer, team, credential, expectation } => {
-                    io.fabric.connect(peer, team, (credential, expectation))
+                    fabric.connect(peer, team, (credential, expectation))
                 }
-                Effect::Withdraw(peer, team) => io.fabric.withdraw(&peer, team),
-                Effect::Send(peer, header, body) => io.fabric.send(&peer, header, &body),
-                Effect::Start(start) => datapath.start(start, &mut io),
-                Effect::Pace(key, pace) => datapath.set_pace(key, pace, &mut io),
-                Effect::Chunk(chunk) => datapath.take_chunk(chunk),
-                Effect::Cancel(key) => datapath.cancel(key),
+                Effect::Withdraw(peer, team) => fabric.withdraw(&peer, team),
+                Effect::Send(peer, header, body) => fabric.send(&peer, header, &body),
+                Effect::Start(start) => self.start(start),
+                Effect::Pace(key, pace) => {
+                    self.striped.set_pace(key, pace);
+                    let (datapath, mut io) = self.split();
+                    datapath.set_pace(key, pace, &mut io)
+                }
+                Effect::Chunk(chunk) => self.datapath.take_chunk(chunk),
+                Effect::Cancel(key) => {
+                    self.striped.cancel(key);
+                    self.datapath.cancel(key)
+                }
                 Effect::News(news) => self.news.push(news),
             }
         }
+    }
+
+    fn start(&mut self, mut start: Start) {
+        let (key, credential) = (start.key, start.credential.take());
+        match (datapath::bind(start, &mut self.parts.sessions), credential) {
+            (None, _) => self.echoes.push_back(Event::Progress(key, Progress::Declined)),
+            (Some(run), Some(credential)) => self.striped.start(run, credential),
+            (Some(run), None) => {
+                let (datapath, mut io) = self.split();
+                datapath.start(run, &mut io)
+            }
+        }
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        let progress = self
+            .datapath
+            .next_progress()
+            .or_else(|| self.striped.next_progress(&mut self.transfers));
+        let progress = progress.map(|(key, progress)| Event::Progress(key, progress));
+        progress.or_else(|| self.echoes.pop_front()).or_else(|| self.parts.sessions.next_event())
     }
 
     /// Reads every link once, and does all that follows. Returns whether anything happened.
@@ -91,10 +126,10 @@ impl Node {
         let mut worked = false;
         loop {
             self.finished.append(&mut self.parts.fabric.new.finished);
-            if let Some(event) =
-                self.datapath.next_event().or_else(|| self.parts.sessions.next_event())
-            {
+            if let Some(event) = self.next_event() {
                 self.handle(event);
+            } else if !self.transfers.is_empty() {
+                self.transfers.drain(..).for_each(|(to, own)| self.parts.sessions.start(to, own));
             } else if let Some(finished) = self.finished.pop() {
                 self.report(finished);
             } else if let (datapath, mut io) = self.split()
@@ -107,13 +142,16 @@ impl Node {
     }
 
     fn report(&mut self, Finished { work, outcome }: Finished) {
-        let (datapath, io) = self.split();
+        let Parts { sessions, staging, .. } = &mut self.parts;
         match work {
-            WorkId::Instruction { execution, task, instruction } => {
-                datapath.note_finished(execution, (task, instruction), outcome)
+            WorkId::Instruction { shard: ShardId::MAIN, execution, task, instruction } => {
+                self.datapath.note_finished(execution, (task, instruction), outcome)
             }
-            WorkId::SideArea(session) => io.sessions.note_side_area(session, outcome, io.staging),
-            WorkId::Trigger(request) => io.sessions.note_trigger(request, outcome),
+            WorkId::Instruction { shard, .. } => {
+                self.striped.order(shard, Order::Finished(Finished { work, outcome }))
+            }
+            WorkId::SideArea(session) => sessions.note_side_area(session, outcome, staging),
+            WorkId::Trigger(request) => sessions.note_trigger(request, outcome),
         }
     }
 

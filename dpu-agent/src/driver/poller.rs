@@ -1,5 +1,6 @@
 //! Lets the driver sleep until a host, a peer, a worker or the control plane has something for it.
 
+use crate::fabric::Link;
 use crate::protocol::SessionId;
 use dpucoll_common::error::Context;
 use dpucoll_common::{ErrorKind, Result};
@@ -12,6 +13,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::time::Duration;
 
+/// No thread sleeps for longer.
+pub const TICK: Duration = Duration::from_millis(100);
 const ALARM: Token = Token(usize::MAX);
 
 #[derive(Clone, Copy)]
@@ -70,6 +73,11 @@ impl Poller {
         let watched =
             self.poll.registry().register(&mut SourceFd(&file.as_raw_fd()), Token(token), interest);
         watched.or_fail(ErrorKind::System, "cannot watch a connection")
+    }
+
+    /// `index` is the connection's.
+    pub fn watch_link(&self, link: &dyn Link, index: usize) -> Result<()> {
+        link.wakeup_files().into_iter().try_for_each(|file| self.watch(file, Source::Peer(index)))
     }
 
     /// Waits for up to `timeout`. Returns what has become ready, and whether its other end has closed.

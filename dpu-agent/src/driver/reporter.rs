@@ -22,13 +22,7 @@ impl Reporter {
 
     pub fn take_news(&mut self, node: &mut Node) {
         self.metrics.peers.set(node.parts.fabric.connection_count() as i64);
-        let traffic = &mut node.parts.fabric.new;
-        if traffic.sent_bytes + traffic.received_bytes > 0 {
-            self.metrics.fabric_sent_bytes.inc_by(std::mem::take(&mut traffic.sent_bytes) as u64);
-            self.metrics
-                .fabric_received_bytes
-                .inc_by(std::mem::take(&mut traffic.received_bytes) as u64);
-        }
+        self.metrics.count_traffic(&mut node.parts.fabric.new, &mut node.datapath.memory_bytes);
         for news in node.news.drain(..) {
             match news {
                 News::Finished(record) => self.recorder.add(record, &self.metrics),
@@ -47,12 +41,12 @@ impl Reporter {
         }
     }
 
-    /// `registered` is what the session that shares the most memory does.
+    /// `registered` is what the session that shares the most memory does, and `in_shards` their staging in use.
     pub fn set_gauges(
         &self,
         node: &Node,
         settings: &Settings,
-        registered: usize,
+        [registered, in_shards]: [usize; 2],
         (now, busy): (Instant, Duration),
     ) {
         let (Self { metrics, .. }, usage, sessions) = (self, node.usage(), &node.parts.sessions);
@@ -63,7 +57,7 @@ impl Reporter {
         metrics.sessions.set(sessions.len() as i64);
         metrics.teams.set(usage.teams as i64);
         metrics.operations_in_flight.set(sessions.pending().sum::<usize>() as i64);
-        metrics.staging_bytes.set(node.parts.staging.bytes_in_use() as i64);
+        metrics.staging_bytes.set((node.parts.staging.bytes_in_use() + in_shards) as i64);
 
         let limits = &settings.limits;
         for (quota, used, most) in [

@@ -14,7 +14,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 const QUEUE_JOBS: usize = 256;
-const STUCK_TICKS: u64 = 50;
+pub const STUCK_TICKS: u64 = 50;
 
 struct Queues {
     jobs: ArrayQueue<Job>,

@@ -3,7 +3,7 @@
 use super::link::Link;
 use crate::protocol::Expectation;
 use crate::transfer::WorkId;
-use crate::wire::{Credential, Header, Peer, TeamKey};
+use crate::wire::{Credential, Header, Peer, ShardId, TeamKey};
 use dpucoll_common::lock;
 use dpucoll_common::memory::Window;
 use std::collections::BTreeMap;
@@ -16,6 +16,7 @@ pub type Wish = (Credential, Expectation);
 #[derive(Clone)]
 pub struct Dial {
     pub peer: Peer,
+    pub shard: ShardId,
     pub wishes: Arc<Mutex<BTreeMap<TeamKey, Wish>>>,
 }
 
@@ -30,8 +31,8 @@ pub struct Dialling {
 }
 
 impl Dialling {
-    pub fn new(peer: Peer) -> Self {
-        Self { dial: Dial { peer, wishes: Arc::default() }, queues: BTreeMap::new() }
+    pub fn new(peer: Peer, shard: ShardId) -> Self {
+        Self { dial: Dial { peer, shard, wishes: Arc::default() }, queues: BTreeMap::new() }
     }
 
     pub fn add(&mut self, team: TeamKey, wish: Wish) {

@@ -1,7 +1,7 @@
 //! What the driver and the control plane both know about peers: who is being connected, so that two
 //! agents that dial each other end up with one connection, and which teams' tokens admit a caller.
 
-use crate::wire::{Credential, Peer};
+use crate::wire::{Credential, Peer, ShardId};
 use dpucoll_common::auth::Key;
 use dpucoll_common::lock;
 use std::collections::HashMap;
@@ -14,8 +14,11 @@ enum Status {
     Established,
 }
 
+/// The far end of a connection.
+pub type End = (Peer, ShardId);
+
 /// Each entry belongs to the claim with that serial number.
-type Claims = HashMap<Peer, (Status, u64)>;
+type Claims = HashMap<End, (Status, u64)>;
 
 #[derive(Default)]
 pub struct Directory {
@@ -27,7 +30,7 @@ pub struct Directory {
 /// The right to be the one connection to a peer, until it is dropped.
 pub struct Claim {
     directory: Arc<Directory>,
-    peer: Peer,
+    end: End,
     serial: u64,
 }
 
@@ -53,46 +56,46 @@ impl Directory {
         lock(&self.credentials).get(fingerprint)?.upgrade()
     }
 
-    pub fn is_established(&self, peer: &Peer) -> bool {
-        matches!(lock(&self.peers).0.get(peer), Some((Status::Established, _)))
+    pub fn is_established(&self, end: &End) -> bool {
+        matches!(lock(&self.peers).0.get(end), Some((Status::Established, _)))
     }
 
-    pub fn claim_to_call(self: &Arc<Self>, peer: &Peer) -> Option<Claim> {
-        self.claim(peer, Status::Calling, |_| false)
+    pub fn claim_to_call(self: &Arc<Self>, end: &End) -> Option<Claim> {
+        self.claim(end, Status::Calling, |_| false)
     }
 
     /// When calls cross, the one from the lower address wins.
-    pub fn claim_to_answer(self: &Arc<Self>, peer: &Peer, own_address: &Peer) -> Option<Claim> {
-        self.claim(peer, Status::Answering, |status| {
-            status == Status::Calling && peer < own_address
+    pub fn claim_to_answer(self: &Arc<Self>, end: &End, own_address: &Peer) -> Option<Claim> {
+        self.claim(end, Status::Answering, |status| {
+            status == Status::Calling && end.0 < *own_address
         })
     }
 
     fn claim(
         self: &Arc<Self>,
-        peer: &Peer,
+        end: &End,
         status: Status,
         displaces: impl Fn(Status) -> bool,
     ) -> Option<Claim> {
         let (peers, serial) = &mut *lock(&self.peers);
-        if peers.get(peer).is_some_and(|(held, _)| !displaces(*held)) {
+        if peers.get(end).is_some_and(|(held, _)| !displaces(*held)) {
             return None;
         }
         *serial += 1;
-        peers.insert(peer.clone(), (status, *serial));
-        Some(Claim { directory: self.clone(), peer: peer.clone(), serial: *serial })
+        peers.insert(end.clone(), (status, *serial));
+        Some(Claim { directory: self.clone(), end: end.clone(), serial: *serial })
     }
 }
 
 impl Claim {
-    pub fn peer(&self) -> &Peer {
-        &self.peer
+    pub fn end(&self) -> &End {
+        &self.end
     }
 
     /// Returns false if the claim has been displaced.
     pub fn establish(&self) -> bool {
         let peers = &mut lock(&self.directory.peers).0;
-        let own = peers.get_mut(&self.peer).filter(|(_, serial)| *serial == self.serial);
+        let own = peers.get_mut(&self.end).filter(|(_, serial)| *serial == self.serial);
         own.map(|(status, _)| *status = Status::Established).is_some()
     }
 }
@@ -100,8 +103,8 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         let peers = &mut lock(&self.directory.peers).0;
-        if peers.get(&self.peer).is_some_and(|(_, serial)| *serial == self.serial) {
-            peers.remove(&self.peer);
+        if peers.get(&self.end).is_some_and(|(_, serial)| *serial == self.serial) {
+            peers.remove(&self.end);
         }
     }
 }

@@ -29,6 +29,10 @@ pub trait Link {
     fn is_streaming(&self) -> bool {
         false
     }
+    /// Whether it needs no turn until it is woken or has something to send.
+    fn is_idle(&self) -> bool {
+        false
+    }
     fn send(&mut self, header: &Header, body: &[u8]);
     /// The work is reported once the window may change.
     fn send_bulk(&mut self, header: &Header, window: Window, work: WorkId);

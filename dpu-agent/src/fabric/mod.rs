@@ -15,7 +15,7 @@ pub use tcp::TcpLink;
 pub use verbs::VerbsLink;
 
 use crate::transfer::{Finished, Readiness, WorkId};
-use crate::wire::{FrameKind, Header, Message, Peer, TeamKey};
+use crate::wire::{FrameKind, Header, Message, Peer, ShardId, TeamKey};
 use dialling::{Dialling, Queued};
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Error, error};
@@ -56,6 +56,7 @@ struct Connection {
     terms: Linked,
     heard: Instant,
     spoke: Instant,
+    is_active: bool,
 }
 
 /// What has happened on the fabric, for the driver to take.
@@ -72,6 +73,9 @@ pub struct Happenings {
 pub struct Fabric {
     contacts: HashMap<Peer, Contact>,
     connections: Slab<Connection>,
+    /// Those that are not idle, so that a turn costs nothing for the rest.
+    active: Vec<usize>,
+    pub shard: ShardId,
     timeout: Duration,
     pub new: Happenings,
 }
@@ -82,13 +86,21 @@ fn unsent(peer: &Peer, cause: &Error, work: impl IntoIterator<Item = WorkId>) ->
 }
 
 impl Fabric {
-    pub fn new(timeout: Duration) -> Self {
+    pub fn new(shard: ShardId, timeout: Duration) -> Self {
         Self {
             contacts: HashMap::default(),
             connections: Slab::new(),
+            active: Vec::new(),
+            shard,
             timeout,
             new: Happenings::default(),
         }
+    }
+
+    fn activate(&mut self, index: usize) -> &mut dyn Link {
+        let Connection { link, is_active, .. } = &mut self.connections[index];
+        self.active.extend((!std::mem::replace(is_active, true)).then_some(index));
+        &mut **link
     }
 
     pub fn connect(&mut self, peer: Peer, team: TeamKey, wish: Wish) {
@@ -96,7 +108,7 @@ impl Fabric {
             Some(Contact::Connected(_)) => {}
             Some(Contact::Dialling(dialling)) => dialling.add(team, wish),
             None => {
-                let mut dialling = Dialling::new(peer.clone());
+                let mut dialling = Dialling::new(peer.clone(), self.shard);
                 dialling.add(team, wish);
                 self.new.dials.push(dialling.dial.clone());
                 self.contacts.insert(peer, Contact::Dialling(dialling));
@@ -125,7 +137,7 @@ impl Fabric {
     pub fn send(&mut self, peer: &Peer, mut header: Header, body: &[u8]) {
         header.len = body.len() as u32;
         match self.contacts.get_mut(peer) {
-            Some(Contact::Connected(index)) => self.connections[*index].link.send(&header, body),
+            Some(&mut Contact::Connected(index)) => self.activate(index).send(&header, body),
             Some(Contact::Dialling(dialling)) => dialling
                 .queue(header.team)
                 .into_iter()
@@ -137,8 +149,8 @@ impl Fabric {
     pub fn send_bulk(&mut self, peer: &Peer, mut header: Header, window: Window, work: WorkId) {
         header.len = window.len() as u32;
         let queue = match self.contacts.get_mut(peer) {
-            Some(Contact::Connected(index)) => {
-                return self.connections[*index].link.send_bulk(&header, window, work);
+            Some(&mut Contact::Connected(index)) => {
+                return self.activate(index).send_bulk(&header, window, work);
             }
             Some(Contact::Dialling(dialling)) => dialling.queue(header.team),
             None => None,
@@ -166,7 +178,8 @@ impl Fabric {
         {
             dialling.send_all(&mut *link);
         }
-        self.connections.insert(Connection { link, terms, heard: now, spoke: now });
+        let connection = Connection { link, terms, heard: now, spoke: now, is_active: true };
+        self.active.push(self.connections.insert(connection));
     }
 
     /// A dial has failed for the teams `denied`. Any that have come since then get another.
@@ -191,6 +204,7 @@ impl Fabric {
             }
             Some(&Contact::Connected(index)) => {
                 self.contacts.remove(peer);
+                self.active.retain(|active| *active != index);
                 let work = self.connections.remove(index).link.close(&cause.to_string());
                 let unfinished = unsent(peer, &cause, work);
                 self.new.losses.push(Loss {
@@ -205,9 +219,13 @@ impl Fabric {
     }
 
     pub fn note_wakeup(&mut self, index: usize) {
-        if let Some(connection) = self.connections.get_mut(index) {
-            connection.link.note_wakeup();
+        if self.connections.contains(index) {
+            self.activate(index).note_wakeup();
         }
+    }
+
+    pub fn index_of(&self, peer: &Peer) -> Option<usize> {
+        if let Contact::Connected(index) = self.contacts.get(peer)? { Some(*index) } else { None }
     }
 
     /// Returns whether anything arrived.
@@ -218,8 +236,9 @@ impl Fabric {
     ) -> bool {
         let (mut broken, mut total) = (Vec::new(), 0);
         let Happenings { messages, finished, .. } = &mut self.new;
-        for (_, Connection { link, terms: Linked { peer, .. }, heard, .. }) in &mut self.connections
-        {
+        for index in &self.active {
+            let Connection { link, terms: Linked { peer, .. }, heard, .. } =
+                &mut self.connections[*index];
             match link.receive(&mut Inbound { peer, messages, finished, destination_of }) {
                 Ok(0) => {}
                 Ok(bytes) => (*heard, total) = (now, total + bytes),
@@ -234,26 +253,31 @@ impl Fabric {
     /// Sends what has been queued since the last call, in as few writes as possible.
     pub fn flush(&mut self, now: Instant) {
         let mut broken = Vec::new();
-        for (_, Connection { link, terms, spoke, .. }) in &mut self.connections {
+        self.active.retain(|index| {
+            let Connection { link, terms, spoke, is_active, .. } = &mut self.connections[*index];
             match link.flush(&mut self.new.finished) {
                 Ok(0) => {}
                 Ok(bytes) => (*spoke, self.new.sent_bytes) = (now, self.new.sent_bytes + bytes),
                 Err(cause) => broken.push((terms.peer.clone(), cause)),
             }
-        }
+            *is_active = !link.is_idle();
+            *is_active
+        });
         broken.into_iter().for_each(|(peer, cause)| self.lose(&peer, cause));
     }
 
     /// Sends heartbeats, and drops peers that have been silent for too long.
     pub fn tick(&mut self, now: Instant) {
-        let mut silent = Vec::new();
-        for (_, Connection { link, terms, heard, spoke }) in &mut self.connections {
+        let (mut silent, mut quiet) = (Vec::new(), Vec::new());
+        for (index, Connection { terms, heard, spoke, .. }) in &self.connections {
             if now - *heard > self.timeout {
                 silent.push(terms.peer.clone());
             } else if now - *spoke > terms.timeout / 8 {
-                link.send(&Header::new(FrameKind::Heartbeat, TeamKey::default()), &[]);
+                quiet.push(index);
             }
         }
+        let heartbeat = Header::new(FrameKind::Heartbeat, TeamKey::default());
+        quiet.into_iter().for_each(|index| self.activate(index).send(&heartbeat, &[]));
         let timeout = humantime::format_duration(self.timeout);
         for peer in silent {
             self.lose(&peer, error!(NodeLost, "nothing heard for {timeout} (fabric.timeout)"));
@@ -268,16 +292,20 @@ impl Fabric {
 
     pub fn arm(&mut self) -> Readiness {
         let is_busy = self.has_news()
-            || self.connections.iter_mut().any(|(_, own)| own.link.arm() == Readiness::Busy);
+            || self
+                .active
+                .iter()
+                .any(|index| self.connections[*index].link.arm() == Readiness::Busy);
         if is_busy { Readiness::Busy } else { Readiness::Armed }
     }
 
     pub fn is_streaming(&self) -> bool {
-        self.connections.iter().any(|(_, connection)| connection.link.is_streaming())
+        self.active.iter().any(|index| self.connections[*index].link.is_streaming())
     }
 
     pub fn hang_up(&mut self) {
-        self.connections.iter_mut().for_each(|(_, connection)| connection.link.hang_up());
+        let all: Vec<_> = self.connections.iter().map(|(index, _)| index).collect();
+        all.into_iter().for_each(|index| self.activate(index).hang_up());
     }
 
     pub fn connection_count(&self) -> usize {
@@ -301,7 +329,8 @@ mod tests {
 
     #[test]
     fn a_dial_fails_only_the_teams_that_it_tried_and_ends_when_nobody_wants_it() {
-        let (mut fabric, peer) = (Fabric::new(Duration::from_secs(1)), Peer::from("there:1"));
+        let (mut fabric, peer) =
+            (Fabric::new(ShardId::MAIN, Duration::from_secs(1)), Peer::from("there:1"));
         let [old, new] = [(); 2].map(|()| TeamKey::of(&Key::random().unwrap()));
         for team in [old, new] {
             fabric.connect(peer.clone(), team, (Arc::default(), Expectation::Member));

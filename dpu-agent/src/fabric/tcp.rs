@@ -225,6 +225,11 @@ impl Link for TcpLink {
         self.writing == Writing::Blocked || matches!(self.reading, Reading::Destination { .. })
     }
 
+    fn is_idle(&self) -> bool {
+        let is_between_frames = matches!(self.reading, Reading::Header) && self.low_water == 1;
+        is_between_frames && !(self.is_readable || self.has_output() || self.is_hanging_up)
+    }
+
     fn send(&mut self, header: &Header, body: &[u8]) {
         self.messages.extend(bytemuck::bytes_of(header));
         self.messages.extend(body);

@@ -104,7 +104,9 @@ impl Agreement {
         self.own.compare(&theirs)?;
         let (topology, flags) = (&group.topology, flags.first().copied().unwrap_or(0));
         self.needs_credit |= flags & NEEDS_CREDIT != 0;
-        if flags & OPENS != 0 || (topology.parent(from) == Some(group.node) && self.due.remove(&from)) {
+        if flags & OPENS != 0
+            || (topology.parent(from) == Some(group.node) && self.due.remove(&from))
+        {
             self.send_rounds(group, outgoing);
             return Ok(());
         }
@@ -153,7 +155,8 @@ impl Agreement {
             && self.sent < self.rounds
             && self.heard.trailing_ones() >= self.sent
         {
-            let next = topology.parent(*node).unwrap_or_else(|| topology.after(*node, 1 << self.sent));
+            let next =
+                topology.parent(*node).unwrap_or_else(|| topology.after(*node, 1 << self.sent));
             outgoing.push((next, FrameKind::Signature, self.body(0)));
             self.sent += 1;
         }
@@ -176,7 +179,10 @@ impl Agreement {
         let unheard =
             (0..self.rounds).map(|round| 1 << round).filter(|distance| self.heard & distance == 0);
         self.due.iter().copied().chain(unheard.map(|distance| {
-            group.topology.parent(group.node).unwrap_or_else(|| group.topology.before(group.node, distance))
+            group
+                .topology
+                .parent(group.node)
+                .unwrap_or_else(|| group.topology.before(group.node, distance))
         }))
     }
 }

@@ -16,7 +16,9 @@ pub fn disown_notice(
     cx: &mut Context,
 ) {
     match notice {
-        Notice::RollCall(_) | Notice::Shrink(_) | Notice::Serving => cx.notify(peer, team, &Notice::Retired(cause)),
+        Notice::RollCall(_) | Notice::Shrink(_) | Notice::Serving => {
+            cx.notify(peer, team, &Notice::Retired(cause))
+        }
         Notice::Greet => cx.notify(peer, team, &Notice::Failed(cause)),
         _ => {}
     }

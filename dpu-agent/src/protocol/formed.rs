@@ -202,8 +202,9 @@ impl Formed {
 
     /// Whether anything here still needs the team, once its local ranks have gone.
     pub fn is_needed(&self, core: &Core) -> bool {
-        let is_serving =
-            self.peers.group.is_helper() && core.fault.is_none() && self.peers.dismissal().is_none();
+        let is_serving = self.peers.group.is_helper()
+            && core.fault.is_none()
+            && self.peers.dismissal().is_none();
         is_serving || !self.operations.is_empty()
     }
 }

@@ -1,7 +1,7 @@
 //! The ranks and agents that take part in an operation: a whole team, or the ends of a send.
 
 use crate::schedule::{Helpers, Topology, Tree};
-use crate::wire::{FrameKind, Header, NodeId, Peer, Roster, TeamKey, Tuning};
+use crate::wire::{FrameKind, Header, NodeId, Peer, Roster, ShardId, TeamKey, Tuning};
 use dpucoll_common::descriptor::{Lane, OperationId};
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Result, ensure, error};
@@ -26,13 +26,16 @@ pub struct Group {
 
 impl Group {
     pub fn of_team(team: TeamKey, roster: Roster, own: &Peer) -> Result<Self> {
-        let Roster { mut agents, agent_of, racks, helpers, parents, tuning, serial, version } = roster;
+        let Roster { mut agents, agent_of, racks, helpers, parents, tuning, serial, version } =
+            roster;
         let damaged = || error!(Protocol, "the team's roster is damaged");
         let (topology, used) = Topology::group(agent_of);
         let kind = match (&helpers[..], &parents[..]) {
             ([], _) => Helpers::None,
             (_, []) => Helpers::Cards,
-            _ => Helpers::Aggregators(Tree::new(topology.node_count(), parents).ok_or_else(damaged)?),
+            _ => {
+                Helpers::Aggregators(Tree::new(topology.node_count(), parents).ok_or_else(damaged)?)
+            }
         };
         let is_sound = used.into_iter().eq(0..agents.len() as u32) && racks.len() == agents.len();
         let topology = topology.with_helpers(kind);
@@ -42,6 +45,12 @@ impl Group {
         let bytes = tuning.chunk_bytes;
         let is_usable = Tuning::CHUNK_BYTES.contains(&bytes);
         ensure!(is_usable, Protocol, "an agent asks for chunks of {bytes} bytes");
+        ensure!(
+            tuning.shards <= ShardId::MOST,
+            Protocol,
+            "an agent asks for {} shards",
+            tuning.shards
+        );
         agents.extend(helpers);
         Self::new((team, serial, version), tuning, (topology.in_racks(racks), agents), own)
     }
@@ -65,7 +74,8 @@ impl Group {
 
     fn part(&self, team: TeamKey, nodes: impl IntoIterator<Item = NodeId>) -> Result<Self> {
         let (topology, nodes) = Topology::group(nodes);
-        let topology = topology.in_racks(nodes.iter().map(|node| self.topology.levels().rack_of(*node)));
+        let topology =
+            topology.in_racks(nodes.iter().map(|node| self.topology.levels().rack_of(*node)));
         let peers = nodes.into_iter().map(|node| self.peer(node).clone()).collect();
         let (names, own) = ((team, self.serial, self.version), self.peer(self.node));
         Self::new(names, self.tuning.clone(), (topology, peers), own)

@@ -37,6 +37,7 @@ pub struct Config {
     pub offer: Option<Offer>,
     pub rack: Option<String>,
     pub chunk_bytes: usize,
+    pub shards: u8,
     pub teams_per_session: usize,
     pub aggregated_teams: usize,
     pub join_timeout: Duration,
@@ -172,6 +173,8 @@ pub struct Start {
     /// All its chunks start at once, and are sent without waiting for credit.
     pub is_early: bool,
     pub pace: Pace,
+    /// If it is divided among shards, which make connections of their own.
+    pub credential: Option<Credential>,
 }
 
 pub enum Reply {

@@ -71,8 +71,11 @@ impl Joining<'_> {
         };
         let overrides =
             algorithms.parse().map_err(|error: Error| error.within("DPUCOLL_ALGORITHM"))?;
-        let tuning =
-            Tuning { chunk_bytes: self.cx.config.chunk_bytes, overrides };
+        let tuning = Tuning {
+            chunk_bytes: self.cx.config.chunk_bytes,
+            overrides,
+            shards: self.cx.config.shards,
+        };
         let key = TeamKey::of(&source.token);
         let refusal = self.refusal(key, (rank, size))?.map(|refusal| refusal.blaming(rank.0));
         let (offer, rack, version) = (None, self.cx.config.rack.clone(), VERSIONS.newest);

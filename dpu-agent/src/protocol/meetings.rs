@@ -53,7 +53,9 @@ impl Meeting {
         } else if let std::collections::btree_map::Entry::Vacant(place) = self.agents.entry(rank) {
             first.version = first.version.min(version);
             first.tuning.chunk_bytes = first.tuning.chunk_bytes.min(tuning.chunk_bytes);
-            let node = self.nodes.entry(peer.clone()).or_insert(Node { offer: offer.clone(), rack });
+            first.tuning.shards = first.tuning.shards.min(tuning.shards);
+            let node =
+                self.nodes.entry(peer.clone()).or_insert(Node { offer: offer.clone(), rack });
             node.offer.take_if(|own| Some(&*own) != offer.as_ref());
             place.insert(peer.clone());
             return Ok(());
@@ -74,7 +76,8 @@ impl Meeting {
         let by_rack = Topology::group(nodes.clone().map(|node| &node.rack)).0;
         let racks = by_rack.ranks().map(|node| by_rack.node_of(node).0).collect();
         let offers = nodes.map(|node| node.offer.clone()).collect();
-        let (tuning, serial, version) = (self.terms.tuning.clone(), self.serial, self.terms.version);
+        let (tuning, serial, version) =
+            (self.terms.tuning.clone(), self.serial, self.terms.version);
         let (helpers, parents) = Default::default();
         let roster = Roster { agents, agent_of, racks, helpers, parents, tuning, serial, version };
         self.reservation = Some(Reservation::start(team, roster, offers, cx));
@@ -96,7 +99,12 @@ impl Meetings {
         self.open.len()
     }
 
-    pub fn enrol(&mut self, (team, peer): (TeamKey, &Peer), enrolment: Enrolment, cx: &mut Context) {
+    pub fn enrol(
+        &mut self,
+        (team, peer): (TeamKey, &Peer),
+        enrolment: Enrolment,
+        cx: &mut Context,
+    ) {
         if let Some(cause) = self.failures.get(team) {
             return cx.notify(peer, team, &Notice::Refused(cause.clone()));
         }
@@ -145,7 +153,13 @@ impl Meetings {
     }
 
     /// With `diallers`, a dial has failed for those teams. Otherwise a connection has.
-    pub fn lose(&mut self, peer: &Peer, cause: &Error, diallers: Option<&[TeamKey]>, cx: &mut Context) {
+    pub fn lose(
+        &mut self,
+        peer: &Peer,
+        cause: &Error,
+        diallers: Option<&[TeamKey]>,
+        cx: &mut Context,
+    ) {
         for team in diallers.map_or_else(|| self.open.keys().copied().collect(), Vec::from) {
             let Some(meeting) = self.open.get(&team) else { continue };
             if diallers.is_none() && meeting.nodes.contains_key(peer) {

@@ -30,6 +30,7 @@ mod team;
 mod teams;
 mod uplink;
 
+pub use causes::agent_lost;
 pub use group::Group;
 pub use interface::*;
 pub use status::{Record, Status, TeamStatus};

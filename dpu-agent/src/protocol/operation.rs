@@ -109,9 +109,7 @@ impl Operation {
         let (Surroundings { peers, programs, cx }, group) = (&mut *team, &self.group);
         let posts = self.posts().map(|(_, post)| post);
         let mut calls: SmallVec<[Call; 2]> = posts.clone().map(|post| post.call.clone()).collect();
-        calls.extend(
-            heard.map(|heard| heard.call_at_helper(group.topology.size())).transpose()?,
-        );
+        calls.extend(heard.map(|heard| heard.call_at_helper(group.topology.size())).transpose()?);
         let own = self.posts().next().map(|(rank, post)| Signature::new(*rank, &post.call));
         let Some(own) = own.or(heard) else { return Ok(()) };
         let mut outgoing = Outgoing::new();
@@ -145,6 +143,7 @@ impl Operation {
             program,
             requests: posts.map(|post| post.request).collect(),
             is_early,
+            credential: (choice.stripes > 0).then(|| peers.credential.clone()),
             pace: if is_free { Pace::Free } else { Pace::Unagreed },
         }));
         match std::mem::replace(&mut self.state, State::Running(Box::new(running))) {

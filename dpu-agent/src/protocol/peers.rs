@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 pub struct Peers {
     pub group: Arc<Group>,
-    credential: Credential,
+    pub credential: Credential,
     contacts: BTreeSet<NodeId>,
     silent: BTreeMap<NodeId, Error>,
     /// The silent ones that did not say goodbye.

@@ -28,7 +28,12 @@ pub struct Reservation {
 
 impl Reservation {
     /// `offers` are by node. The result is settled at once unless they all offer the same kind of helper.
-    pub fn start(team: TeamKey, roster: Roster, offers: Vec<Option<Offer>>, cx: &mut Context) -> Self {
+    pub fn start(
+        team: TeamKey,
+        roster: Roster,
+        offers: Vec<Option<Offer>>,
+        cx: &mut Context,
+    ) -> Self {
         let all = |name: fn(Offer) -> Option<Peer>| -> Option<Vec<_>> {
             let names = offers.iter().map(|offer| name(offer.clone()?));
             names.collect::<Option<_>>().filter(|_| offers.len() > 1)
@@ -105,11 +110,15 @@ impl Reservation {
         let paths = self.paths();
         let top = paths[0].iter().find(|top| paths.iter().all(|path| path.contains(top)));
         let Some(top) = top else {
-            let ends = paths.iter().filter_map(|path| path.last().filter(|_| path.len() < MOST_LEVELS));
-            let unknown: BTreeSet<_> =
-                ends.filter(|end| !self.above.contains_key(**end)).map(|end| (*end).clone()).collect();
+            let ends =
+                paths.iter().filter_map(|path| path.last().filter(|_| path.len() < MOST_LEVELS));
+            let unknown: BTreeSet<_> = ends
+                .filter(|end| !self.above.contains_key(**end))
+                .map(|end| (*end).clone())
+                .collect();
             if unknown.is_empty() {
-                let cause = error!(InvalidArgument, "no aggregator is above all that the nodes name");
+                let cause =
+                    error!(InvalidArgument, "no aggregator is above all that the nodes name");
                 cx.emit(Effect::News(News::NoHelper(self.offers[0].clone(), cause)));
             }
             return self.ask(unknown, &Notice::AskParent, cx);
@@ -122,10 +131,13 @@ impl Reservation {
         self.levels = vec![Vec::new(); depths.values().max().map_or(0, |deepest| deepest + 1)];
         depths.into_iter().for_each(|(aggregator, depth)| self.levels[depth].push(aggregator));
 
-        let (helpers, offers): (Vec<_>, _) =
-            (self.levels.iter().rev().flatten().cloned().collect(), std::mem::take(&mut self.offers));
+        let (helpers, offers): (Vec<_>, _) = (
+            self.levels.iter().rev().flatten().cloned().collect(),
+            std::mem::take(&mut self.offers),
+        );
         let numbers: BTreeMap<_, _> = helpers.iter().zip(offers.len() as u32..).collect();
-        let above = helpers[..helpers.len() - 1].iter().filter_map(|own| self.above.get(own)?.as_ref());
+        let above =
+            helpers[..helpers.len() - 1].iter().filter_map(|own| self.above.get(own)?.as_ref());
         let parents = offers.iter().chain(above).filter_map(|parent| numbers.get(parent).copied());
         (self.roster.parents, self.roster.helpers) = (parents.collect(), helpers.clone());
     }

@@ -26,7 +26,8 @@ pub struct Uplink(State);
 impl Uplink {
     /// The helper to offer to a team, if any. `None` while that is not known.
     pub fn offer(&mut self, team: TeamKey, cx: &mut Context) -> Option<Option<Offer>> {
-        let Some(offer) = cx.config.offer.clone().filter(|own| *own.peer() != cx.config.address) else {
+        let Some(offer) = cx.config.offer.clone().filter(|own| *own.peer() != cx.config.address)
+        else {
             return Some(None);
         };
         match &mut self.0 {
@@ -34,7 +35,11 @@ impl Uplink {
             State::Shunned(until) if cx.now < *until => return Some(None),
             State::Dialling(_, waiting) => _ = waiting.insert(team),
             State::Idle | State::Shunned(_) => {
-                cx.connect(offer.peer(), TeamKey::default(), (&Credential::default(), Expectation::Member));
+                cx.connect(
+                    offer.peer(),
+                    TeamKey::default(),
+                    (&Credential::default(), Expectation::Member),
+                );
                 self.0 = State::Dialling(cx.now, [team].into());
             }
         }

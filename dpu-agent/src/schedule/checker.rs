@@ -223,7 +223,9 @@ impl Run<'_> {
             (Place::Packed(from), Place::Packed(to)) => {
                 Some((to.checked_sub(from)? / self.reducer.width(held.form)) as u64)
             }
-            (Place::Mapped(from), Place::Mapped(to)) if Span { offset: to.offset, ..from } == to => {
+            (Place::Mapped(from), Place::Mapped(to))
+                if Span { offset: to.offset, ..from } == to =>
+            {
                 to.offset.checked_sub(from.offset)
             }
             (from, to) => (from == to).then_some(0),
@@ -245,7 +247,9 @@ impl Run<'_> {
         for held in earlier.flatten() {
             let found = count_of(&runs);
             let next = match place {
-                Place::Packed(at) => Place::Packed(at + found as usize * self.reducer.width(wanted)),
+                Place::Packed(at) => {
+                    Place::Packed(at + found as usize * self.reducer.width(wanted))
+                }
                 _ => place,
             };
             let more = self.distance(held, next).map(|at| part(&held.runs, at, count - found));
@@ -293,15 +297,15 @@ impl Run<'_> {
 }
 
 /// What MPI defines that `rank` gets: runs of output, each with its count and its first terms.
-fn specification((topology, order): (&Topology, &[NodeId]), calls: &[Call], rank: Rank) -> Vec<(u64, u64, Terms)> {
+fn specification(
+    (topology, order): (&Topology, &[NodeId]),
+    calls: &[Call],
+    rank: Rank,
+) -> Vec<(u64, u64, Terms)> {
     let call = &calls[rank.index()];
     let (root, count, is_root) = (call.root, call.count, rank == call.root);
     let everyone = |offset| {
-        order
-            .iter()
-            .flat_map(|node| topology.ranks_on(*node))
-            .map(|from| (*from, offset))
-            .collect()
+        order.iter().flat_map(|node| topology.ranks_on(*node)).map(|from| (*from, offset)).collect()
     };
     let below = |end| (0..end).map(|from| (Rank(from), 0)).collect();
     let from_each = |source: &dyn Fn(Rank, &Call) -> u64| {
@@ -347,7 +351,11 @@ fn joined(mut runs: Vec<(u64, u64, Terms)>) -> Vec<(u64, u64, Terms)> {
     runs
 }
 
-fn check_results((topology, order): (&Topology, &[NodeId]), calls: &[Call], trace: &Trace) -> Result<(), String> {
+fn check_results(
+    (topology, order): (&Topology, &[NodeId]),
+    calls: &[Call],
+    trace: &Trace,
+) -> Result<(), String> {
     let mut written = vec![Vec::new(); calls.len()];
     for access in &trace.accesses {
         let in_place = calls[access.rank.index()].in_place;
@@ -358,7 +366,8 @@ fn check_results((topology, order): (&Topology, &[NodeId]), calls: &[Call], trac
             .extend(access.terms.clone().map(|terms| (access.span.offset, access.count, terms)));
     }
     for (rank, written) in topology.ranks().zip(written) {
-        let (got, wanted) = (joined(written), joined(specification((topology, order), calls, rank)));
+        let (got, wanted) =
+            (joined(written), joined(specification((topology, order), calls, rank)));
         if got != wanted {
             return Err(format!("wrong result: {rank} gets {got:?}, not {wanted:?}"));
         }
@@ -383,8 +392,11 @@ fn check_hazards(trace: &Trace) -> Result<(), String> {
             }
             let same_chunk_is_safe = read.flow != write.flow || precedes(trace, read, write);
             // A read further on is of the same chunk or an earlier one, which a fence waits for.
-            let other_chunks_are_safe = (read.flow == write.flow && (read_at == write_at || write.is_of_batch))
-                || (write.fenced && read.flow <= write.flow && (read_at >= write_at || write.is_of_batch));
+            let other_chunks_are_safe = (read.flow == write.flow
+                && (read_at == write_at || write.is_of_batch))
+                || (write.fenced
+                    && read.flow <= write.flow
+                    && (read_at >= write_at || write.is_of_batch));
             if !(same_chunk_is_safe && other_chunks_are_safe) {
                 return Err(format!(
                     "hazard: {}'s input at {read_at} may be overwritten before it is read",

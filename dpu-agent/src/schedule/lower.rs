@@ -2,84 +2,14 @@
 //! straight into it. Any other buffer passes through a *slot* of staging memory.
 
 use super::builder::{Flow, Piece, Side, Span, Step, Value};
+use super::program::{Action, BATCH_SLOT_BYTES, Instruction, Place, Program, Routine};
 use super::select::Choice;
 use super::topology::{NodeId, Topology};
 use dpucoll_common::call::Call;
-use dpucoll_reduce::{Form, Stage};
+use dpucoll_reduce::Form;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 use std::ops::Range;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    Mapped(Span),
-    Slot(usize),
-    /// In a batch's staging, at this byte.
-    Packed(usize),
-}
-
-/// A batch counts as one element, so its slots have this size.
-const BATCH_SLOT_BYTES: usize = 64;
-
-#[derive(Clone, Debug)]
-pub enum Action {
-    Fetch {
-        from: Span,
-        to: Place,
-    },
-    Store {
-        from: Place,
-        to: Span,
-    },
-    /// Mapped outputs come first.
-    Reduce {
-        stage: Stage,
-        inputs: Vec<Place>,
-        outputs: Vec<Place>,
-    },
-    Copy {
-        from: Place,
-        to: Vec<Place>,
-    },
-    Send {
-        from: Place,
-        to: NodeId,
-        form: Form,
-    },
-    Receive {
-        from: NodeId,
-        to: Place,
-        form: Form,
-    },
-}
-
-#[derive(Clone, Debug)]
-pub struct Instruction {
-    pub action: Action,
-    /// In a batch, the elements that it handles. Otherwise it handles its chunk's.
-    pub count: Option<u64>,
-    /// Earlier instructions that must have finished.
-    pub after: SmallVec<[usize; 2]>,
-    /// Every earlier chunk of the operation must have finished too.
-    pub fenced: bool,
-}
-
-/// One flow, lowered.
-#[derive(Clone, Debug)]
-pub struct Routine {
-    pub id: u64,
-    pub count: u64,
-    pub slots: usize,
-    pub is_batch: bool,
-    pub instructions: Vec<Instruction>,
-}
-
-/// All that one node does for one operation.
-pub struct Program {
-    pub choice: Choice,
-    /// In order of id.
-    pub routines: Vec<Routine>,
-}
 
 impl Program {
     pub fn new(
@@ -95,15 +25,6 @@ impl Program {
         routines.retain(|routine| !routine.instructions.is_empty());
         routines.sort_unstable_by_key(|routine| routine.id);
         Self { choice, routines }
-    }
-
-    /// The nodes that it sends to or receives from, some of them several times.
-    pub fn peers(&self) -> impl Iterator<Item = NodeId> {
-        let instructions = self.routines.iter().flat_map(|routine| &routine.instructions);
-        instructions.filter_map(|instruction| match instruction.action {
-            Action::Send { to: node, .. } | Action::Receive { from: node, .. } => Some(node),
-            _ => None,
-        })
     }
 }
 
@@ -281,8 +202,10 @@ impl Lowering<'_> {
             return Place::Slot(first);
         }
         let reducer = self.flow.site.reducer;
-        let form = if self.flow.site.shared().kind.reduces() { Form::Partial } else { Form::Element };
-        self.routine.slots += (self.count as usize * reducer.width(form)).div_ceil(BATCH_SLOT_BYTES);
+        let form =
+            if self.flow.site.shared().kind.reduces() { Form::Partial } else { Form::Element };
+        self.routine.slots +=
+            (self.count as usize * reducer.width(form)).div_ceil(BATCH_SLOT_BYTES);
         Place::Packed(first * BATCH_SLOT_BYTES)
     }
 

@@ -9,17 +9,20 @@ mod algorithms;
 mod builder;
 mod climbing;
 pub mod cost;
+mod hardware;
 mod helpers;
 mod levels;
 mod lower;
+mod program;
 mod routes;
 mod select;
 mod topology;
 
 pub use builder::{Side, Span};
+pub use hardware::{Hardware, Placement, Processor};
 pub use helpers::{Helpers, Tree};
-pub use lower::{Action, Instruction, Place, Program, Routine};
-pub use select::{Choice, Overrides, Tuning, WINDOW_BYTES};
+pub use program::{Action, Instruction, Place, Program, Routine, Stripe};
+pub use select::{Choice, MOST_CHUNKS, Overrides, Tuning, WINDOW_BYTES};
 pub use topology::{NodeId, Topology};
 
 #[cfg(test)]

@@ -17,9 +17,13 @@ use std::sync::Arc;
 pub const EAGER_BYTES: u64 = 64 << 10;
 /// How much one operation may have in flight on one node.
 pub const WINDOW_BYTES: usize = 12 << 20;
+/// In flight, for one operation or one stripe of it.
+pub const MOST_CHUNKS: usize = 1024;
 const MIN_CHUNK_BYTES: usize = 4 << 10;
 /// Where a flow has two ends, this many chunks in flight keep a node's link busy.
 const ENOUGH_CHUNKS: usize = 48;
+/// At least. Fewer would not repay the hand-over to another thread.
+const CHUNKS_IN_A_STRIPE: u64 = 4;
 
 impl FromStr for Overrides {
     type Err = Error;
@@ -69,6 +73,8 @@ pub struct Choice {
     /// About how much passes through the busiest node.
     pub bytes: u64,
     pub uses_helpers: bool,
+    /// How many shards it is divided among. With none, the main thread runs it.
+    pub stripes: u8,
 }
 
 impl Tuning {
@@ -109,10 +115,12 @@ impl Tuning {
         let at_scale = algorithms::at_scale(call.kind).filter(|algorithm| {
             let chunk = (level_chunk_bytes / width(&reducer)) as u64;
             forced.map_or_else(|| needs_scale(topology, call, eager), |name| name == algorithm.name)
-                && (call.kind != Kind::Alltoall || algorithms::suits_batching(topology, call, chunk))
+                && (call.kind != Kind::Alltoall
+                    || algorithms::suits_batching(topology, call, chunk))
         });
 
-        let (algorithm, chunk_bytes, combines_often) = match (helped, at_scale, topology.helpers()) {
+        let (algorithm, chunk_bytes, combines_often) = match (helped, at_scale, topology.helpers())
+        {
             (Some(algorithm), _, Helpers::Aggregators(tree)) => {
                 let breadth = topology.widest().max(tree.most_children()) + 2;
                 (algorithm, chunk_bytes(breadth), tree.count() > 1)
@@ -125,7 +133,11 @@ impl Tuning {
         };
         reducer.wide = combines_often || call.kind.scans();
         let widest = width(&reducer);
+        let is_aggregated =
+            helped.is_some() && matches!(topology.helpers(), Helpers::Aggregators(_));
+        let stays = eager || topology.node_count() == 1 || is_aggregated;
         Choice {
+            stripes: if stays { 0 } else { self.stripes(call.kind, volume) },
             algorithm,
             name: if topology.node_count() == 1 { "single-pass" } else { algorithm.name },
             reducer,
@@ -135,6 +147,14 @@ impl Tuning {
             bytes: volume,
             uses_helpers: helped.is_some(),
         }
+    }
+
+    fn stripes(&self, kind: Kind, bytes: u64) -> u8 {
+        // The first may wait for all earlier chunks, and of the second no node knows the size.
+        let is_indivisible =
+            matches!(kind, Kind::ReduceScatter | Kind::ReduceScatterv) || kind.has_private_counts();
+        let most = if is_indivisible { self.shards.min(1) } else { self.shards };
+        (bytes / (CHUNKS_IN_A_STRIPE * self.chunk_bytes as u64)).min(most.into()) as u8
     }
 
     /// Whether a message has enough chunks for a ring's pipeline to beat a tree's repeated sends.
@@ -150,7 +170,9 @@ fn needs_scale(topology: &Topology, call: &Call, is_small: bool) -> bool {
     let crosses_racks = !is_small && topology.levels().has_racks();
     match call.kind {
         // A small one is a single flow of log n rounds already.
-        Kind::Allreduce | Kind::Reduce | Kind::Broadcast => crosses_racks || (is_large && !is_small),
+        Kind::Allreduce | Kind::Reduce | Kind::Broadcast => {
+            crosses_racks || (is_large && !is_small)
+        }
         Kind::Alltoall => is_large,
         _ => crosses_racks || is_large,
     }

@@ -71,7 +71,7 @@ fn programs(
     overrides: &str,
     mapped: impl Fn(usize, Side) -> bool,
 ) -> Vec<Program> {
-    let tuning = Tuning { chunk_bytes: 4096, overrides: overrides.parse().unwrap() };
+    let tuning = Tuning { chunk_bytes: 4096, overrides: overrides.parse().unwrap(), shards: 0 };
     let program = |node| {
         let mut local: Vec<_> =
             topology.ranks_on(node).iter().map(|rank| calls[rank.index()].clone()).collect();
@@ -94,7 +94,9 @@ fn every_algorithm_passes_the_checker_for_1_to_64_ranks() {
             for &kind in Kind::VARIANTS.iter().filter(|kind| !kind.is_point_to_point()) {
                 let pair = algorithms::of(kind);
                 let others = algorithms::at_scale(kind);
-                for Algorithm { name, .. } in [pair.latency, pair.bandwidth].into_iter().chain(others) {
+                for Algorithm { name, .. } in
+                    [pair.latency, pair.bandwidth].into_iter().chain(others)
+                {
                     let calls = random_calls(&mut rng, kind, size);
                     let bits = *rng.choice(&[0, u64::MAX, 0x9e37_79b9_7f4a_7c15]).unwrap();
                     let mapped =
@@ -125,8 +127,10 @@ fn large_teams_pass_the_checker_with_three_levels_and_with_racks() {
             let Some(Algorithm { name, .. }) = algorithms::at_scale(kind) else { continue };
             for _ in 0..2 {
                 let (calls, mapped) = (random_calls(&mut rng, kind, topology.size()), rng.bool());
-                let programs = programs(&topology, &calls, &format!("{kind}={name}"), |_, _| mapped);
-                check(&topology, &calls, &programs).unwrap_or_else(|fault| panic!("{kind}: {fault}"));
+                let programs =
+                    programs(&topology, &calls, &format!("{kind}={name}"), |_, _| mapped);
+                check(&topology, &calls, &programs)
+                    .unwrap_or_else(|fault| panic!("{kind}: {fault}"));
             }
         }
     }
@@ -156,9 +160,10 @@ fn trees_of_aggregators_and_cards_pass_the_checker() {
 
 /// A node's default program, and the bytes of each message that it sends, with the receiver.
 fn sends(topology: &Topology, node: NodeId, call: &Call) -> (Program, Vec<(NodeId, u64)>) {
-    let tuning = Tuning { chunk_bytes: 256 << 10, overrides: Overrides::default() };
+    let tuning = Tuning { chunk_bytes: 256 << 10, overrides: Overrides::default(), shards: 0 };
     let (choice, calls) = (tuning.choose(topology, call), vec![call.clone(); topology.widest()]);
-    let (program, mut sends) = (Program::new(choice, (topology, node), &calls, |_, _| true), vec![]);
+    let (program, mut sends) =
+        (Program::new(choice, (topology, node), &calls, |_, _| true), vec![]);
     for routine in &program.routines {
         for start in (0..routine.count).step_by(choice.chunk as usize) {
             for Instruction { action, count, .. } in &routine.instructions {
@@ -198,7 +203,8 @@ fn at_4096_nodes_a_node_has_few_peers_and_sends_few_and_large_messages() {
 #[test]
 fn an_allreduce_leaves_each_rack_about_twice() {
     let rack_of = |node: NodeId| node.0 % 6;
-    let (topology, call) = (Topology::blocks(96, 96), Call::new(Kind::Allreduce, DataType::U8, 1 << 24));
+    let (topology, call) =
+        (Topology::blocks(96, 96), Call::new(Kind::Allreduce, DataType::U8, 1 << 24));
     let topology = topology.in_racks((0..96).map(NodeId).map(rack_of));
     let mut leaving = [0; 6];
     for node in topology.nodes() {

@@ -2,7 +2,7 @@
 
 mod values;
 
-use crate::wire::{Offer, Transport, Tuning};
+use crate::wire::{Offer, ShardId, Transport, Tuning};
 use anyhow::{Context, Result, ensure};
 use config::{Config, Environment, File, FileFormat};
 use dpucoll_common::auth::Secret;
@@ -119,6 +119,8 @@ impl Default for Http {
 pub struct Engine {
     #[serde(deserialize_with = "values::whole")]
     pub threads: usize,
+    #[serde(deserialize_with = "values::some_whole")]
+    shards: Option<usize>,
     #[serde(deserialize_with = "values::size")]
     pub chunk_size: usize,
     #[serde(deserialize_with = "values::size")]
@@ -132,6 +134,7 @@ impl Default for Engine {
         let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
         Self {
             threads,
+            shards: None,
             chunk_size: Tuning::DEFAULT_CHUNK_BYTES,
             pool_size: 32 << 20,
             spin: Duration::from_micros(50),
@@ -238,6 +241,17 @@ impl Settings {
         matches!(self.host.listen.parse(), Ok(HostAddress::Remote(_)))
     }
 
+    /// A card's cores are the agent's, and a host's are mostly its ranks'.
+    pub fn shards(&self) -> u8 {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let shards = self.engine.shards.unwrap_or_else(|| match &self.fabric.card {
+            _ if self.is_on_card() => cores() - 1,
+            Some(_) => (cores() / 4).min(16),
+            None => 0,
+        });
+        shards.min(ShardId::MOST.into()) as u8
+    }
+
     pub fn uses_rdma(&self) -> bool {
         self.fabric.transport == Transport::Verbs || self.is_on_card()
     }
@@ -268,7 +282,10 @@ impl Settings {
         if let Some(card) = &fabric.card {
             check_address(card).context("fabric.card")?;
             ensure!(fabric.aggregator.is_none(), "set fabric.card or fabric.aggregator, not both");
-            ensure!(fabric.secret.is_some(), "fabric.card needs fabric.secret, since cards call hosts");
+            ensure!(
+                fabric.secret.is_some(),
+                "fabric.card needs fabric.secret, since cards call hosts"
+            );
         }
         within("fabric.rack, in bytes", fabric.rack.as_ref().map_or(1, String::len), 1..=256)?;
         if http.listen != "off" {
@@ -286,6 +303,7 @@ impl Settings {
         within("host.ring_entries", host.ring_entries, 1..=MAX_RING_ENTRIES)?;
         within("fabric.timeout", fabric.timeout, seconds(1)..=seconds(3600))?;
         within("engine.threads", engine.threads, 1..=64)?;
+        within("engine.shards", engine.shards.unwrap_or(0), 0..=ShardId::MOST.into())?;
         within("engine.chunk_size", engine.chunk_size, Tuning::CHUNK_BYTES)?;
         within("engine.pool_size", engine.pool_size, 4 << 10..=16 << 30)?;
         within("engine.spin", engine.spin, Duration::ZERO..=seconds(3600))?;

@@ -45,6 +45,10 @@ pub fn whole<'de, D: Deserializer<'de>, T: std::str::FromStr>(
         .map_err(|_| D::Error::custom(format!("expected a whole number, found {text:?}")))
 }
 
+pub fn some_whole<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<usize>, D::Error> {
+    whole(deserializer).map(Some)
+}
+
 /// One of an enum's names. Unlike the `config` crate's error, serde's lists them.
 pub fn named<'de, D: Deserializer<'de>, T: serde::de::DeserializeOwned>(
     deserializer: D,

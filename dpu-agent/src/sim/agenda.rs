@@ -1,10 +1,10 @@
 //! The virtual clock, what is due when, and the one source of chance.
 
+use crate::wire::ShardId;
 use dpucoll_common::memory::Window;
 use fastrand::Rng;
 use std::cell::{Cell, RefCell, RefMut};
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::BTreeMap;
 
 /// Nanoseconds since the run began.
 pub type Time = u64;
@@ -18,6 +18,8 @@ pub const NEVER: Time = Time::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Due {
     Turn(usize),
+    /// With the agent that something has come from, and the shard whose link it is.
+    Arrival(usize, usize, ShardId),
     Tick(usize),
     Rank(usize),
     Dial(usize),
@@ -28,7 +30,9 @@ pub enum Due {
 pub struct Agenda {
     now: Cell<Time>,
     rng: RefCell<Rng>,
-    due: RefCell<BinaryHeap<Reverse<(Time, Due)>>>,
+    later: RefCell<BTreeMap<Time, Vec<Due>>>,
+    /// What is left of those that are due now, the last first.
+    due: RefCell<Vec<Due>>,
     /// Of every delay.
     usual_delay: Time,
     /// All that a run's hosts and agents use, and how much of it is taken.
@@ -38,9 +42,9 @@ pub struct Agenda {
 
 impl Agenda {
     pub fn new(seed: u64, usual_delay: Time, memory: Window) -> Self {
-        let (now, due, violation) = Default::default();
+        let (now, later, due, violation) = Default::default();
         let (rng, memory) = (Rng::with_seed(!seed).into(), (memory, Cell::new(0)));
-        Self { now, rng, due, usual_delay, memory, violation }
+        Self { now, rng, later, due, usual_delay, memory, violation }
     }
 
     pub fn now(&self) -> Time {
@@ -63,18 +67,20 @@ impl Agenda {
 
     pub fn schedule(&self, at: Time, due: Due) {
         if at != NEVER {
-            self.due.borrow_mut().push(Reverse((at, due)));
+            self.later.borrow_mut().entry(at).or_default().push(due);
         }
     }
 
     pub fn next(&self) -> Option<Due> {
-        let mut all = self.due.borrow_mut();
-        let next = all.pop()?;
-        while all.peek() == Some(&next) {
-            all.pop();
+        let due = &mut *self.due.borrow_mut();
+        if due.is_empty() {
+            let now;
+            (now, *due) = self.later.borrow_mut().pop_first()?;
+            self.now.set(now);
+            due.sort_unstable_by(|a, b| b.cmp(a));
+            due.dedup();
         }
-        self.now.set(next.0.0);
-        Some(next.0.1)
+        due.pop()
     }
 
     pub fn memory(&self) -> &Window {

@@ -107,3 +107,14 @@ fn name_the_same([a, b]: [&Error; 2], scenario: &Scenario) -> bool {
     };
     a.kind() == b.kind() && a.rank().zip(b.rank()).is_none_or(are_alike)
 }
+
+/// Forming a team, and then failing, shrinking and leaving it, each take n log n notices of a few hundred bytes.
+pub fn check_growth(phases: [(u64, u64); 2], nodes: u64) -> Result<(), String> {
+    let most = 16 * nodes * u64::from(nodes.ilog2() + 1);
+    match phases.iter().find(|(count, bytes)| *count > most || *bytes > 200 * most) {
+        Some((count, bytes)) => {
+            Err(format!("{nodes} nodes sent {count} notices of {bytes} bytes in all"))
+        }
+        None => Ok(()),
+    }
+}

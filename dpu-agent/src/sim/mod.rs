@@ -11,6 +11,7 @@ mod host;
 mod network;
 mod rank;
 mod scenario;
+pub mod timed;
 mod workload;
 mod world;
 
@@ -62,7 +63,12 @@ pub fn main(Arguments { seeds, seed, nodes, trace }: Arguments) -> ExitCode {
     let (mut all, mut failures) = (Tally::default(), 0);
     for seed in (0..count).map(|index| seed.unwrap_or(0).wrapping_add(index)) {
         match run(scenario(seed), &memory, trace) {
-            Ok(Tally { events, operations, errors, shrinks }) => {
+            Ok(Tally { events, operations, errors, shrinks, notices }) => {
+                for (phase, (count, bytes)) in ["Forming", "Shrinking"].iter().zip(notices) {
+                    nodes.inspect(|_| {
+                        println!("{phase} took {count} notices, of {bytes} bytes in all.")
+                    });
+                }
                 (all.events, all.operations) = (all.events + events, all.operations + operations);
                 (all.errors, all.shrinks) = (all.errors + errors, all.shrinks + shrinks);
             }
@@ -83,7 +89,7 @@ pub fn main(Arguments { seeds, seed, nodes, trace }: Arguments) -> ExitCode {
     if failures > 0 {
         return ExitCode::FAILURE;
     }
-    let Tally { events, operations, errors, shrinks } = all;
+    let Tally { events, operations, errors, shrinks, .. } = all;
     println!(
         "Every check held in {count} runs: {events} events, {operations} results, {errors} errors, {shrinks} ranks' shrinks."
     );

@@ -3,11 +3,12 @@
 use super::agenda::{Agenda, Due, Time};
 use crate::fabric::{Destination, Inbound, Link};
 use crate::transfer::{Finished, Readiness, WorkId};
-use crate::wire::{FrameKind, HEADER_BYTES, Header, Message};
+use crate::wire::{FrameKind, HEADER_BYTES, Header, Message, ShardId};
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Result, error};
-use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+use foldhash::HashMap;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::rc::{Rc, Weak};
 
@@ -19,8 +20,10 @@ pub struct Network {
     /// In bytes, for each direction of a link.
     room: usize,
     pub cuts: RefCell<Vec<Cut>>,
+    /// All that have been sent, and their bytes.
+    pub notices: Cell<(u64, u64)>,
     /// By their ends, the lower first.
-    links: RefCell<BTreeMap<[usize; 2], Weak<RefCell<Pipe>>>>,
+    links: RefCell<HashMap<([usize; 2], ShardId), Weak<RefCell<Pipe>>>>,
 }
 
 enum Item {
@@ -39,7 +42,13 @@ struct Pipe {
 
 impl Network {
     pub fn new(agenda: Rc<Agenda>, room: usize) -> Rc<Self> {
-        Rc::new(Self { agenda, room, cuts: RefCell::default(), links: RefCell::default() })
+        Rc::new(Self {
+            agenda,
+            room,
+            cuts: RefCell::default(),
+            notices: Cell::default(),
+            links: RefCell::default(),
+        })
     }
 
     pub fn is_cut(&self, from: usize, to: usize) -> bool {
@@ -50,9 +59,9 @@ impl Network {
     }
 
     /// The two ends of a new link. `None` while either end of an earlier one is left.
-    pub fn link(self: &Rc<Self>, [a, b]: [usize; 2]) -> Option<[SimulatedLink; 2]> {
+    pub fn link(self: &Rc<Self>, [a, b]: [usize; 2], shard: ShardId) -> Option<[SimulatedLink; 2]> {
         let mut links = self.links.borrow_mut();
-        let known = links.entry([a.min(b), a.max(b)]).or_default();
+        let known = links.entry(([a.min(b), a.max(b)], shard)).or_default();
         (known.strong_count() == 0).then_some(())?;
         let pipes: [Rc<RefCell<Pipe>>; 2] = Default::default();
         *known = Rc::downgrade(&pipes[0]);
@@ -60,6 +69,7 @@ impl Network {
             network: self.clone(),
             own,
             other,
+            shard,
             outgoing: pipes[side].clone(),
             incoming: pipes[1 - side].clone(),
             messages: VecDeque::new(),
@@ -73,6 +83,7 @@ pub struct SimulatedLink {
     network: Rc<Network>,
     own: usize,
     other: usize,
+    pub shard: ShardId,
     outgoing: Rc<RefCell<Pipe>>,
     incoming: Rc<RefCell<Pipe>>,
     messages: VecDeque<(Header, Vec<u8>)>,
@@ -97,7 +108,7 @@ impl SimulatedLink {
         let arrival = agenda.soon().max(pipe.items.back().map_or(0, |last| last.0));
         pipe.items.push_back((arrival, item));
         pipe.bytes += bytes;
-        agenda.schedule(arrival, Due::Turn(self.other));
+        agenda.schedule(arrival, Due::Arrival(self.other, self.own, self.shard));
         bytes
     }
 }
@@ -113,7 +124,20 @@ impl Link for SimulatedLink {
         Readiness::Armed
     }
 
+    /// What a cut holds back must be looked for again when that ends.
+    fn is_idle(&self) -> bool {
+        let has_come = |(at, _): &(Time, _)| *at <= self.network.agenda.now();
+        self.messages.is_empty()
+            && self.bulk.is_empty()
+            && !self.incoming.borrow().items.front().is_some_and(has_come)
+    }
+
     fn send(&mut self, header: &Header, body: &[u8]) {
+        if let Ok((_, FrameKind::Notice)) = Header::parse(bytemuck::cast_ref(header)) {
+            self.network
+                .notices
+                .update(|(count, bytes)| (count + 1, bytes + (HEADER_BYTES + body.len()) as u64));
+        }
         self.messages.push_back((*header, body.into()));
     }
 
@@ -170,7 +194,9 @@ impl Link for SimulatedLink {
             }
         }
         if received > 0 && std::mem::take(&mut pipe.is_sender_blocked) {
-            network.agenda.schedule(network.agenda.soon(), Due::Turn(self.other));
+            network
+                .agenda
+                .schedule(network.agenda.soon(), Due::Arrival(self.other, self.own, self.shard));
         }
         Ok(received)
     }

@@ -195,7 +195,8 @@ impl Program {
         let (count, are_persistent) = (rng.usize(1..4), rng.u8(..4) == 0);
         let mut operations: Vec<_> =
             (0..count).map(|_| Operation::random(team.members.len(), rng)).collect();
-        if self.scenario.has_cards && rng.bool() {
+        // Only large ones go through cards or shards.
+        if (self.scenario.has_cards || self.scenario.shards > 0) && rng.u8(..3) == 0 {
             let kind = if rng.bool() { Kind::Allreduce } else { Kind::Reduce };
             operations[0] = Operation::new(kind, 17_000, rng.u32(..));
         }

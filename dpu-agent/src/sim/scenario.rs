@@ -39,6 +39,7 @@ pub struct Scenario {
     pub has_cards: bool,
     /// Nodes are dealt round this many.
     pub racks: usize,
+    pub shards: u8,
     /// As in `DPUCOLL_ALGORITHM`.
     pub algorithms: &'static str,
     /// By rank.
@@ -65,7 +66,7 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 const AT_SCALE: &str = "allreduce=multi-level,reduce=multi-level,broadcast=multi-level,alltoall=batched,\
     allgather=multi-level,allgatherv=multi-level,reduce-scatter=multi-level,reduce-scatterv=multi-level";
 
-pub fn cards(nodes: usize) -> Vec<Option<usize>> {
+fn cards(nodes: usize) -> Vec<Option<usize>> {
     (nodes..2 * nodes).map(Some).chain(vec![None; nodes]).collect()
 }
 
@@ -137,14 +138,12 @@ impl Scenario {
             _ => {}
         }
         racks += if is_of_large_cluster { rng.usize(..3) } else { 0 };
+        let shards = if is_of_large_cluster { rng.u8(..4) } else { 0 };
         // Later faults mostly come while the survivors of the first are shrinking.
         let (mut events, mut span) = (0, ranks as u64 * (20 + 25 * steps));
         let fault = |_| {
             events += rng.u64(..std::mem::replace(&mut span, 25 * ranks as u64));
-            (
-                When::AfterEvents(events),
-                Fault::random(rng, ranks, helper_of.len()),
-            )
+            (When::AfterEvents(events), Fault::random(rng, ranks, helper_of.len()))
         };
         let faults = (0..[0, 1, 1, 1, 2, 2, 3, 4][seed as usize % 8]).map(fault).collect();
         Self {
@@ -153,6 +152,7 @@ impl Scenario {
             helper_of,
             has_cards,
             racks,
+            shards,
             algorithms,
             node_of,
             steps,
@@ -177,6 +177,7 @@ impl Scenario {
             helper_of: vec![None; nodes],
             has_cards: false,
             racks: 1,
+            shards: 0,
             algorithms: "",
             node_of: (0..nodes).collect(),
             steps: 2,

@@ -2,7 +2,7 @@
 
 use super::agenda::{Agenda, Due, MILLISECOND, NEVER, SECOND, Time};
 use super::agent::{Agent, address, index_of};
-use super::history::History;
+use super::history::{History, check_growth};
 use super::host::{Host, SLOTS, SimulatedHostLink};
 use super::network::{Cut, Network, SimulatedLink};
 use super::rank::Program;
@@ -11,7 +11,7 @@ use crate::datapath::SCRATCH_BYTES;
 use crate::fabric::{Dial, Linked};
 use crate::protocol::SessionId;
 use crate::sessions::INLINE_BYTES_PER_SLOT;
-use crate::wire::VERSIONS;
+use crate::wire::{Peer, VERSIONS};
 use dpucoll_common::memory::Window;
 use dpucoll_common::{error, lock};
 use slab::Slab;
@@ -46,7 +46,8 @@ pub struct World {
     network: Rc<Network>,
     start: Instant,
     /// `None` once it has died.
-    agents: Vec<Option<Agent>>,
+    agents: Vec<Option<Box<Agent>>>,
+    addresses: Vec<Peer>,
     ranks: Vec<Rank>,
     running: usize,
     /// Each with its agent, and when it began.
@@ -57,6 +58,7 @@ pub struct World {
     /// How many of the scenario's faults have come.
     faults: usize,
     events: u64,
+    notices_before_faults: (u64, u64),
     traces: bool,
 }
 
@@ -67,6 +69,8 @@ pub struct Tally {
     pub operations: u64,
     pub errors: u64,
     pub shrinks: u64,
+    /// Until the first fault, and from then on: how many notices were sent, and their bytes.
+    pub notices: [(u64, u64); 2],
 }
 
 impl World {
@@ -77,10 +81,9 @@ impl World {
             (Rc::<RefCell<History>>::default(), agenda.allocate(SCRATCH_BYTES).1);
         let agent = |index| {
             agenda.schedule(TICK + agenda.soon(), Due::Tick(index));
-            Agent::new(index, &scenario, &agenda, (scratch.clone(), start))
+            Box::new(Agent::new(index, &scenario, &agenda, (scratch.clone(), start)))
         };
-        let mut agents: Vec<_> =
-            (0..scenario.helper_of.len()).map(agent).collect();
+        let mut agents: Vec<_> = (0..scenario.helper_of.len()).map(agent).collect();
         let everyone: Rc<[u32]> = (0..scenario.node_of.len() as u32).collect();
         let rank = |(rank, node): (usize, &usize)| {
             let host = Host::new(agenda.clone(), (rank, *node), !agenda.one_in(3));
@@ -108,6 +111,7 @@ impl World {
         let (agents, (dials, adoptions, faults, events)) =
             (agents.into_iter().map(Some).collect(), Default::default());
         Self {
+            addresses: (0..scenario.helper_of.len()).map(address).collect(),
             scenario,
             agenda,
             network,
@@ -120,6 +124,7 @@ impl World {
             history,
             faults,
             events,
+            notices_before_faults: (0, 0),
             traces,
         }
     }
@@ -127,7 +132,7 @@ impl World {
     pub fn run(mut self) -> Result<Tally, String> {
         let mut next_look = 0;
         while let Some(due) = self.agenda.next() {
-            self.events += 1;
+            self.events += u64::from(!matches!(due, Due::Arrival(..)));
             self.dispatch(due);
             while matches!(self.scenario.faults.get(self.faults), Some((When::AfterEvents(count), _)) if *count <= self.events)
             {
@@ -135,8 +140,13 @@ impl World {
             }
             self.agenda.violation().map_or(Ok(()), Err)?;
             if self.running == 0 && self.agenda.now() >= next_look || self.agenda.now() > PATIENCE {
-                let leftovers: Vec<_> =
-                    self.agents.iter().flatten().filter_map(Agent::leftovers).take(8).collect();
+                let leftovers: Vec<_> = self
+                    .agents
+                    .iter()
+                    .flatten()
+                    .filter_map(|agent| agent.leftovers())
+                    .take(8)
+                    .collect();
                 if self.running == 0 && leftovers.is_empty() {
                     break;
                 } else if self.agenda.now() > PATIENCE {
@@ -151,7 +161,11 @@ impl World {
         let faults: Vec<_> = faults.map(|(_, fault)| fault).collect();
         history.check(&self.scenario, &faults, |rank| !self.ranks[rank].was_killed)?;
         let (errors, shrinks) = (history.errors.len() as u64, history.shrinks.len() as u64);
-        Ok(Tally { events: self.events, operations: history.operations, errors, shrinks })
+        let notices = [self.notices_before_faults, self.network.notices.get()];
+        if self.scenario.is_plain {
+            check_growth(notices, self.scenario.nodes as u64)?;
+        }
+        Ok(Tally { events: self.events, operations: history.operations, errors, shrinks, notices })
     }
 
     /// Gives an agent a turn, after `action`. For one that is stopped, the event is put off.
@@ -160,11 +174,11 @@ impl World {
         if self.agenda.now() < agent.stopped_until {
             self.agenda.schedule(agent.stopped_until, due);
         } else {
-            agent.node.set_time(self.start + Duration::from_nanos(self.agenda.now()));
+            agent.set_time(self.start + Duration::from_nanos(self.agenda.now()));
             action(self, &mut agent);
             agent.turn(&self.agenda);
             agent.check_memory(&self.scenario, &self.agenda);
-            for dial in agent.node.parts.fabric.new.dials.drain(..) {
+            for dial in agent.take_dials() {
                 let key = self.dials.insert((index, dial, self.agenda.now()));
                 self.agenda.schedule(self.agenda.soon(), Due::Dial(key));
             }
@@ -182,10 +196,18 @@ impl World {
     fn dispatch(&mut self, due: Due) {
         match due {
             Due::Turn(index) => self.with_agent(index, due, |_, _| ()),
+            Due::Arrival(index, from, shard) => {
+                if let Some(fabric) =
+                    self.agents[index].as_mut().and_then(|agent| agent.fabric(shard))
+                {
+                    fabric
+                        .index_of(&self.addresses[from])
+                        .inspect(|link| fabric.note_wakeup(*link));
+                }
+                self.agenda.schedule(self.agenda.now(), Due::Turn(index));
+            }
             Due::Tick(index) => self.with_agent(index, due, |world, agent| {
-                // As the real driver does, it reads its links before it judges their silence.
-                agent.turn(&world.agenda);
-                agent.node.tick();
+                agent.tick(&world.agenda);
                 world.agenda.schedule(world.agenda.now() + TICK, due);
             }),
             Due::Rank(index) => self.run_rank(index),
@@ -198,10 +220,8 @@ impl World {
             Due::Adoption(key) => self.with_agent(self.adoptions[key].0, due, |world, agent| {
                 let (_, peer, link) = world.adoptions.remove(key);
                 let (timeout, version) = (Duration::from_nanos(FABRIC_TIMEOUT), VERSIONS.newest);
-                agent.node.adopt(
-                    Box::new(link),
-                    Linked { peer: address(peer), timeout, version, claim: Box::new(()) },
-                );
+                let terms = Linked { peer: address(peer), timeout, version, claim: Box::new(()) };
+                agent.adopt((link.shard, Box::new(link)), terms, &world.agenda);
             }),
             Due::Fault(_) => self.strike(),
         }
@@ -248,8 +268,9 @@ impl World {
             || self.network.is_cut(other, own)
             || callee.is_some_and(|callee| now < callee.stopped_until);
         let is_refused = !is_silent && callee.is_none();
-        if let Some(ends) =
-            (!is_silent && !is_refused).then(|| self.network.link([own, other])).flatten()
+        if let Some(ends) = (!is_silent && !is_refused)
+            .then(|| self.network.link([own, other], dial.shard))
+            .flatten()
         {
             for (link, (own, other)) in ends.into_iter().zip([(own, other), (other, own)]) {
                 self.agenda.schedule(
@@ -260,7 +281,9 @@ impl World {
         } else if is_refused
             || now - since > if is_silent { FABRIC_TIMEOUT } else { 2 * FABRIC_TIMEOUT }
         {
-            agent.node.parts.fabric.end_dial(dial, teams, error!(NodeLost, "it does not answer"));
+            let (fabric, cause) =
+                (agent.fabric(dial.shard), error!(NodeLost, "it does not answer"));
+            fabric.map(|fabric| fabric.end_dial(dial, teams, cause));
         } else {
             let key = self.dials.insert((own, dial, since));
             self.agenda.schedule(self.agenda.soon() + (now - since) / 4, Due::Dial(key));
@@ -275,6 +298,9 @@ impl World {
     fn strike(&mut self) {
         let (scenario, now) = (self.scenario.clone(), self.agenda.now());
         let fault = &scenario.faults[self.faults].1;
+        if self.faults == 0 {
+            self.notices_before_faults = self.network.notices.take();
+        }
         self.faults += 1;
         self.traces.then(|| eprintln!("{now} {fault:?}"));
         match *fault {

@@ -1,5 +1,6 @@
 //! The Prometheus metrics. No label takes a value that a user chooses.
 
+use crate::fabric::Happenings;
 use crate::transfer::RdmaCounters;
 use dpucoll_common::ErrorKind;
 use prometheus::core::Collector;
@@ -23,6 +24,7 @@ pub struct Metrics {
     pub engine_busy_seconds: Counter,
     pub staging_bytes: IntGauge,
     pub registered_bytes: IntGauge,
+    memory_traffic_bytes: IntCounter,
     pub fabric_sent_bytes: IntCounter,
     pub fabric_received_bytes: IntCounter,
     rdma_work_requests: IntCounterVec,
@@ -106,6 +108,10 @@ impl Metrics {
                 "registered_bytes",
                 "Host memory that local sessions share with the agent.",
             )?,
+            memory_traffic_bytes: counter(
+                "memory_traffic_bytes_total",
+                "Bytes that operations read and wrote in the memory of the agent's machine.",
+            )?,
             fabric_sent_bytes: counter("fabric_sent_bytes_total", "Bytes sent to other agents.")?,
             fabric_received_bytes: counter(
                 "fabric_received_bytes_total",
@@ -149,6 +155,21 @@ impl Metrics {
             [&self.rdma_work_requests, &self.rdma_doorbells]
                 .map(|counters| counters.with_label_values(&[link])),
         )
+    }
+
+    /// Takes what one thread has counted.
+    pub fn count_traffic(&self, fabric: &mut Happenings, memory_bytes: &mut u64) {
+        let [sent, received] =
+            [&mut fabric.sent_bytes, &mut fabric.received_bytes].map(std::mem::take);
+        for (counter, bytes) in [
+            (&self.fabric_sent_bytes, sent as u64),
+            (&self.fabric_received_bytes, received as u64),
+            (&self.memory_traffic_bytes, std::mem::take(memory_bytes)),
+        ] {
+            if bytes > 0 {
+                counter.inc_by(bytes);
+            }
+        }
     }
 
     pub fn count_error(&self, kind: ErrorKind) {

@@ -5,12 +5,13 @@ mod staging;
 pub use staging::{Lease, Need, Staging};
 
 use crate::protocol::{RequestId, SessionId};
+use crate::wire::ShardId;
 use dpucoll_common::Result;
 
 /// Names work that finishes later. What it refers to lives until it has been reported.
 #[derive(Clone, Copy, Debug)]
 pub enum WorkId {
-    Instruction { execution: usize, task: u64, instruction: u32 },
+    Instruction { shard: ShardId, execution: usize, task: u64, instruction: u32 },
     SideArea(SessionId),
     Trigger(RequestId),
 }

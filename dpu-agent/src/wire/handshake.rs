@@ -1,6 +1,6 @@
 //! How a connection between two agents opens.
 
-use super::names::Peer;
+use super::names::{Peer, ShardId};
 use dpucoll_common::Error;
 use dpucoll_common::auth::{Key, Proof};
 use dpucoll_common::control::Versions;
@@ -26,6 +26,8 @@ pub struct Hello {
     /// `to` is the caller's `fabric.aggregator`, which need not be what that agent advertises.
     #[serde(default)]
     pub is_to_aggregator: bool,
+    #[serde(default)]
+    pub shard: ShardId,
     pub transport: Transport,
     /// The caller's `fabric.timeout`.
     pub timeout: Duration,
@@ -52,9 +54,9 @@ pub enum Answer {
 impl Hello {
     /// What both sides prove: the secret, tied to this greeting so that a proof is good for no other.
     pub fn bind(&self, version: u32, secret: &[u8]) -> Vec<u8> {
-        let Self { versions, from, to, is_to_aggregator, transport, timeout, .. } = self;
+        let Self { versions, from, to, is_to_aggregator, shard, transport, timeout, .. } = self;
         let versions = [versions.oldest, versions.newest, version];
-        let terms = (versions, from, to, is_to_aggregator, transport, timeout);
+        let terms = (versions, from, to, is_to_aggregator, shard, transport, timeout);
         [&serde_json::to_vec(&terms).unwrap_or_default(), secret].concat()
     }
 }

@@ -9,6 +9,8 @@ mod signature;
 
 pub use frame::{FrameKind, HEADER_BYTES, Header, Message, Position};
 pub use handshake::{Answer, Hello, Transport, VERSIONS};
-pub use names::{Credential, NodeId, Peer, TeamKey};
-pub use notice::{Enrolment, Notice, Offer, Overrides, Roster, Shrink, Standing, Survivors, Tuning};
+pub use names::{Credential, NodeId, Peer, ShardId, TeamKey};
+pub use notice::{
+    Enrolment, Notice, Offer, Overrides, Roster, Shrink, Standing, Survivors, Tuning,
+};
 pub use signature::Signature;

@@ -22,6 +22,22 @@ impl NodeId {
     }
 }
 
+/// Which of an agent's threads a connection belongs to. The main thread is 0.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct ShardId(pub u8);
+
+impl ShardId {
+    pub const MAIN: Self = Self(0);
+    pub const MOST: u8 = 32;
+
+    /// Among those beside the main thread.
+    pub fn index(self) -> usize {
+        usize::from(self.0).wrapping_sub(1)
+    }
+}
+
 /// Names a team between agents. Its token, which is never sent, cannot be recovered from this.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 #[repr(transparent)]

@@ -62,6 +62,8 @@ pub struct Overrides(pub BTreeMap<Kind, String>);
 pub struct Tuning {
     pub chunk_bytes: usize,
     pub overrides: Overrides,
+    /// The threads over which each agent divides large operations.
+    pub shards: u8,
 }
 
 /// A helper that a node is connected to.

@@ -23,7 +23,9 @@ pub mod numbers {
         for alike in bytemuck::cast_slice::<_, u32>(numbers).chunk_by(|a, b| a == b) {
             let (number, repeats) = (alike[0], alike.len() as u32);
             match runs.last_mut() {
-                Some([first, count, each]) if (first.wrapping_add(*count), *each) == (number, repeats) => {
+                Some([first, count, each])
+                    if (first.wrapping_add(*count), *each) == (number, repeats) =>
+                {
                     *count += 1
                 }
                 _ => runs.push([number, 1, repeats]),
@@ -37,7 +39,8 @@ pub mod numbers {
         let lengths = runs.iter().map(|run| u64::from(run[1]) * u64::from(run[2].max(1)));
         let mut numbers = Vec::with_capacity(check_length(lengths)?);
         for [first, count, repeats] in runs {
-            for number in (0..count).map(|step| bytemuck::cast::<u32, T>(first.wrapping_add(step))) {
+            for number in (0..count).map(|step| bytemuck::cast::<u32, T>(first.wrapping_add(step)))
+            {
                 numbers.extend(std::iter::repeat_n(number, repeats as usize));
             }
         }
@@ -118,7 +121,8 @@ mod tests {
             let numbers = (0..rng.usize(..30)).map(|_| rng.u32(..4).wrapping_sub(1)).collect();
             let mut address = |_| {
                 let (n, port) = (rng.u32(7..12), rng.u32(1..3));
-                let forms = [format!("10.0.0.{n}"), format!("[fe80::{n}]"), format!("n{n:02}"), "a".into()];
+                let forms =
+                    [format!("10.0.0.{n}"), format!("[fe80::{n}]"), format!("n{n:02}"), "a".into()];
                 Peer::from(format!("{}:{port}", forms[rng.usize(..8).min(3)]))
             };
             encoded(Lists(numbers, (0..40).map(&mut address).collect()));
@@ -127,8 +131,12 @@ mod tests {
 
     #[test]
     fn a_short_message_cannot_ask_for_a_long_list() {
-        for text in ["[[[0,4000000000,1]],[]]", "[[[0,4000000000,0]],[]]", r#"[[],[["n1:1",4000000000]]]"#] {
-            assert!(serde_json::from_str::<Lists>(text).unwrap_err().to_string().contains("too long"));
+        for text in
+            ["[[[0,4000000000,1]],[]]", "[[[0,4000000000,0]],[]]", r#"[[],[["n1:1",4000000000]]]"#]
+        {
+            assert!(
+                serde_json::from_str::<Lists>(text).unwrap_err().to_string().contains("too long")
+            );
         }
     }
 }

@@ -4,8 +4,9 @@ use crate::units;
 use crate::workload::Workload;
 use anyhow::{Result, ensure};
 use dpucoll::Block;
-use dpucoll_agent::schedule::cost::{Hardware, predict};
-use dpucoll_agent::schedule::{Topology, Tuning};
+use dpucoll_agent::schedule::cost::{Prediction, predict};
+use dpucoll_agent::schedule::{Hardware, Helpers, Placement, Processor, Topology, Tree, Tuning};
+use dpucoll_agent::sim::timed::simulate;
 use dpucoll_common::call::Call;
 use dpucoll_common::limits::MAX_RANKS;
 use dpucoll_common::types::Rank;
@@ -13,7 +14,10 @@ use serde_json::json;
 use std::io::Write;
 use std::time::Duration;
 
-/// The defaults are a BlueField-3's data-sheet figures.
+/// Assumed for one of a card's cores, and measured on one of a Xeon's.
+const THREAD_RATES: [f64; 2] = [10e9, 15e9];
+
+/// The defaults are for a BlueField-3.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -33,11 +37,24 @@ pub struct Arguments {
     pcie_rate: f64,
     #[arg(long, value_parser = humantime::parse_duration, default_value = "1us")]
     pcie_latency: Duration,
-    #[arg(long, value_parser = units::rate, default_value = "89.6GB/s")]
+    /// Sustained. The default is 70% of the peak.
+    #[arg(long, value_parser = units::rate, default_value = "63GB/s")]
     dpu_memory_rate: f64,
-    /// For the estimate without offload
+    /// Sustained
     #[arg(long, value_parser = units::rate, default_value = "200GB/s")]
     host_memory_rate: f64,
+    /// That each agent divides an operation among
+    #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u8).range(1..=32))]
+    threads: u8,
+    /// What a thread spends on one RDMA work request
+    #[arg(long, value_parser = humantime::parse_duration, default_value = "500ns")]
+    request_time: Duration,
+    /// The hosts run no agent, so the cards do all the work
+    #[arg(long)]
+    no_host_agent: bool,
+    /// Run the real protocol and data path on a virtual clock. It is slower, and more exact.
+    #[arg(long, conflicts_with = "aggregator")]
+    simulate: bool,
     /// With an aggregator that keeps up with every link, as a switch does
     #[arg(long)]
     aggregator: bool,
@@ -46,29 +63,52 @@ pub struct Arguments {
     json: bool,
 }
 
+impl Arguments {
+    fn hardware(&self) -> Hardware {
+        let [on_card, on_host] = THREAD_RATES;
+        Hardware {
+            link_rate: self.link_rate,
+            link_latency: self.latency.as_secs_f64(),
+            pcie_rate: self.pcie_rate,
+            pcie_latency: self.pcie_latency.as_secs_f64(),
+            host: Processor { memory_rate: self.host_memory_rate, thread_rate: on_host },
+            card: Processor { memory_rate: self.dpu_memory_rate, thread_rate: on_card },
+            threads: self.threads,
+            request_time: self.request_time.as_secs_f64(),
+        }
+    }
+
+    fn predict(&self, call: &Call, placement: Placement) -> Result<Prediction> {
+        let helpers = match placement {
+            _ if self.aggregator => Helpers::Aggregators(Tree::single(self.nodes)),
+            Placement::HostAndCard => Helpers::Cards,
+            _ => Helpers::None,
+        };
+        let topology =
+            Topology::blocks(self.nodes * self.ranks_per_node, self.nodes).with_helpers(helpers);
+        let (algorithms, shards) =
+            (self.workload.overrides(), if self.threads > 1 { self.threads } else { 0 });
+        let tuning = Tuning {
+            chunk_bytes: Tuning::DEFAULT_CHUNK_BYTES,
+            overrides: algorithms.parse()?,
+            shards,
+        };
+        let mut prediction = predict((&topology, &tuning), call, self.hardware(), placement);
+        if self.simulate && placement != Placement::Library {
+            let timing =
+                simulate((&topology, &tuning), (call, &algorithms), self.hardware(), placement)?;
+            (prediction.seconds, prediction.connections) = (timing.seconds, timing.connections);
+        }
+        Ok(prediction)
+    }
+}
+
 pub fn main(arguments: &Arguments) -> Result<()> {
-    let Arguments { workload, nodes, link_rate, .. } = arguments;
+    let Arguments { workload, nodes, .. } = arguments;
     workload.check()?;
     let ranks = nodes * arguments.ranks_per_node;
     ensure!(ranks <= MAX_RANKS, "a team has at most {MAX_RANKS} ranks, not {ranks}");
-    let (topology, tuning) = (
-        Topology::blocks(ranks, *nodes),
-        Tuning {
-            chunk_bytes: Tuning::DEFAULT_CHUNK_BYTES,
-            overrides: workload.overrides().parse()?,
-        },
-    );
-    let host = Hardware {
-        link_rate: *link_rate,
-        link_latency: arguments.latency.as_secs_f64(),
-        pcie: None,
-        memory_rate: arguments.host_memory_rate,
-    };
-    let dpu = Hardware {
-        pcie: Some((arguments.pcie_rate, arguments.pcie_latency.as_secs_f64())),
-        memory_rate: arguments.dpu_memory_rate,
-        ..host
-    };
+    let placement = if arguments.no_host_agent { Placement::Card } else { Placement::HostAndCard };
 
     let mut out = std::io::stdout();
     if !arguments.json {
@@ -92,7 +132,8 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         call.output_blocks = lists_output.then(|| blocks[..].into());
         let extent = call.check(Rank(0), ranks)?;
         let bytes = extent.input.max(extent.output);
-        let [offloaded, on_host] = predict(&topology, &tuning, &call, [dpu, host]);
+        let (offloaded, on_host) =
+            (arguments.predict(&call, placement)?, arguments.predict(&call, Placement::Library)?);
         let (time_us, host_us) = (offloaded.seconds * 1e6, on_host.seconds * 1e6);
         let loses = time_us > 1.1 * host_us;
         if arguments.json {

@@ -64,7 +64,8 @@ fn exchange(flow: &mut Flow<'_>, radix: u32, near: Range<u32>, far: Range<u32>) 
         let total = sources.clone().map(|from| length(from, node)).sum();
         let mut blocks = flow.shift(parcels, radix * b, total).cut(std::iter::repeat(count));
         for sender in sources.flat_map(|from| topology.ranks_on(from)) {
-            for ((receiver, call), block) in site.local_ranks().iter().zip(site.calls).zip(&mut blocks)
+            for ((receiver, call), block) in
+                site.local_ranks().iter().zip(site.calls).zip(&mut blocks)
             {
                 places.push((block, *receiver, call.output_block(*sender).offset));
             }

@@ -74,7 +74,9 @@ pub fn reduce_scatter(builder: &mut Builder<'_, '_>) {
         for (node, there) in by_node(flow, holder, members) {
             let pieces = |value| there.iter().map(move |m| Piece::of(value, m.start, m.count));
             let theirs = result.map(|result| flow.join(pieces(result)));
-            let Some(ours) = flow.hand_over(theirs, [holder, node], total(&there)) else { continue };
+            let Some(ours) = flow.hand_over(theirs, [holder, node], total(&there)) else {
+                continue;
+            };
             let mut start = 0;
             for Member { rank, count, .. } in there {
                 own.push((rank, flow.join([Piece::of(ours, start, count)])));
@@ -106,7 +108,9 @@ pub fn allgather(builder: &mut Builder<'_, '_>) {
                 let blocks: Vec<_> = there.iter().map(|member| read(flow, *member)).collect();
                 flow.join(blocks)
             });
-            let Some(theirs) = flow.hand_over(ours, [node, holder], total(&there)) else { continue };
+            let Some(theirs) = flow.hand_over(ours, [node, holder], total(&there)) else {
+                continue;
+            };
             let mut start = 0;
             for member in there {
                 pieces.insert(member.rank, Piece::of(theirs, start, member.count));

@@ -1,0 +1,186 @@
+//! One thread's part of the data path. It has its own staging and its own connection to the same shard of each peer,
+//! and runs *stripes* of large operations from first byte to last, so a chunk meets no other thread on its way.
+//! It makes no system call of its own, so the simulator runs it too.
+
+use super::io::Io;
+use super::job::Job;
+use super::{DataPath, Run};
+use crate::fabric::{Fabric, Loss};
+use crate::host::Transfer;
+use crate::protocol::{Expectation, OperationKey, Pace, Progress, SessionId};
+use crate::transfer::{Finished, Staging, WorkId};
+use crate::wire::{Credential, FrameKind, ShardId};
+use dpucoll_common::memory::Window;
+use dpucoll_common::{Error, ErrorKind};
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+/// The main connection may be about to bring the reason why a peer has gone.
+const WAIT_FOR_REASON: Duration = Duration::from_millis(200);
+
+pub enum Order {
+    Start(Box<Run>, Credential),
+    Pace(OperationKey, Pace),
+    Cancel(OperationKey),
+    /// A transfer that the host link has made.
+    Finished(Finished),
+}
+
+pub enum Report {
+    Progress(OperationKey, Progress),
+    /// A session has one queue pair, which the main thread keeps.
+    Transfer(SessionId, Transfer),
+}
+
+/// A shard's ends of its channels to the main thread.
+pub struct Mailbox {
+    pub id: ShardId,
+    pub orders: Receiver<Order>,
+    pub reports: Sender<Report>,
+}
+
+pub struct Shard {
+    mailbox: Mailbox,
+    pub fabric: Fabric,
+    pub staging: Staging,
+    pub scratch: Window,
+    pub datapath: DataPath,
+    transfers: Vec<(SessionId, Transfer)>,
+    /// Each with when it will be reported.
+    losses: Vec<(Instant, OperationKey, Error)>,
+    /// For its driver to have done, and to report in `finished`.
+    pub jobs: VecDeque<Job>,
+    pub finished: Vec<Finished>,
+    /// For its driver to take, and wake the main thread.
+    pub has_reported: bool,
+}
+
+impl Shard {
+    pub fn new(mailbox: Mailbox, timeout: Duration, staging: Staging, scratch: Window) -> Self {
+        let (fabric, datapath) = (Fabric::new(mailbox.id, timeout), DataPath::default());
+        let (transfers, losses, jobs, finished, has_reported) = Default::default();
+        Self {
+            mailbox,
+            fabric,
+            staging,
+            scratch,
+            datapath,
+            transfers,
+            losses,
+            jobs,
+            finished,
+            has_reported,
+        }
+    }
+
+    fn split(&mut self, now: Instant) -> (&mut DataPath, Io<'_>) {
+        let Self { fabric, staging, scratch, transfers, jobs, .. } = self;
+        (&mut self.datapath, Io { transfers, fabric, staging, jobs, job_depth: 2, scratch, now })
+    }
+
+    fn report(&mut self, report: Report) {
+        self.has_reported = true;
+        let _ = self.mailbox.reports.send(report);
+    }
+
+    /// Reads every link once, and does all that follows. Returns whether anything happened.
+    pub fn turn(&mut self, now: Instant) -> bool {
+        let Self { fabric, datapath, .. } = self;
+        let mut worked =
+            fabric.receive(now, &mut |peer, header| datapath.destination(peer, header));
+        // An operation's start was ordered before its signature left, and so before any credit that has come.
+        worked |= self.obey(now);
+        worked |= self.follow_up(now);
+        self.fabric.flush(now);
+        worked
+    }
+
+    /// Returns whether there were any orders.
+    pub fn obey(&mut self, now: Instant) -> bool {
+        let mut worked = false;
+        while let Ok(order) = self.mailbox.orders.try_recv() {
+            // A loss that came before the order must not break what that starts.
+            if let Order::Start(..) = order {
+                self.hear_losses(now);
+            }
+            let (datapath, mut io) = self.split(now);
+            match order {
+                Order::Start(run, credential) => {
+                    for node in run.binding.program.peers_of(run.stripe).collect::<BTreeSet<_>>() {
+                        let wish = (credential.clone(), Expectation::Member);
+                        io.fabric.connect(run.group.peer(node).clone(), run.key.0, wish);
+                    }
+                    datapath.start(*run, &mut io)
+                }
+                Order::Pace(key, pace) => datapath.set_pace(key, pace, &mut io),
+                Order::Cancel(key) => {
+                    datapath.cancel(key);
+                    self.losses.retain(|(_, broken, _)| *broken != key);
+                }
+                Order::Finished(finished) => self.finished.push(finished),
+            }
+            worked = true;
+        }
+        worked
+    }
+
+    pub fn hear_losses(&mut self, now: Instant) {
+        while !self.fabric.new.losses.is_empty() {
+            // What came before the loss may be all that an operation needed.
+            self.advance(now);
+            for Loss { peer, cause, diallers, unfinished } in
+                std::mem::take(&mut self.fabric.new.losses)
+            {
+                self.datapath.lose(&peer, &cause, diallers.as_deref());
+                self.finished.extend(unfinished);
+            }
+        }
+    }
+
+    fn follow_up(&mut self, now: Instant) -> bool {
+        let worked = self.fabric.has_news();
+        for credit in
+            self.fabric.new.messages.drain(..).filter(|frame| frame.kind == FrameKind::Credit)
+        {
+            self.datapath.take_credit(&credit);
+        }
+        self.hear_losses(now);
+        self.advance(now) | worked
+    }
+
+    fn advance(&mut self, now: Instant) -> bool {
+        let mut worked = false;
+        loop {
+            self.finished.append(&mut self.fabric.new.finished);
+            if let Some(progress) = self.datapath.next_progress() {
+                match progress {
+                    (key, Progress::Broke(cause)) if cause.kind() == ErrorKind::NodeLost => {
+                        self.losses.push((now + WAIT_FOR_REASON, key, cause))
+                    }
+                    (key, progress) => self.report(Report::Progress(key, progress)),
+                }
+            } else if let Some((session, transfer)) = self.transfers.pop() {
+                self.report(Report::Transfer(session, transfer));
+            } else if let Some(Finished { work, outcome }) = self.finished.pop() {
+                if let WorkId::Instruction { execution, task, instruction, .. } = work {
+                    self.datapath.note_finished(execution, (task, instruction), outcome);
+                }
+            } else if let (datapath, mut io) = self.split(now)
+                && !datapath.advance(&mut io)
+            {
+                return worked;
+            }
+            worked = true;
+        }
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        self.fabric.tick(now);
+        for (_, key, cause) in
+            self.losses.extract_if(.., |(due, ..)| *due <= now).collect::<Vec<_>>()
+        {
+            self.report(Report::Progress(key, Progress::Broke(cause)));
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! The threads that turn the data path's shards.
+
+use super::commands::Surroundings;
+use super::poller::{Alarm, Poller, Source, TICK};
+use super::workers::STUCK_TICKS;
+use crate::datapath::{Mailbox, SCRATCH_BYTES, Shard};
+use crate::fabric::{Dial, Link, Linked};
+use crate::transfer::{Finished, Readiness, Staging};
+use crate::wire::{ShardId, TeamKey};
+use dpucoll_common::error::Context;
+use dpucoll_common::memory::Mapping;
+use dpucoll_common::{Error, ErrorKind, Result};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+/// What the control plane has for a shard.
+pub enum Call {
+    Linked(Box<dyn Link + Send>, Linked),
+    Unreachable(Dial, Vec<TeamKey>, Error),
+    HangUp,
+}
+
+/// What a shard shows of itself.
+#[derive(Default)]
+struct Gauges {
+    staging_bytes: AtomicUsize,
+    is_connected: AtomicBool,
+    /// The main thread's ticks since its own last one.
+    missed_ticks: AtomicU64,
+}
+
+struct Handle {
+    calls: mpsc::Sender<Call>,
+    alarm: Arc<Alarm>,
+    gauges: Arc<Gauges>,
+}
+
+pub struct Shards {
+    all: Vec<Handle>,
+    surroundings: Arc<Surroundings>,
+    /// The main thread's.
+    alarm: Arc<Alarm>,
+}
+
+impl Shards {
+    pub fn new(surroundings: Arc<Surroundings>, alarm: Arc<Alarm>) -> Self {
+        Self { all: Vec::new(), surroundings, alarm }
+    }
+
+    pub fn start(&mut self, mailbox: Mailbox) -> Result<()> {
+        let (settings, name) = (&self.surroundings.settings, format!("shard-{}", mailbox.id.0));
+        let pool_bytes = settings.engine.pool_size / usize::from(settings.shards()).clamp(1, 8);
+        let (staging, scratch) =
+            (Staging::new(pool_bytes)?, Mapping::anonymous(SCRATCH_BYTES)?.into());
+        let (poller, (sender, calls), gauges) =
+            (Poller::new()?, mpsc::channel(), Arc::<Gauges>::default());
+        self.all.push(Handle {
+            calls: sender,
+            alarm: poller.alarm.clone(),
+            gauges: gauges.clone(),
+        });
+        let (surroundings, main) = (self.surroundings.clone(), self.alarm.clone());
+        let run = move || {
+            let shard = Shard::new(mailbox, surroundings.settings.fabric.timeout, staging, scratch);
+            Thread { shard, poller, calls, gauges, surroundings, main, is_hanging_up: false }.run()
+        };
+        let thread = std::thread::Builder::new().name(name).spawn(run);
+        thread.map(drop).or_fail(ErrorKind::System, "cannot start a shard")
+    }
+
+    /// `stirred` has a bit for each.
+    pub fn wake(&self, stirred: u64) {
+        let is_stirred = |(index, _): &(usize, _)| stirred >> index & 1 == 1;
+        self.all.iter().enumerate().filter(is_stirred).for_each(|(_, shard)| shard.alarm.ring());
+    }
+
+    pub fn call(&self, shard: ShardId, call: Call) {
+        if let Some(Handle { calls, alarm, .. }) = self.all.get(shard.index()) {
+            let _ = calls.send(call);
+            alarm.ring();
+        }
+    }
+
+    pub fn hang_up(&self) {
+        (1..=self.all.len()).for_each(|shard| self.call(ShardId(shard as u8), Call::HangUp));
+    }
+
+    pub fn are_connected(&self) -> bool {
+        self.all.iter().any(|shard| shard.gauges.is_connected.load(Relaxed))
+    }
+
+    pub fn tick(&self) {
+        self.all.iter().for_each(|shard| _ = shard.gauges.missed_ticks.fetch_add(1, Relaxed));
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.all.iter().any(|shard| shard.gauges.missed_ticks.load(Relaxed) > STUCK_TICKS)
+    }
+
+    pub fn staging_bytes(&self) -> usize {
+        self.all.iter().map(|shard| shard.gauges.staging_bytes.load(Relaxed)).sum()
+    }
+}
+
+struct Thread {
+    shard: Shard,
+    poller: Poller,
+    calls: mpsc::Receiver<Call>,
+    gauges: Arc<Gauges>,
+    surroundings: Arc<Surroundings>,
+    main: Arc<Alarm>,
+    is_hanging_up: bool,
+}
+
+impl Thread {
+    fn run(mut self) {
+        let (mut last_work, mut next_tick) = (Instant::now(), Instant::now());
+        loop {
+            let now = Instant::now();
+            let worked = self.take_calls(now) | self.turn(now);
+            last_work = if worked { now } else { last_work };
+            if now >= next_tick {
+                self.shard.tick(now);
+                self.gauges.missed_ticks.store(0, Relaxed);
+                next_tick = now + TICK;
+            } else if worked {
+                self.listen(Duration::ZERO);
+            } else if now - last_work < self.surroundings.settings.engine.spin
+                && !self.shard.fabric.is_streaming()
+            {
+                std::thread::yield_now();
+                self.listen(Duration::ZERO);
+            } else {
+                self.poller.alarm.set();
+                let is_busy = self.take_calls(now)
+                    || self.turn(now)
+                    || self.shard.fabric.arm() == Readiness::Busy;
+                self.listen(if is_busy { Duration::ZERO } else { next_tick - now });
+                self.poller.alarm.clear();
+            }
+        }
+    }
+
+    fn turn(&mut self, now: Instant) -> bool {
+        let Self { shard, gauges, surroundings, .. } = self;
+        let worked = shard.turn(now);
+        surroundings.metrics.count_traffic(&mut shard.fabric.new, &mut shard.datapath.memory_bytes);
+        gauges.staging_bytes.store(shard.staging.bytes_in_use(), Relaxed);
+        gauges.is_connected.store(shard.fabric.connection_count() > 0, Relaxed);
+        shard.fabric.new.dials.drain(..).for_each(|dial| _ = surroundings.dials.send(dial));
+        if std::mem::take(&mut shard.has_reported) {
+            self.main.ring();
+        }
+        let Some(job) = shard.jobs.pop_front() else { return worked };
+        shard.finished.push(Finished { work: job.work, outcome: job.run(&shard.scratch) });
+        true
+    }
+
+    fn listen(&mut self, timeout: Duration) {
+        for (source, _) in self.poller.wait(timeout) {
+            if let Source::Peer(index) = source {
+                self.shard.fabric.note_wakeup(index);
+            }
+        }
+    }
+
+    fn take_calls(&mut self, now: Instant) -> bool {
+        let mut worked = false;
+        while let Ok(call) = self.calls.try_recv() {
+            self.shard.hear_losses(now);
+            let fabric = &mut self.shard.fabric;
+            match call {
+                Call::Linked(link, terms) => {
+                    match self.poller.watch_link(&*link, fabric.next_index()) {
+                        Ok(()) => fabric.adopt(link, terms, now),
+                        Err(cause) => fabric.lose(&terms.peer, cause),
+                    }
+                }
+                Call::Unreachable(dial, denied, cause) => fabric.end_dial(dial, denied, cause),
+                Call::HangUp => self.is_hanging_up = true,
+            }
+            self.is_hanging_up.then(|| fabric.hang_up());
+            worked = true;
+        }
+        worked
+    }
+}
