@@ -3,17 +3,20 @@
 import argparse
 import sys
 
-from . import applications, examples, native, sweep, unmodified
+from . import applications, examples, native, scale, sweep, unmodified
 from .report import Report
 
 NATIVE = (
     native.allreduce,
     native.network,
+    native.mid_sizes,
     native.agent,
     native.collectives,
     native.aggregator,
     native.growth,
-    native.plan,
+    scale.plan,
+    scale.agents,
+    scale.simulated,
 )
 UNMODIFIED = unmodified.mpi, unmodified.ordinary, unmodified.overhead, unmodified.pytorch, applications.applications
 PROGRAMS = *UNMODIFIED, examples.cg, examples.summa, examples.kernels

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import tempfile
@@ -43,7 +44,7 @@ def allreduce(report: Report) -> None:
 
 
 def network(report: Report) -> None:
-    report.at_least(f"{(case := Case(nodes=2))}, unshaped: speed-up", report.race(case).gain(), 1.2)
+    report.at_least(f"{(case := Case(nodes=2))}, unshaped: speed-up", report.race(case).gain(), 1.5)
     race = report.race(case := Case(nodes=2, mbit=2000, steps=10 * STEPS))
     report.at_least(f"{case}: % of the wire", 100 * case.wire_us / race.own["time_us"], 95)
     report.at_least(f"{case}: overlap %", race.own["overlap_pct"], 95)
@@ -51,14 +52,24 @@ def network(report: Report) -> None:
     report.show(f"{case}: speed-up with computation", race.gain("total_us"))
 
 
-def through_aggregator(case: Case) -> Figures:
+def mid_sizes(report: Report) -> None:
+    for size in 64 << 10, 256 << 10, MIB, 4 * MIB:
+        report.at_least(f"{(case := Case(size=size, nodes=2, mbit=2000))}: speed-up", report.race(case).gain(), 1)
+
+
+def through_aggregators(leaves: int, case: Case) -> Figures:
+    """One aggregator, with this many below it."""
     secret = "DPUCOLL_FABRIC__SECRET=a-secret-for-the-lab-alone"
-    hub = f"{secret} DPUCOLL_ROLE=aggregator DPUCOLL_FABRIC__LISTEN=198.18.0.254:7460 {quoted(DPUCOLL)}-agent"
+    hub = f"{secret} DPUCOLL_ROLE=aggregator DPUCOLL_HTTP__LISTEN=off DPUCOLL_FABRIC__LISTEN=198.18.0.254:746"
+    below = "DPUCOLL_FABRIC__AGGREGATOR=198.18.0.254:746"
+    hubs = [f"{hub}0", *(f"{hub}{leaf + 1} {below}0" for leaf in range(leaves))]
+    own = f"$((1 + OMPI_COMM_WORLD_RANK * {leaves} / {case.ranks}))" if leaves else "0"
     perf = f"{quoted(DPUCOLL)} perf allreduce --sizes {case.size} --iterations {case.iterations} --json"
     # The lab's first process is on the bridge. perf warms up three times, and then times two ways.
     lines = in_lab(
         case,
-        f"nsenter -t 1 -n env {hub} & sleep 1; {across_nodes(case)} {secret} DPUCOLL_FABRIC__AGGREGATOR=198.18.0.254:7460 {perf};"
+        "".join(f"nsenter -t 1 -n env {settings} {quoted(DPUCOLL)}-agent & " for settings in hubs)
+        + f"sleep 1; {across_nodes(case)} {secret} sh -c {shlex.quote(f'{below}{own} exec {perf}')};"
         "cat /sys/class/net/eth0/statistics/tx_bytes",
     ).splitlines()
     measured = json.loads(lines[-2])
@@ -69,10 +80,12 @@ def through_aggregator(case: Case) -> Figures:
 
 
 def aggregator(report: Report) -> None:
-    for nodes, mbit, target in (4, 1000, 1.4), (8, 500, 1.6):
-        race = report.race(case := Case(ranks=nodes, nodes=nodes, mbit=mbit), through_aggregator, YIELDING)
-        report.at_least(f"{case}, aggregator: speed-up", race.gain(), target)
-        report.at_most(f"{case}, aggregator: times that a node's interface sends the message", race.own["sent"], 1.05)
+    for nodes, mbit, leaves, target in (4, 1000, 0, 1.4), (8, 500, 0, 1.6), (8, 500, 2, 1.5):
+        case = Case(ranks=nodes, nodes=nodes, mbit=mbit)
+        title = f"{case}, {'a tree of 3 aggregators' if leaves else 'aggregator'}"
+        race = report.race(case, partial(through_aggregators, leaves), YIELDING, title)
+        report.at_least(f"{title}: speed-up", race.gain(), target)
+        report.at_most(f"{title}: times that a node's interface sends the message", race.own["sent"], 1.05)
 
 
 def growth(report: Report) -> None:
@@ -143,12 +156,3 @@ def collectives(report: Report) -> None:
         report.at_least(f"{case}: % of the wire", 100 * case.wire_us / race.own["time_us"], 90)
         report.at_least(f"{case}: overlap %", race.own["overlap_pct"], 95)
         report.show(f"{case}: speed-up", race.gain())
-
-
-def plan(report: Report) -> None:
-    for collective in "allreduce", "allgather", "reduce-scatter", "broadcast", "alltoall", "reduce":
-        for nodes, mbit, size in (2, 2000, 16 * MIB), (3, 500, 6 * MIB), (4, 1000, 16 * MIB):
-            case = Case(collective, size, ranks=nodes, nodes=nodes, mbit=mbit)
-            cluster = f"--nodes {nodes} --ranks-per-node 1 --link-rate {mbit}mbit --latency 30us --sizes {size} --json"
-            predicted = json.loads(subprocess.check_output([DPUCOLL, "plan", collective, *cluster.split()]))
-            report.show(f"{case}: plan's error %", 100 * predicted["time_us"] / ours(case)["time_us"] - 100)

@@ -13,6 +13,7 @@ use std::path::Path;
 use std::process::Command;
 
 pub const NOBODY: u32 = 65534;
+pub const SECRET: (&str, &str) = ("FABRIC__SECRET", "a-secret-of-this-cluster");
 
 pub fn uses_verbs() -> bool {
     std::env::var_os("DPUCOLL_TEST_VERBS").is_some()
@@ -112,6 +113,12 @@ impl Agent {
     }
 }
 
+/// An aggregator, unless the settings say otherwise.
+pub fn helper(settings: &[(&str, &str)]) -> Agent {
+    let own = [&[SECRET, ("ROLE", "aggregator")], settings].concat();
+    Agent::start(&mut Agent::command(&built("dpucoll-agent"), Path::new(""), 0, &own))
+}
+
 pub struct Cluster {
     pub agents: Vec<Agent>,
     pub folder: tempfile::TempDir,
@@ -150,14 +157,22 @@ impl Cluster {
         settings: &[(&str, &str)],
         of_aggregator: &[(&str, &str)],
     ) -> (Self, Agent) {
-        let secret = [("FABRIC__SECRET", "a-secret-of-this-cluster")];
-        let own = [&secret, settings, &[("ROLE", "aggregator")], of_aggregator].concat();
-        let hub =
-            Agent::start(&mut Agent::command(&built("dpucoll-agent"), Path::new(""), 0, &own));
-        (
-            Self::new(nodes, &[&secret, settings, &[("FABRIC__AGGREGATOR", &hub.fabric)]].concat()),
-            hub,
-        )
+        let hub = helper(&[settings, of_aggregator].concat());
+        let own = [&[SECRET], settings, &[("FABRIC__AGGREGATOR", &hub.fabric)]].concat();
+        (Self::new(nodes, &own), hub)
+    }
+
+    /// An agent for each list of settings.
+    pub fn each_with<'a, const N: usize>(
+        all: impl IntoIterator<Item = [(&'a str, &'a str); N]>,
+    ) -> Self {
+        let mut cluster = Self::new(0, &[]);
+        for (node, settings) in all.into_iter().enumerate() {
+            let mut command =
+                Agent::command(&built("dpucoll-agent"), &cluster.socket(node), node, &settings);
+            cluster.agents.push(Agent::start(&mut command));
+        }
+        cluster
     }
 
     pub fn socket(&self, node: usize) -> std::path::PathBuf {

@@ -85,6 +85,30 @@ fn mixed(rank: &Rank, seed: u64) -> Result<()> {
     Ok(())
 }
 
+/// Prints the most peers that any agent but the team's meeting has after a reduction, and how long the others take
+/// to shrink and meet again once the last rank has ended.
+fn shrink_once(Rank { team, .. }: Rank) -> Result<()> {
+    team.run(Collective::allreduce(Op::Sum), vec![1u8; 65 << 10])?;
+    let command = std::env::current_exe().unwrap().with_file_name("dpucoll");
+    let status = std::process::Command::new(command).args(["status", "--json"]).output();
+    let status: serde_json::Value = serde_json::from_slice(&status.unwrap().stdout).unwrap();
+    let mut peers =
+        [status["peers"].as_object().unwrap().len() as u64 * u64::from(team.rank() > 0)];
+    team.run(Collective::allreduce(Op::Max), &mut peers[..])?;
+    if team.rank() + 1 == team.size() {
+        std::process::exit(0);
+    }
+    let since = std::time::Instant::now();
+    assert!(team.run(Collective::allreduce(Op::Sum), &mut [0u8][..]).is_err());
+    let (team, mut count) = (team.shrink()?.team, [1u32]);
+    team.run(Collective::allreduce(Op::Sum), &mut count[..])?;
+    assert_eq!(count[0], team.size());
+    if team.rank() == 0 {
+        println!(r#"{{"peers": {}, "time_us": {}}}"#, peers[0], since.elapsed().as_micros());
+    }
+    Ok(())
+}
+
 /// Sums the members' first ranks over and over, shrinking after each failure, and prints each new team.
 fn survive(rank: Rank) -> Result<()> {
     let (own, mut members, mut team) =
@@ -206,6 +230,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         ["flood", what, count] => flood(&rank, what, count.parse().unwrap()),
         ["post-quietly"] => post_quietly(&rank),
         ["survive"] => survive(rank),
+        ["shrink-once"] => shrink_once(rank),
         ["duplicate"] => {
             println!("running");
             await_word();

@@ -4,7 +4,7 @@ use crate::command_line::{dpucoll, json_lines};
 use crate::deaths::running;
 use dpucoll::{Collective, Op};
 use dpucoll_tests::case::{Case, Kind, collectives};
-use dpucoll_tests::cluster::{Agent, Cluster, Rank, scaled, team_of, uses_verbs};
+use dpucoll_tests::cluster::{Agent, Cluster, Rank, SECRET, helper, scaled, team_of, uses_verbs};
 use dpucoll_tests::process::{assert_says, built, eventually, failure};
 use fastrand::Rng;
 use rustix::process::Signal;
@@ -59,7 +59,7 @@ fn a_team_does_without_one_that_is_full_or_absent_or_not_everyones() {
     drop(first);
     eventually("there is room again", || is_aggregated(&cluster.team(&[1, 0])));
 
-    let stranger = Cluster::new(1, &[("FABRIC__SECRET", "a-secret-of-this-cluster")]);
+    let stranger = Cluster::new(1, &[SECRET]);
     assert!(!is_aggregated(&team_of(
         vec![cluster.agents[0].connect(), stranger.agents[0].connect()],
         |options| options
@@ -103,4 +103,36 @@ fn one_that_listens_beyond_loopback_needs_a_secret() {
         failure(&mut Agent::command(&built("dpucoll-agent"), "".as_ref(), 0, &open)),
         &["needs fabric.secret"],
     );
+}
+
+#[test]
+fn a_tree_of_them_matches_the_reference_and_each_link_carries_the_message_once() {
+    let top = helper(&[]);
+    let leaves = [(); 2].map(|()| helper(&[("FABRIC__AGGREGATOR", &top.fabric)]));
+    let above = [&leaves[0], &leaves[1], &leaves[0], &leaves[1], &top];
+    let cluster =
+        Cluster::each_with(above.map(|own| [SECRET, ("FABRIC__AGGREGATOR", &own.fabric)]));
+    let (ranks, bytes) = (cluster.team(&[0, 1, 2, 3, 4, 1]), scaled(32 << 20));
+    dpucoll_tests::cluster::each(&ranks, |rank| {
+        rank.team.run(Collective::allreduce(Op::Sum), vec![1u8; bytes]).unwrap()
+    });
+    for (agent, links) in [(&cluster.agents[1], 1.0), (&leaves[0], 3.0), (&top, 3.0)] {
+        let sent = || agent.metric("fabric_sent_bytes_total") / bytes as f64;
+        eventually("it has sent the message once on each link", || {
+            (links..1.01 * links).contains(&sent())
+        });
+    }
+    let rng = &mut Rng::with_seed(9);
+    for (kind, count) in collectives().flat_map(|kind| [7, 40_009].map(|count| (kind, count))) {
+        let case = Case::random(kind, ranks.len(), count, rng);
+        assert!(case.run(&ranks) == case.run(&ranks));
+    }
+    assert!(is_aggregated(&ranks));
+
+    // Two nodes below one aggregator have no need of the top, and two that share none do without.
+    let pair = cluster.team(&[0, 2]);
+    drop(ranks);
+    eventually("the top forgets the team", || top.metric("teams") == 0.0);
+    drop(top);
+    assert!(is_aggregated(&pair) && !is_aggregated(&cluster.team(&[0, 1])));
 }

@@ -153,7 +153,7 @@ fn plan_agrees_with_the_textbook_and_says_where_offload_loses() {
         (slow_links["time_us"].as_f64().unwrap() / wire_us - 1.0).abs() < 0.01
             && slow_links["offload_loses"] == false
     );
-    assert_eq!(plan("allreduce --nodes 1 --sizes 64M")["offload_loses"], true);
+    assert_eq!(plan("allreduce --nodes 1 --sizes 64M --no-host-agent")["offload_loses"], true);
     for kind in collectives() {
         assert_eq!(
             plan(&format!("{kind} --nodes 4096 --ranks-per-node 2 --sizes 64M"))["ranks"],

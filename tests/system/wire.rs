@@ -66,6 +66,7 @@ fn a_later_agent_is_met_at_this_version_and_what_only_it_knows_is_ignored() {
         hello["from"],
         hello["to"],
         false,
+        0,
         "tcp",
         hello["timeout"]
     ]);

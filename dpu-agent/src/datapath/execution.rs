@@ -10,7 +10,7 @@ use super::pipeline::Pipeline;
 use super::task::{Context, Task};
 use crate::fabric::Destination;
 use crate::protocol::{Group, OperationKey, Pace, Precedence, agent_lost};
-use crate::schedule::{Action, MOST_CHUNKS, Stripe, WINDOW_BYTES};
+use crate::schedule::{Action, MOST_CHUNKS, Stripe};
 use crate::transfer::{Need, Staging, WorkId};
 use crate::wire::{FrameKind, Header, Message, NodeId, Peer, Position, ShardId};
 use dpucoll_common::{Error, Result, ensure};
@@ -18,6 +18,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// An operation, or one stripe of it, as it starts.
 #[derive(Clone)]
@@ -37,6 +38,9 @@ pub struct Execution {
     index: usize,
     group: Arc<Group>,
     binding: Arc<Binding>,
+    stripe: Stripe,
+    /// Its earliest chunk must not overtake another stripe's, and nothing will say when that has finished.
+    pub is_fenced_off: bool,
     is_early: bool,
     pace: Pace,
     cursor: Cursor,
@@ -74,11 +78,13 @@ impl Execution {
             pace: Pace::Unagreed,
             cursor: Cursor::new(&binding.program, stripe),
             pipeline: Pipeline::new(binding.program.routines.len()),
+            room_bytes: binding.program.choice.window_bytes() as isize,
             binding,
+            stripe,
+            is_fenced_off: false,
             tasks: VecDeque::new(),
             retired: 0,
             stirred: Vec::new(),
-            room_bytes: (WINDOW_BYTES / usize::from(stripe.count)) as isize,
             memory_bytes: 0,
             local_tasks: 0,
             outstanding: 0,
@@ -114,6 +120,7 @@ impl Execution {
 
     /// Starts whatever can start. Returns whether the operation has finished.
     pub fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
+        self.stirred.extend(std::mem::take(&mut self.is_fenced_off).then_some(self.retired));
         loop {
             self.admit(io)?;
             self.place_chunks();
@@ -125,6 +132,10 @@ impl Execution {
             while let Some(number) = self.stirred.pop() {
                 self.drive(number, io)?;
             }
+        }
+        if let Some(frontier) = self.binding.frontiers.get(usize::from(self.stripe.index)) {
+            let earliest = self.tasks.front().map(Task::place).or(self.cursor.peek());
+            frontier.store(earliest.map_or(u64::MAX, |place| self.ordinal(place)), Release);
         }
         if let Some(node) = self.stray {
             let peer = self.group.peer(node);
@@ -138,6 +149,19 @@ impl Execution {
             self.tasks.is_empty() && self.cursor.peek().is_none() && self.may_finish();
         let is_whole = is_finished && self.shard == ShardId::MAIN;
         if is_whole { self.binding.copy_edges().map(|()| true) } else { Ok(is_finished) }
+    }
+
+    /// Of a routine's chunk, among those of all stripes.
+    fn ordinal(&self, (routine, chunk): (usize, u64)) -> u64 {
+        chunk * self.binding.program.routines.len() as u64 + routine as u64
+    }
+
+    fn is_behind_another_stripe(&self, task: &Task) -> bool {
+        let mut frontiers = self.binding.frontiers.iter().zip(0..);
+        task.is_fenced(&self.binding)
+            && frontiers.any(|(frontier, stripe)| {
+                stripe != self.stripe.index && frontier.load(Acquire) < self.ordinal(task.place())
+            })
     }
 
     fn may_finish(&self) -> bool {
@@ -165,6 +189,10 @@ impl Execution {
         let Some(index) = number.checked_sub(self.retired).map(|index| index as usize) else {
             return Ok(());
         };
+        if index == 0 && !self.binding.frontiers.is_empty() {
+            self.is_fenced_off =
+                self.tasks.front().is_some_and(|task| self.is_behind_another_stripe(task));
+        }
         let Some(task) = self.tasks.get_mut(index) else { return Ok(()) };
         let mut context = Context {
             binding: &self.binding,
@@ -175,7 +203,7 @@ impl Execution {
             shard: self.shard,
             execution: self.index,
             number,
-            is_earliest: index == 0,
+            is_earliest: index == 0 && !self.is_fenced_off,
             outstanding: &mut self.outstanding,
         };
         task.drive(&mut context, io)?;

@@ -10,6 +10,7 @@ use dpucoll_reduce::{Form, Kernel};
 use smallvec::SmallVec;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 /// Each thread's own staging. It is used over and over, so it stays in that core's cache.
 pub const SCRATCH_BYTES: usize = 384 << 10;
@@ -23,6 +24,8 @@ pub struct Binding {
     pub locals: SmallVec<[Buffers; 2]>,
     /// The results are too large to stay in the cache.
     pub streams: bool,
+    /// By stripe, how far it has come. Empty unless some chunk must wait for all before it.
+    pub frontiers: Vec<AtomicU64>,
 }
 
 impl Binding {

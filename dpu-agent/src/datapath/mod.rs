@@ -80,7 +80,11 @@ pub fn bind(start: Start, sessions: &mut Sessions) -> Option<Run> {
     let contest = locals.iter().find_map(|local| local.contest.as_ref());
     (group.topology.node_count() > 1 || contest.is_none_or(win)).then_some(())?;
     let streams = locals.iter().map(|local| local.bytes).sum::<u64>() >= STREAMING_BYTES;
-    let binding = Arc::new(Binding { program, locals, streams });
+    let mut instructions = program.routines.iter().flat_map(|routine| &routine.instructions);
+    let fenced = Some(program.choice.stripes)
+        .filter(|count| *count > 1 && instructions.any(|own| own.fenced));
+    let frontiers = (0..fenced.unwrap_or(0)).map(|_| 0.into()).collect();
+    let binding = Arc::new(Binding { program, locals, streams, frontiers });
     Some(Run { key, group, binding, stripe: Stripe::WHOLE, is_early, pace })
 }
 
@@ -144,6 +148,15 @@ impl DataPath {
     pub fn note_finished(&mut self, index: usize, instruction: (u64, u32), outcome: Result<()>) {
         let noted = self.stir(index).execution.note_finished(instruction, outcome);
         noted.unwrap_or_else(|cause| self.report_error(index, cause));
+    }
+
+    /// Has the stripes that wait for others look again. Returns whether there are any.
+    pub fn poll_fences(&mut self) -> bool {
+        let waits = |entry: &Entry| entry.state == State::Running && entry.execution.is_fenced_off;
+        let waiting: SmallVec<[_; 4]> =
+            self.entries.iter().filter(|own| waits(own.1)).map(|own| own.0).collect();
+        waiting.iter().for_each(|index| _ = self.stir(*index));
+        !waiting.is_empty()
     }
 
     /// A shard has lost its connection to a peer, or failed to make one for the teams `diallers`.

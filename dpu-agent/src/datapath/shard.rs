@@ -54,12 +54,14 @@ pub struct Shard {
     pub finished: Vec<Finished>,
     /// For its driver to take, and wake the main thread.
     pub has_reported: bool,
+    /// It waits for another shard, which will not wake it.
+    pub must_poll: bool,
 }
 
 impl Shard {
     pub fn new(mailbox: Mailbox, timeout: Duration, staging: Staging, scratch: Window) -> Self {
         let (fabric, datapath) = (Fabric::new(mailbox.id, timeout), DataPath::default());
-        let (transfers, losses, jobs, finished, has_reported) = Default::default();
+        let (transfers, losses, jobs, finished, has_reported, must_poll) = Default::default();
         Self {
             mailbox,
             fabric,
@@ -71,6 +73,7 @@ impl Shard {
             jobs,
             finished,
             has_reported,
+            must_poll,
         }
     }
 
@@ -92,6 +95,10 @@ impl Shard {
         // An operation's start was ordered before its signature left, and so before any credit that has come.
         worked |= self.obey(now);
         worked |= self.follow_up(now);
+        self.must_poll = self.datapath.poll_fences();
+        if self.must_poll {
+            self.advance(now);
+        }
         self.fabric.flush(now);
         worked
     }

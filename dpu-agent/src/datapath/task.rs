@@ -146,6 +146,15 @@ impl Task {
         })
     }
 
+    /// Its routine, and its chunk.
+    pub fn place(&self) -> (usize, u64) {
+        (self.routine, self.position.chunk)
+    }
+
+    pub fn is_fenced(&self, binding: &Binding) -> bool {
+        self.instructions(binding).iter().any(|instruction| instruction.fenced)
+    }
+
     pub fn needs(&self, binding: &Binding, node: NodeId) -> bool {
         let mut all = self.instructions(binding).iter().zip(&self.states);
         all.any(|(instruction, state)| {

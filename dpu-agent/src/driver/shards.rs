@@ -136,7 +136,11 @@ impl Thread {
                 let is_busy = self.take_calls(now)
                     || self.turn(now)
                     || self.shard.fabric.arm() == Readiness::Busy;
-                self.listen(if is_busy { Duration::ZERO } else { next_tick - now });
+                let longest = match self.shard.must_poll {
+                    true => (now - last_work) / 8 + Duration::from_micros(20),
+                    false => TICK,
+                };
+                self.listen(if is_busy { Duration::ZERO } else { longest.min(next_tick - now) });
                 self.poller.alarm.clear();
             }
         }

@@ -2,6 +2,8 @@
 
 use super::causes::rank_left;
 use super::context::Context;
+use super::deaths::Deaths;
+use super::group::Group;
 use super::interface::{Post, Progress, Reply, RequestId};
 use super::members::{Members, Presence};
 use super::operations::{Operations, Scope};
@@ -11,15 +13,13 @@ use crate::wire::{FrameKind, Message, NodeId, Notice, Peer};
 use dpucoll_common::descriptor::OperationId;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, Result, error};
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub struct Formed {
     pub peers: Peers,
     pub operations: Operations,
     pub shrinking: Option<Box<Shrinking>>,
-    /// Ranks that are known to have died, so that no child waits for them.
-    pub dead: BTreeMap<Rank, Error>,
+    pub deaths: Deaths,
 }
 
 /// What a team has in every phase.
@@ -32,7 +32,12 @@ pub struct Core {
 
 impl Formed {
     pub fn new(peers: Peers) -> Self {
-        Self { peers, operations: Operations::default(), shrinking: None, dead: BTreeMap::new() }
+        Self {
+            peers,
+            operations: Operations::default(),
+            shrinking: None,
+            deaths: Deaths::default(),
+        }
     }
 
     fn with_operations<T>(
@@ -91,6 +96,13 @@ impl Formed {
             // A node that has forgotten the team may no longer know why, but said so when it left.
             Notice::Failed(fault) => Err(self.peers.silence(from).cloned().unwrap_or(fault)),
             Notice::Died { sequence, cause } => self.note_death(sequence, cause, core, cx),
+            Notice::AlsoDied(ranks) => {
+                let size = group.topology.size();
+                self.deaths.add_list(
+                    ranks.into_iter().filter(|rank| rank.0 < size && core.fault.is_none()),
+                );
+                Ok(())
+            }
             Notice::Greet => {
                 self.peers.contact(from, cx);
                 let team = self.peers.group.team;
@@ -145,15 +157,15 @@ impl Formed {
         cx: &mut Context,
     ) -> Result<()> {
         let rank = Rank(cause.rank().unwrap_or(0));
-        if core.fault.is_some()
-            || rank.0 >= self.peers.group.topology.size()
-            || self.dead.contains_key(&rank)
-        {
+        let Group { topology, node, .. } = &*self.peers.group;
+        if core.fault.is_some() || rank.0 >= topology.size() {
             return Ok(());
         }
-        self.dead.insert(rank, cause.clone());
-        self.peers.notify_contacts(&Notice::Died { sequence, cause: cause.clone() }, cx);
-        self.operations.note_death(sequence, cause);
+        let is_urgent = self.operations.note_death(sequence, &cause)
+            || topology.node_of(rank) == *node && !self.deaths.has(rank);
+        if self.deaths.add(rank, &cause, is_urgent) {
+            self.peers.notify_contacts(&Notice::Died { sequence, cause }, cx);
+        }
         self.check_hopes(core, cx)
     }
 
@@ -161,7 +173,8 @@ impl Formed {
         self.with_operations(core, cx, |operations, _, scope| operations.check_hopes(scope))
     }
 
-    pub fn check_times(&mut self, core: &mut Core, cx: &mut Context) -> Result<()> {
+    pub fn tick(&mut self, core: &mut Core, cx: &mut Context) -> Result<()> {
+        self.deaths.take_unsent().inspect(|notice| self.peers.notify_contacts(notice, cx));
         self.with_operations(core, cx, |operations, _, scope| operations.check_times(scope))
     }
 

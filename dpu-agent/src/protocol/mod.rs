@@ -8,6 +8,7 @@ mod admission;
 mod agreement;
 mod causes;
 mod context;
+mod deaths;
 mod disowning;
 mod election;
 mod formed;

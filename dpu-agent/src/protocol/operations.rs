@@ -135,9 +135,10 @@ impl Operations {
         check_hope((id, operation), &self.unfinishable, scope)
     }
 
-    pub fn note_death(&mut self, sequence: u64, cause: Error) {
-        let known = self.unfinishable.take().into_iter();
-        self.unfinishable = known.chain([(sequence, cause)]).min_by_key(|(first, _)| *first);
+    /// Returns whether it stops more operations than earlier deaths did.
+    pub fn note_death(&mut self, sequence: u64, cause: &Error) -> bool {
+        let is_earliest = self.unfinishable.as_ref().is_none_or(|(first, _)| sequence < *first);
+        is_earliest.then(|| self.unfinishable = Some((sequence, cause.clone()))).is_some()
     }
 
     /// To be called when a rank or a node has gone.

@@ -114,13 +114,11 @@ impl Team {
 
     /// Why a child of these ranks, or with none listed of all, can never form.
     pub fn hindrance(&self, members: &[Rank]) -> Option<&Error> {
-        let mut dead = self.formed().into_iter().flat_map(|formed| &formed.dead);
-        let death = dead.find(|(rank, _)| members.is_empty() || members.contains(rank));
-        self.fault().or(death.map(|(_, cause)| cause))
+        self.fault().or_else(|| self.formed()?.deaths.among(members))
     }
 
     pub fn handle(&mut self, input: Input, cx: &mut Context, then: &mut Consequences) {
-        let deaths = |team: &Self| team.formed().map_or(0, |formed| formed.dead.len());
+        let deaths = |team: &Self| team.formed().map_or(0, |formed| formed.deaths.count());
         let before = (deaths(self), self.fault().is_some());
         let mut outcome = self.apply(input, cx, then);
         loop {
@@ -226,7 +224,7 @@ impl Team {
             }
             (Input::Tick, Phase::Forming(forming)) => return forming.check_times(cx.now),
             (Input::Tick, Phase::Formed(formed)) if core.fault.is_none() => {
-                return formed.check_times(core, cx);
+                return formed.tick(core, cx);
             }
             _ => {}
         }

@@ -10,7 +10,7 @@ use super::builder::{Flow, Step};
 use super::hardware::{Hardware, Placement};
 use super::helpers::Helpers;
 use super::program::{Action, Routine};
-use super::select::{Choice, MOST_CHUNKS, Tuning, WINDOW_BYTES};
+use super::select::{Choice, MOST_CHUNKS, Tuning};
 use super::topology::{NodeId, Topology};
 use dpucoll_common::call::Call;
 use dpucoll_reduce::Form;
@@ -206,11 +206,9 @@ impl Model<'_> {
                 ],
                 _ => [("threads", (computing + on_fabric) / stripes), ("requests", to_host)],
             });
-            let most = MOST_CHUNKS as f64 * stripes.max(1.0);
-            terms.push((
-                "window",
-                path * ((load.weight / WINDOW_BYTES as f64).max(load.chunks / most) - 1.0),
-            ));
+            let windows = (load.weight / self.choice.window_bytes() as f64)
+                .max(load.chunks / MOST_CHUNKS as f64);
+            terms.push(("window", path * (windows / stripes.max(1.0) - 1.0)));
         }
         terms
     }

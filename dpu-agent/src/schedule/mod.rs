@@ -22,7 +22,7 @@ pub use builder::{Side, Span};
 pub use hardware::{Hardware, Placement, Processor};
 pub use helpers::{Helpers, Tree};
 pub use program::{Action, Instruction, Place, Program, Routine, Stripe};
-pub use select::{Choice, MOST_CHUNKS, Overrides, Tuning, WINDOW_BYTES};
+pub use select::{Choice, MOST_CHUNKS, Overrides, Tuning};
 pub use topology::{NodeId, Topology};
 
 #[cfg(test)]

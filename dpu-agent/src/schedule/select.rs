@@ -16,7 +16,7 @@ use std::sync::Arc;
 /// An operation that moves no more than this through a node may be sent without waiting for credit.
 pub const EAGER_BYTES: u64 = 64 << 10;
 /// How much one operation may have in flight on one node.
-pub const WINDOW_BYTES: usize = 12 << 20;
+const WINDOW_BYTES: usize = 12 << 20;
 /// In flight, for one operation or one stripe of it.
 pub const MOST_CHUNKS: usize = 1024;
 const MIN_CHUNK_BYTES: usize = 4 << 10;
@@ -150,10 +150,8 @@ impl Tuning {
     }
 
     fn stripes(&self, kind: Kind, bytes: u64) -> u8 {
-        // The first may wait for all earlier chunks, and of the second no node knows the size.
-        let is_indivisible =
-            matches!(kind, Kind::ReduceScatter | Kind::ReduceScatterv) || kind.has_private_counts();
-        let most = if is_indivisible { self.shards.min(1) } else { self.shards };
+        // No node knows the size of these.
+        let most = if kind.has_private_counts() { self.shards.min(1) } else { self.shards };
         (bytes / (CHUNKS_IN_A_STRIPE * self.chunk_bytes as u64)).min(most.into()) as u8
     }
 
@@ -214,6 +212,11 @@ fn breadth(topology: &Topology, kind: Kind) -> usize {
 }
 
 impl Choice {
+    /// For each stripe. A smaller one would not hold a circle's chunks and the next few.
+    pub fn window_bytes(&self) -> usize {
+        WINDOW_BYTES / usize::from(self.stripes).clamp(1, 4)
+    }
+
     /// Describes one node's flows, or `only` one of them, given its ranks' calls in rank order.
     pub(super) fn describe<'a>(
         &self,

@@ -1,6 +1,6 @@
 //! A second driver: it turns the same node as the real one, on the virtual clock, and does its jobs late.
 
-use super::agenda::{Agenda, Due, Time};
+use super::agenda::{Agenda, Due, MILLISECOND, Time};
 use super::scenario::{FABRIC_TIMEOUT, JOIN_TIMEOUT, Scenario};
 use crate::datapath::{Job, Shard};
 use crate::driver::{Node, Parts};
@@ -132,6 +132,12 @@ impl Agent {
             // A thread may be kept from its core while the others run.
             has_more |= agenda.one_in(4) || shard.turn(self.now) | shard.fabric.has_news();
             has_more |= std::mem::take(&mut shard.has_reported);
+            shard.must_poll.then(|| {
+                agenda.schedule(
+                    agenda.now().next_multiple_of(MILLISECOND) + MILLISECOND,
+                    Due::Turn(self.index),
+                )
+            });
             jobs.extend(shard.jobs.drain(..).map(|job| (shard.fabric.shard, job)));
         }
         if has_more {

@@ -177,8 +177,10 @@ impl Program {
         let mut first = Ok(());
         for Posted { slot, operation, id, .. } in all {
             let outcome = self.host.wait(slot).await.map(|(_, output)| {
-                let is_right = output
-                    == bytemuck::cast_slice::<_, u8>(&operation.output(team.rank, &team.members));
+                let wanted = operation.output(team.rank, &team.members);
+                let result =
+                    output.get(..if operation.in_place { 4 * wanted.len() } else { output.len() });
+                let is_right = result == Some(bytemuck::cast_slice(&wanted));
                 let wrong = || format!("rank {} got a wrong {}", self.host.rank, operation.kind);
                 self.host.agenda.check(is_right, wrong);
                 self.history.borrow_mut().operations += 1;
@@ -197,8 +199,10 @@ impl Program {
             (0..count).map(|_| Operation::random(team.members.len(), rng)).collect();
         // Only large ones go through cards or shards.
         if (self.scenario.has_cards || self.scenario.shards > 0) && rng.u8(..3) == 0 {
-            let kind = if rng.bool() { Kind::Allreduce } else { Kind::Reduce };
-            operations[0] = Operation::new(kind, 17_000, rng.u32(..));
+            let kind = [Kind::Allreduce, Kind::Reduce, Kind::ReduceScatter][rng.usize(..3)];
+            let parts = if kind == Kind::ReduceScatter { team.members.len() } else { 1 };
+            let large = Operation::new(kind, 17_000 / parts, rng.u32(..));
+            operations[0] = Operation { in_place: kind != Kind::Reduce && rng.bool(), ..large };
         }
         if are_persistent {
             self.host.agenda.rng().shuffle(&mut operations);

@@ -26,6 +26,8 @@ pub enum Notice {
         sequence: u64,
         cause: Error,
     },
+    /// More have, none of them before an operation that could still finish.
+    AlsoDied(#[serde(with = "runs::numbers")] Vec<Rank>),
     /// The sender will say nothing more about the team.
     Retired(Error),
     /// Asks which of the receiver's ranks have not posted an operation.

@@ -9,6 +9,7 @@ use crate::sim::agenda::{Due, Time};
 use crate::transfer::{Finished, Staging, WorkId};
 use crate::wire::ShardId;
 use dpucoll_common::memory::Window;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,12 @@ impl Agent {
         self.node.striped.need(shard);
         self.start_shards();
         &mut self.shards[shard.index()].fabric
+    }
+
+    pub fn peer_count(&self) -> usize {
+        let fabrics =
+            self.shards.iter().map(|shard| &shard.fabric).chain([&self.node.parts.fabric]);
+        fabrics.flat_map(Fabric::versions).collect::<BTreeMap<_, _>>().len()
     }
 
     fn start_shards(&mut self) {

@@ -89,8 +89,7 @@ pub fn simulate(
             ..Descriptor::operate(1, call)
         })?;
     }
-    let connections =
-        world.agents[1..].iter().map(|agent| agent.node.parts.fabric.connection_count());
+    let connections = world.agents[1..].iter().map(Agent::peer_count);
     Ok(Timing {
         seconds: taken as f64 / SECOND as f64,
         connections: connections.max().unwrap_or(0),

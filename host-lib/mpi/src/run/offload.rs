@@ -31,7 +31,7 @@ pub struct Offload {
     won: Option<Result<()>>,
     /// It cannot finish sooner, so a rank that waits need not wake for MPI's sake before then.
     least_time: Duration,
-    started: Instant,
+    started: Option<Instant>,
 }
 
 struct Builder<'a> {
@@ -153,8 +153,7 @@ impl Offload {
         let flight = Flight::new(agent, call.communicator.clone(), operations, is_persistent)?;
         let bytes = call.pieces.iter().flatten().map(|piece| piece.bytes).max().unwrap_or(0);
         let least_time = Duration::from_nanos(bytes / BYTES_PER_NANOSECOND).min(LONGEST_SLEEP);
-        let started = Instant::now();
-        Ok(Self { flight, packed: builder.packed, contest, won: None, least_time, started })
+        Ok(Self { flight, packed: builder.packed, contest, won: None, least_time, started: None })
     }
 
     pub fn communicator(&self) -> &Arc<Communicator> {
@@ -168,7 +167,7 @@ impl Offload {
             .filter(|(_, is_read, _)| *is_read)
             .try_for_each(|(packed, ..)| packed.pack())?;
         self.flight.start();
-        self.started = Instant::now();
+        self.started = Some(Instant::now());
         Ok(())
     }
 
@@ -181,7 +180,9 @@ impl Offload {
 
     /// Whether it has finished within `patience`.
     pub fn wait(&self, patience: Duration) -> bool {
-        let least = || self.least_time.saturating_sub(self.started.elapsed());
+        let least = || {
+            self.least_time.saturating_sub(self.started.map_or(Duration::MAX, |at| at.elapsed()))
+        };
         self.flight
             .wait(if patience.is_zero() { patience } else { patience.max(least()) })
             .is_some()
