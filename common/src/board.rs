@@ -155,10 +155,12 @@ impl<W: Deref<Target = [AtomicU64]>> Board<W> {
     }
 }
 
+#[inline]
 fn store(shared: &[AtomicU64], words: &[u64]) {
     shared.iter().zip(words).for_each(|(shared, word)| shared.store(*word, Relaxed));
 }
 
+#[inline]
 fn load(shared: &[AtomicU64], words: &mut [u64]) {
     shared.iter().zip(words).for_each(|(shared, word)| *word = shared.load(Relaxed));
 }

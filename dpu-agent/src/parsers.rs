@@ -121,7 +121,7 @@ pub fn frames(bytes: &[u8]) -> anyhow::Result<bool> {
 fn is_sound(message: &Message) -> bool {
     match (message.kind, serde_json::from_slice(&message.body)) {
         (FrameKind::Notice, Ok(Notice::Formed(roster))) => {
-            Group::of_team(message.header.team, roster, &message.peer).is_ok()
+            Group::of_team(message.header.team, *roster, &message.peer).is_ok()
         }
         (FrameKind::Notice, notice) => notice.is_ok(),
         _ => Signature::parse(&message.body).is_ok_and(|(signature, _)| {

@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 
 from harness.lab import DPUCOLL, in_lab, quoted
+from harness.mpi import OPEN_MPI_4
 
-from .contenders import MIB, PEERS, YIELDING, Case, Figures, across_nodes, figures, one_pass, ours
+from .contenders import MIB, PEERS, YIELDING, Case, Figures, across_nodes, figures, one_pass, ours, probe
 from .report import COLUMNS, LIMIT, Report
 
 # About as long as the fastest peer takes for a 16 MiB allreduce on one node.
@@ -53,8 +54,10 @@ def network(report: Report) -> None:
 
 
 def mid_sizes(report: Report) -> None:
+    """Through the peers' own probe. The shaper saves up a burst between timings, so all must pause alike."""
     for size in 64 << 10, 256 << 10, MIB, 4 * MIB:
-        report.at_least(f"{(case := Case(size=size, nodes=2, mbit=2000))}: speed-up", report.race(case).gain(), 1)
+        race = report.race(case := Case(size=size, nodes=2, mbit=2000), probe(OPEN_MPI_4, "always"))
+        report.at_least(f"{case}: speed-up", race.gain(), 1)
 
 
 def through_aggregators(leaves: int, case: Case) -> Figures:

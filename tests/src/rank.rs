@@ -95,6 +95,8 @@ fn shrink_once(Rank { team, .. }: Rank) -> Result<()> {
     let mut peers =
         [status["peers"].as_object().unwrap().len() as u64 * u64::from(team.rank() > 0)];
     team.run(Collective::allreduce(Op::Max), &mut peers[..])?;
+    // All have the result by then, which an error would take from them.
+    std::thread::sleep(std::time::Duration::from_millis(500));
     if team.rank() + 1 == team.size() {
         std::process::exit(0);
     }

@@ -97,6 +97,11 @@ impl DataPath {
         self.progress.pop_front()
     }
 
+    /// For an operation that [`bind`] has left to the ranks.
+    pub fn decline(&mut self, key: OperationKey) {
+        self.progress.push_back((key, Progress::Declined));
+    }
+
     pub fn start(&mut self, run: Run, io: &mut Io<'_>) {
         let (index, key, pace) = (self.entries.vacant_key(), run.key, run.pace);
         let mut execution = Execution::new(run, io.fabric.shard, index);

@@ -63,7 +63,7 @@ pub struct Handle {
 impl Handle {
     pub fn tell(&self, command: Command) {
         let _ = self.commands.send(command);
-        self.alarm.ring();
+        self.alarm.ring_with_mail();
     }
 
     pub async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T> {

@@ -34,6 +34,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{mpsc::UnboundedSender, oneshot};
 use workers::Workers;
 
+const NEWS_AT_ONCE: usize = 64;
 /// How long a stopping agent waits for its last frames to be delivered.
 const LINGER: Duration = Duration::from_secs(2);
 /// How much of one session's small operations may be under way without credit.
@@ -56,6 +57,7 @@ struct Driver {
     commands: mpsc::Receiver<Command>,
     dials: UnboundedSender<Dial>,
     life: Life,
+    has_uncounted: bool,
     now: Instant,
 }
 
@@ -131,6 +133,7 @@ impl Driver {
             commands,
             dials,
             life: Life::Serving,
+            has_uncounted: false,
             now,
         })
     }
@@ -177,9 +180,15 @@ impl Driver {
         if worked {
             self.hosts.reap(&mut self.node.parts.sessions);
         }
-        self.node.parts.fabric.new.dials.drain(..).for_each(|dial| _ = self.dials.send(dial));
+        while let Some(dial) = self.node.parts.fabric.new.dials.pop() {
+            let _ = self.dials.send(dial);
+        }
         self.stir_shards();
-        self.reporter.take_news(&mut self.node);
+        // Counting waits for a lull, since a rank that shares this core is waiting for its result.
+        if (!worked && self.has_uncounted) || self.node.news.len() >= NEWS_AT_ONCE {
+            self.reporter.take_news(&mut self.node);
+        }
+        self.has_uncounted = worked;
         worked
     }
 
@@ -205,6 +214,7 @@ impl Driver {
     fn tick(&mut self, busy: Duration) {
         self.node.tick();
         self.node.settle();
+        self.reporter.take_news(&mut self.node);
         self.workers.tick();
         self.shards.tick();
         self.hosts.reap(&mut self.node.parts.sessions);
@@ -278,6 +288,9 @@ impl Driver {
     }
 
     fn obey_commands(&mut self) -> bool {
+        if !self.poller.alarm.take_mail() {
+            return false;
+        }
         let mut worked = false;
         while let Ok(command) = self.commands.try_recv() {
             self.obey(command);
@@ -287,6 +300,7 @@ impl Driver {
     }
 
     fn obey(&mut self, command: Command) {
+        self.reporter.take_news(&mut self.node);
         let node = &mut self.node;
         match command {
             Command::Open { link, host, opened, ended } => {

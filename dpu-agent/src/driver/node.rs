@@ -4,7 +4,9 @@
 use crate::datapath::{self, DataPath, Io, Job, Order, Striped};
 use crate::fabric::{Fabric, Link, Linked, Loss};
 use crate::host::Transfer;
-use crate::protocol::{Effect, Effects, Event, News, Progress, Protocol, SessionId, Start, Usage};
+use crate::protocol::{
+    Effect, Effects, Event, News, OperationKey, Progress, Protocol, SessionId, Start, Usage,
+};
 use crate::sessions::Sessions;
 use crate::transfer::{Finished, Staging, WorkId};
 use crate::wire::{FrameKind, ShardId};
@@ -27,8 +29,6 @@ pub struct Node {
     pub datapath: DataPath,
     pub striped: Striped,
     effects: Effects,
-    /// Events that effects have caused.
-    echoes: VecDeque<Event>,
     transfers: Vec<(SessionId, Transfer)>,
     now: Instant,
     /// For the driver to have done, and to report in `finished`.
@@ -40,9 +40,8 @@ pub struct Node {
 
 impl Node {
     pub fn new(parts: Parts, now: Instant) -> Self {
-        let (datapath, striped, effects, echoes, transfers, jobs, finished, news) =
-            Default::default();
-        Self { parts, datapath, striped, effects, echoes, transfers, now, jobs, finished, news }
+        let (datapath, striped, effects, transfers, jobs, finished, news) = Default::default();
+        Self { parts, datapath, striped, effects, transfers, now, jobs, finished, news }
     }
 
     pub fn set_time(&mut self, now: Instant) {
@@ -88,7 +87,7 @@ impl Node {
     fn start(&mut self, mut start: Start) {
         let (key, credential) = (start.key, start.credential.take());
         match (datapath::bind(start, &mut self.parts.sessions), credential) {
-            (None, _) => self.echoes.push_back(Event::Progress(key, Progress::Declined)),
+            (None, _) => self.datapath.decline(key),
             (Some(run), Some(credential)) => self.striped.start(run, credential),
             (Some(run), None) => {
                 let (datapath, mut io) = self.split();
@@ -97,19 +96,19 @@ impl Node {
         }
     }
 
-    fn next_event(&mut self) -> Option<Event> {
-        let progress = self
-            .datapath
-            .next_progress()
-            .or_else(|| self.striped.next_progress(&mut self.transfers));
-        let progress = progress.map(|(key, progress)| Event::Progress(key, progress));
-        progress.or_else(|| self.echoes.pop_front()).or_else(|| self.parts.sessions.next_event())
+    fn next_progress(&mut self) -> Option<(OperationKey, Progress)> {
+        let own = self.datapath.next_progress();
+        if own.is_some() || self.striped.is_empty() {
+            own
+        } else {
+            self.striped.next_progress(&mut self.transfers)
+        }
     }
 
     /// Reads every link once, and does all that follows. Returns whether anything happened.
     pub fn turn(&mut self) -> bool {
         // Lost connections come first, so that a new team is not failed by an old loss.
-        let mut worked = self.read_fabric();
+        let mut worked = !self.parts.fabric.is_idle() && self.read_fabric();
         worked |= self.parts.sessions.poll(&mut self.parts.staging, &mut self.finished);
         worked | self.settle()
     }
@@ -118,15 +117,21 @@ impl Node {
     pub fn settle(&mut self) -> bool {
         let worked = self.follow_up();
         self.parts.sessions.flush();
-        self.parts.fabric.flush(self.now);
+        if !self.parts.fabric.is_idle() {
+            self.parts.fabric.flush(self.now);
+        }
         worked
     }
 
     fn follow_up(&mut self) -> bool {
         let mut worked = false;
         loop {
-            self.finished.append(&mut self.parts.fabric.new.finished);
-            if let Some(event) = self.next_event() {
+            if !self.parts.fabric.new.finished.is_empty() {
+                self.finished.append(&mut self.parts.fabric.new.finished);
+            }
+            if let Some((key, progress)) = self.next_progress() {
+                self.handle(Event::Progress(key, progress));
+            } else if let Some(event) = self.parts.sessions.next_event() {
                 self.handle(event);
             } else if !self.transfers.is_empty() {
                 self.transfers.drain(..).for_each(|(to, own)| self.parts.sessions.start(to, own));
@@ -177,9 +182,10 @@ impl Node {
             }
         }
         self.parts.fabric.new.messages = messages;
-        if !self.parts.fabric.new.losses.is_empty() {
-            self.follow_up();
+        if self.parts.fabric.new.losses.is_empty() {
+            return worked;
         }
+        self.follow_up();
         let mut unfinished = Vec::new();
         for Loss { peer, cause, diallers, unfinished: more } in
             std::mem::take(&mut self.parts.fabric.new.losses)

@@ -27,6 +27,7 @@ pub enum Source {
 pub struct Alarm {
     waker: Waker,
     is_set: AtomicBool,
+    has_mail: AtomicBool,
 }
 
 impl Alarm {
@@ -36,6 +37,16 @@ impl Alarm {
         if self.is_set.load(Relaxed) && self.is_set.swap(false, Relaxed) {
             let _ = self.waker.wake();
         }
+    }
+
+    /// Call after sending a command. Looking at an empty channel would cost every turn a fence.
+    pub fn ring_with_mail(&self) {
+        self.has_mail.store(true, SeqCst);
+        self.ring();
+    }
+
+    pub fn take_mail(&self) -> bool {
+        self.has_mail.load(Relaxed) && self.has_mail.swap(false, SeqCst)
     }
 
     /// The driver must look for work once more after this.
@@ -60,7 +71,7 @@ impl Poller {
         let failed = "cannot set up the agent's event loop";
         let poll = Poll::new().or_fail(ErrorKind::System, failed)?;
         let waker = Waker::new(poll.registry(), ALARM).or_fail(ErrorKind::System, failed)?;
-        let alarm = Arc::new(Alarm { waker, is_set: AtomicBool::new(false) });
+        let alarm = Arc::new(Alarm { waker, is_set: false.into(), has_mail: false.into() });
         Ok(Self { poll, events: Events::with_capacity(256), alarm })
     }
 

@@ -290,6 +290,11 @@ impl Fabric {
             && self.new.losses.is_empty())
     }
 
+    /// Whether a turn would find nothing to do.
+    pub fn is_idle(&self) -> bool {
+        self.active.is_empty() && !self.has_news()
+    }
+
     pub fn arm(&mut self) -> Readiness {
         let is_busy = self.has_news()
             || self

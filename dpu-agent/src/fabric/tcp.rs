@@ -14,6 +14,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 /// Small, because a bulk body that is read ahead into it is copied twice.
 const READ_AHEAD_BYTES: usize = 8 << 10;
+/// A small operation's largest chunk.
+const MESSAGE_READ_BYTES: usize = 64 << 10;
 /// One turn moves no more than this each way, so that other work gets its turn.
 const TURN_BYTES: usize = 1 << 20;
 
@@ -115,6 +117,15 @@ impl TcpLink {
     fn read_once(&mut self) -> io::Result<usize> {
         self.read_ahead.copy_within(self.unread.clone(), 0);
         self.unread = 0..self.unread.len();
+        if let Reading::Message { message, left } = &mut self.reading
+            && *left > READ_AHEAD_BYTES
+        {
+            let start = message.body.len();
+            message.body.resize(start + (*left).min(MESSAGE_READ_BYTES), 0);
+            let read = self.stream.read(&mut message.body[start..]);
+            message.body.truncate(start + read.as_ref().unwrap_or(&0));
+            return read.inspect(|read| *left -= read);
+        }
         let Reading::Destination { window, filled, .. } = &mut self.reading else {
             let read = self.stream.read(&mut self.read_ahead[self.unread.end..])?;
             self.unread.end += read;

@@ -141,7 +141,7 @@ impl Meetings {
         if reservation.is_settled()
             && let Some(Meeting { nodes, reservation: Some(settled), .. }) = self.remove(team)
         {
-            cx.notify_all(nodes.keys(), team, &Notice::Formed(settled.into_roster()));
+            cx.notify_all(nodes.keys(), team, &Notice::Formed(settled.into_roster().into()));
         }
     }
 

@@ -181,7 +181,7 @@ impl Protocol {
             Notice::Parent(parent) => {
                 meetings.with_reservation(team, cx, |own, cx| own.hear_parent(&peer, parent, cx))
             }
-            Notice::Reserve(roster) => self.help(team, &peer, roster),
+            Notice::Reserve(roster) => self.help(team, &peer, *roster),
             Notice::Reserved(is_served) => {
                 meetings.with_reservation(team, cx, |own, cx| own.hear_answer(&peer, is_served, cx))
             }

@@ -95,7 +95,7 @@ impl Reservation {
         }
         if let Some(level) = self.levels.pop_if(|_| self.awaited.is_empty()) {
             self.asked.extend(level.iter().cloned());
-            self.ask(level.into_iter().collect(), &Notice::Reserve(self.roster.clone()), cx);
+            self.ask(level.into_iter().collect(), &Notice::Reserve(self.roster.clone().into()), cx);
         }
     }
 

@@ -263,7 +263,7 @@ impl Team {
             (Deferred::Notice(peer, Notice::Formed(roster)), Phase::Forming(forming), _)
                 if forming.meeting == peer =>
             {
-                return self.form(Ok(roster), cx, then);
+                return self.form(Ok(*roster), cx, then);
             }
             (Deferred::Notice(peer, Notice::Refused(cause)), Phase::Forming(forming), _)
                 if forming.meeting == peer =>

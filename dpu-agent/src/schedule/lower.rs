@@ -6,6 +6,7 @@ use super::program::{Action, BATCH_SLOT_BYTES, Instruction, Place, Program, Rout
 use super::select::Choice;
 use super::topology::{NodeId, Topology};
 use dpucoll_common::call::Call;
+use dpucoll_common::types::Kind;
 use dpucoll_reduce::Form;
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -250,8 +251,12 @@ impl Lowering<'_> {
                 user == value || operands.contains(&user) || !uses(step, is_that)
             })
         };
+        // A reduction's result can come back only once this node's part in it has been read.
+        let is_result = operands.is_empty()
+            && matches!(self.flow.site.shared().kind, Kind::Allreduce | Kind::Reduce);
         let is_free = |span: &&Span| {
-            self.mapped(span) && (!self.flow.site.calls[span.local].in_place || is_spent(span))
+            let is_in_place = self.flow.site.calls[span.local].in_place;
+            self.mapped(span) && (!is_in_place || is_result || is_spent(span))
         };
         self.destinations(value).iter().filter(is_free).take(most).copied().collect()
     }

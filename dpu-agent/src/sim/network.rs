@@ -15,6 +15,9 @@ use std::rc::{Rc, Weak};
 /// Nothing passes from any of the first nodes to any of the second, until a time.
 pub struct Cut(pub Vec<usize>, pub Vec<usize>, pub Time);
 
+/// The lower agent first.
+type Ends = ([usize; 2], ShardId);
+
 pub struct Network {
     agenda: Rc<Agenda>,
     /// In bytes, for each direction of a link.
@@ -22,8 +25,7 @@ pub struct Network {
     pub cuts: RefCell<Vec<Cut>>,
     /// All that have been sent, and their bytes.
     pub notices: Cell<(u64, u64)>,
-    /// By their ends, the lower first.
-    links: RefCell<HashMap<([usize; 2], ShardId), Weak<RefCell<Pipe>>>>,
+    links: RefCell<HashMap<Ends, Weak<RefCell<Pipe>>>>,
 }
 
 enum Item {

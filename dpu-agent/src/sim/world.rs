@@ -283,7 +283,9 @@ impl World {
         {
             let (fabric, cause) =
                 (agent.fabric(dial.shard), error!(NodeLost, "it does not answer"));
-            fabric.map(|fabric| fabric.end_dial(dial, teams, cause));
+            if let Some(fabric) = fabric {
+                fabric.end_dial(dial, teams, cause);
+            }
         } else {
             let key = self.dials.insert((own, dial, since));
             self.agenda.schedule(self.agenda.soon() + (now - since) / 4, Due::Dial(key));

@@ -14,7 +14,7 @@ pub enum Notice {
     Enrol(Enrolment),
     /// To the meeting agent: the team cannot form.
     Abandon(Error),
-    Formed(Roster),
+    Formed(Box<Roster>),
     /// From the meeting agent: the team will not form.
     Refused(Error),
     /// The sender now counts on the receiver, which answers only if the team has failed.
@@ -37,7 +37,7 @@ pub enum Notice {
     AskParent,
     Parent(Option<Peer>),
     /// From the meeting agent to a helper, and its answer: whether it serves the team.
-    Reserve(Roster),
+    Reserve(Box<Roster>),
     Reserved(bool),
     /// From a helper to those that it works for. One that has formed without it, or has gone, answers `Retired`.
     Serving,
