@@ -17,6 +17,8 @@ use tokio::sync::watch;
 const REQUEST_WITHIN: Duration = Duration::from_secs(10);
 /// An engine that takes longer than this to answer is stuck.
 const ENGINE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+/// A stuck engine's metrics are still served.
+const COUNTS_WITHIN: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct Subject {
@@ -51,6 +53,8 @@ pub async fn serve(listener: TcpListener, routes: Router) {
 }
 
 async fn metrics(State(subject): State<Subject>) -> Response {
+    // The driver counts what has finished before it obeys anything.
+    let _ = tokio::time::timeout(COUNTS_WITHIN, subject.driver.ask(Command::Ping)).await;
     match prometheus::TextEncoder::new().encode_to_string(&subject.metrics.registry.gather()) {
         Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),

@@ -1,19 +1,23 @@
-//! Allreduce, reduce and broadcast for large teams. The message is cut into at most 70 shares, however many nodes
-//! there are. Each is reduced up the team's `levels` to a holder of its own, and spreads down the same way.
+//! Allreduce, reduce and broadcast for large teams. The message is cut into shares by its size, not by the number of
+//! nodes. Each is reduced up the team's `levels` to a holder of its own, and spreads down the same way.
 //!
-//! 2 log₈ n rounds. The lowest level is evenly loaded, so an allreduce's nodes send 2 S, and the busiest a fifth more.
+//! 2 log₈ n rounds. The lowest level is evenly loaded, so an allreduce's nodes send 2 S, and the busiest a little more.
 //! With cards as the holders, a card's memory carries S three times and a little more: in, through the sum, and out.
 
 use crate::schedule::builder::{Builder, Flow};
 use crate::schedule::levels::CIRCLE;
 use crate::schedule::routes::{Path, share};
 
-const MOST_SHARES: u64 = 64;
+/// More shares spread the upper levels' work over more nodes.
+const MOST_SHARES: u64 = 256;
+/// A root deals with every share's holder.
+const MOST_ROOTED_SHARES: u64 = 64;
 
 /// `describe` gets each share's turn and offset.
 fn for_each_share(builder: &mut Builder<'_, '_>, describe: impl Fn(&mut Flow<'_>, u32, u64)) {
     let site = builder.site;
-    let wanted = (site.shared().count / site.chunk).clamp(CIRCLE.into(), MOST_SHARES) as u32;
+    let most = if site.shared().kind.has_root() { MOST_ROOTED_SHARES } else { MOST_SHARES };
+    let wanted = (site.shared().count / site.chunk).clamp(CIRCLE.into(), most) as u32;
     let shares = wanted.next_multiple_of(site.topology.levels().round_of_turns());
     for turn in 0..shares {
         let block = share(site.shared().count, shares, turn);
