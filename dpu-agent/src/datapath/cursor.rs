@@ -35,15 +35,15 @@ impl Cursor {
     pub fn routines_left<'a>(&self, program: &'a Program) -> impl Iterator<Item = &'a Routine> {
         self.routines.iter().enumerate().filter_map(move |(place, routine)| {
             let routine = &program.routines[*routine as usize];
-            let next =
-                (self.chunk + u64::from(place < self.next)..).find(|at| self.has(routine, *at));
+            let next = (self.chunk + u64::from(place < self.next)..)
+                .find(|at| self.has(program, routine, *at));
             program.has_chunk(routine, next?).then_some(routine)
         })
     }
 
-    fn has(&self, routine: &Routine, chunk: u64) -> bool {
+    fn has(&self, program: &Program, routine: &Routine, chunk: u64) -> bool {
         let stripe = self.stripe;
-        stripe.count == 1 || chunk % u64::from(stripe.count) == stripe.first_chunk(routine.id)
+        stripe.count == 1 || chunk % u64::from(stripe.count) == program.first_chunk(routine, stripe)
     }
 
     pub fn step(&mut self, program: &Program) {
@@ -54,7 +54,7 @@ impl Cursor {
     fn skip_other_stripes(&mut self, program: &Program) {
         while self
             .peek()
-            .is_some_and(|(routine, chunk)| !self.has(&program.routines[routine], chunk))
+            .is_some_and(|(routine, chunk)| !self.has(program, &program.routines[routine], chunk))
         {
             self.step_once(program);
         }

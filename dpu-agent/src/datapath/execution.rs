@@ -78,7 +78,7 @@ impl Execution {
             pace: Pace::Unagreed,
             cursor: Cursor::new(&binding.program, stripe),
             pipeline: Pipeline::new(binding.program.routines.len()),
-            room_bytes: binding.program.choice.window_bytes() as isize,
+            room_bytes: binding.program.choice.window_bytes as isize,
             binding,
             stripe,
             is_fenced_off: false,

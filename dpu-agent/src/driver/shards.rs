@@ -50,7 +50,7 @@ impl Shards {
 
     pub fn start(&mut self, mailbox: Mailbox) -> Result<()> {
         let (settings, name) = (&self.surroundings.settings, format!("shard-{}", mailbox.id.0));
-        let pool_bytes = settings.engine.pool_size / usize::from(settings.shards()).clamp(1, 8);
+        let pool_bytes = settings.engine.pool_size / 2;
         let (staging, scratch) =
             (Staging::new(pool_bytes)?, Mapping::anonymous(SCRATCH_BYTES)?.into());
         let (poller, (sender, calls), gauges) =

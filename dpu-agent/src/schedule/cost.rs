@@ -206,7 +206,7 @@ impl Model<'_> {
                 ],
                 _ => [("threads", (computing + on_fabric) / stripes), ("requests", to_host)],
             });
-            let windows = (load.weight / self.choice.window_bytes() as f64)
+            let windows = (load.weight / self.choice.window_bytes as f64)
                 .max(load.chunks / MOST_CHUNKS as f64);
             terms.push(("window", path * (windows / stripes.max(1.0) - 1.0)));
         }

@@ -120,6 +120,11 @@ impl Levels {
         Self { racks, across, rack_of, largest }
     }
 
+    pub fn count(&self) -> usize {
+        let across = if self.has_racks() { 1 + self.across.sizes.len() } else { 0 };
+        1 + self.racks[self.largest].0.sizes.len() + across
+    }
+
     pub fn has_racks(&self) -> bool {
         self.racks.len() > 1
     }

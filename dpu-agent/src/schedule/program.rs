@@ -85,9 +85,20 @@ impl Program {
 
     pub fn peers_of(&self, stripe: Stripe) -> impl Iterator<Item = NodeId> {
         let has_part =
-            move |routine: &&Routine| self.has_chunk(routine, stripe.first_chunk(routine.id));
+            move |routine: &&Routine| self.has_chunk(routine, self.first_chunk(routine, stripe));
         let instructions = self.routines.iter().filter(has_part).flat_map(|own| &own.instructions);
         instructions.filter_map(Instruction::peer)
+    }
+
+    /// So that each stripe gets its part of every node's heavy flows, though each flow be one chunk.
+    pub fn first_chunk(&self, routine: &Routine, stripe: Stripe) -> u64 {
+        let phase = match self.choice.flows_in_a_round {
+            Some(flows) => routine.id / u64::from(flows),
+            None => [0x9e37_79b9_7f4a_7c15, 0xbf58_476d_1ce4_e5b9]
+                .iter()
+                .fold(routine.id, |mixed, odd| mixed.wrapping_mul(*odd) >> 32),
+        };
+        (phase + u64::from(stripe.index)) % u64::from(stripe.count)
     }
 
     pub fn has_chunk(&self, routine: &Routine, chunk: u64) -> bool {
@@ -126,10 +137,4 @@ pub struct Stripe {
 
 impl Stripe {
     pub const WHOLE: Self = Self { index: 0, count: 1 };
-
-    /// Scattered, since a node's heavy flows come at regular steps.
-    pub fn first_chunk(self, flow: u64) -> u64 {
-        ((flow.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) + u64::from(self.index))
-            % u64::from(self.count)
-    }
 }

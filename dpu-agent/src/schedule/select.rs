@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 /// An operation that moves no more than this through a node may be sent without waiting for credit.
 pub const EAGER_BYTES: u64 = 64 << 10;
-/// How much one operation may have in flight on one node.
+/// How much one operation may have in flight on one node, for each level.
 const WINDOW_BYTES: usize = 12 << 20;
 /// In flight, for one operation or one stripe of it.
 pub const MOST_CHUNKS: usize = 1024;
@@ -75,6 +75,10 @@ pub struct Choice {
     pub uses_helpers: bool,
     /// How many shards it is divided among. With none, the main thread runs it.
     pub stripes: u8,
+    /// In which each node has one heavy flow. `None` where flows' ids follow no such pattern.
+    pub flows_in_a_round: Option<u32>,
+    /// How much each stripe may have in flight.
+    pub window_bytes: usize,
 }
 
 impl Tuning {
@@ -136,8 +140,17 @@ impl Tuning {
         let is_aggregated =
             helped.is_some() && matches!(topology.helpers(), Helpers::Aggregators(_));
         let stays = eager || topology.node_count() == 1 || is_aggregated;
+        let stripes = if stays { 0 } else { self.stripes(topology, call.kind, volume) };
+        // A chunk's way is longer by each level, and a top holder's chunk alone can fill a small window.
+        let is_in_levels = !is_aggregated && helped.or(at_scale).is_some();
+        let levels = if is_in_levels { topology.levels().count() } else { 1 };
         Choice {
-            stripes: if stays { 0 } else { self.stripes(call.kind, volume) },
+            stripes,
+            flows_in_a_round: match call.kind {
+                Kind::Alltoall => is_in_levels.then_some(1),
+                _ => Some(if is_in_levels { topology.levels().round_of_turns() } else { 1 }),
+            },
+            window_bytes: WINDOW_BYTES * levels / usize::from(stripes).clamp(1, 4),
             algorithm,
             name: if topology.node_count() == 1 { "single-pass" } else { algorithm.name },
             reducer,
@@ -149,7 +162,12 @@ impl Tuning {
         }
     }
 
-    fn stripes(&self, kind: Kind, bytes: u64) -> u8 {
+    fn stripes(&self, topology: &Topology, kind: Kind, volume: u64) -> u8 {
+        // Each local rank adds a pass over these.
+        let is_whole =
+            kind.reduces() || matches!(kind, Kind::Broadcast | Kind::Allgather | Kind::Allgatherv);
+        let bytes =
+            volume.saturating_mul(if is_whole { topology.widest().min(16) as u64 } else { 1 });
         // No node knows the size of these.
         let most = if kind.has_private_counts() { self.shards.min(1) } else { self.shards };
         (bytes / (CHUNKS_IN_A_STRIPE * self.chunk_bytes as u64)).min(most.into()) as u8
@@ -212,11 +230,6 @@ fn breadth(topology: &Topology, kind: Kind) -> usize {
 }
 
 impl Choice {
-    /// For each stripe. A smaller one would not hold a circle's chunks and the next few.
-    pub fn window_bytes(&self) -> usize {
-        WINDOW_BYTES / usize::from(self.stripes).clamp(1, 4)
-    }
-
     /// Describes one node's flows, or `only` one of them, given its ranks' calls in rank order.
     pub(super) fn describe<'a>(
         &self,

@@ -284,3 +284,22 @@ fn a_wrong_override_names_the_choices() {
         "allreduce has no algorithm \"ring\"; use recursive-doubling or reduce-scatter-allgather or multi-level"
     );
 }
+
+#[test]
+fn every_stripe_gets_its_part_of_a_cards_work() {
+    let tuning = Tuning { chunk_bytes: 256 << 10, overrides: Overrides::default(), shards: 4 };
+    let calls = [Call::new(Kind::Allreduce, DataType::F32, 4 << 20)];
+    for nodes in [4, 16, 40, 512] {
+        let topology = Topology::blocks(nodes, nodes).with_helpers(Helpers::Cards);
+        let (choice, card) = (tuning.choose(&topology, &calls[0]), topology.card_of(NodeId(1)));
+        let program = Program::new(choice, (&topology, card), &calls, |_, _| true);
+        let chunks = [0, 1, 2, 3].map(|index| {
+            let first = |routine| program.first_chunk(routine, Stripe { index, count: 4 });
+            let of = |own| {
+                (first(own)..).step_by(4).take_while(|at| program.has_chunk(own, *at)).count()
+            };
+            program.routines.iter().map(of).sum::<usize>()
+        });
+        assert!(chunks.iter().all(|count| count.abs_diff(chunks[0]) <= 1), "{nodes}: {chunks:?}");
+    }
+}

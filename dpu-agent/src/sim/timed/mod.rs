@@ -146,7 +146,7 @@ impl World {
                 thread_rate: hardware.processor(placement, is_helper).thread_rate,
                 workers: vec![0; hardware.threads.into()],
                 jobs: Vec::new(),
-                arenas: [small.clone(), pool.clone()],
+                arenas: [small.clone(), pool.part(0, pool.len() / 2)],
             }
         };
         let mut agents: Vec<_> = (0..nodes * (1 + usize::from(has_cards))).map(agent).collect();
