@@ -1,11 +1,11 @@
 //! Walks a stripe of a program's chunks in the order in which every node starts them.
 
-use crate::schedule::{Program, Routine, Stripe};
+use crate::schedule::{Program, Routine};
 use crate::wire::Position;
 use smallvec::SmallVec;
 
 pub struct Cursor {
-    stripe: Stripe,
+    stripe: u8,
     chunk: u64,
     /// The routines that have this chunk.
     routines: SmallVec<[u32; 8]>,
@@ -13,7 +13,7 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    pub fn new(program: &Program, stripe: Stripe) -> Self {
+    pub fn new(program: &Program, stripe: u8) -> Self {
         let routines = (0..program.routines.len() as u32).collect();
         let mut cursor = Self { stripe, chunk: 0, routines, next: 0 };
         cursor.skip_other_stripes(program);
@@ -42,8 +42,7 @@ impl Cursor {
     }
 
     fn has(&self, program: &Program, routine: &Routine, chunk: u64) -> bool {
-        let stripe = self.stripe;
-        stripe.count == 1 || chunk % u64::from(stripe.count) == program.first_chunk(routine, stripe)
+        program.choice.striping.is_in(self.stripe, routine.id, chunk)
     }
 
     pub fn step(&mut self, program: &Program) {

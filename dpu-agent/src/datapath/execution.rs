@@ -10,7 +10,7 @@ use super::pipeline::Pipeline;
 use super::task::{Context, Task};
 use crate::fabric::Destination;
 use crate::protocol::{Group, OperationKey, Pace, Precedence, agent_lost};
-use crate::schedule::{Action, MOST_CHUNKS, Stripe};
+use crate::schedule::{Action, MOST_CHUNKS, Routine};
 use crate::transfer::{Need, Staging, WorkId};
 use crate::wire::{FrameKind, Header, Message, NodeId, Peer, Position, ShardId};
 use dpucoll_common::{Error, Result, ensure};
@@ -26,7 +26,7 @@ pub struct Run {
     pub key: OperationKey,
     pub group: Arc<Group>,
     pub binding: Arc<Binding>,
-    pub stripe: Stripe,
+    pub stripe: u8,
     pub is_early: bool,
     pub pace: Pace,
 }
@@ -38,7 +38,7 @@ pub struct Execution {
     index: usize,
     group: Arc<Group>,
     binding: Arc<Binding>,
-    stripe: Stripe,
+    stripe: u8,
     /// Its earliest chunk must not overtake another stripe's, and nothing will say when that has finished.
     pub is_fenced_off: bool,
     is_early: bool,
@@ -78,7 +78,7 @@ impl Execution {
             pace: Pace::Unagreed,
             cursor: Cursor::new(&binding.program, stripe),
             pipeline: Pipeline::new(binding.program.routines.len()),
-            room_bytes: binding.program.choice.window_bytes as isize,
+            room_bytes: binding.program.choice.striping.window_bytes as isize,
             binding,
             stripe,
             is_fenced_off: false,
@@ -133,7 +133,7 @@ impl Execution {
                 self.drive(number, io)?;
             }
         }
-        if let Some(frontier) = self.binding.frontiers.get(usize::from(self.stripe.index)) {
+        if let Some(frontier) = self.binding.frontiers.get(usize::from(self.stripe)) {
             let earliest = self.tasks.front().map(Task::place).or(self.cursor.peek());
             frontier.store(earliest.map_or(u64::MAX, |place| self.ordinal(place)), Release);
         }
@@ -160,7 +160,7 @@ impl Execution {
         let mut frontiers = self.binding.frontiers.iter().zip(0..);
         task.is_fenced(&self.binding)
             && frontiers.any(|(frontier, stripe)| {
-                stripe != self.stripe.index && frontier.load(Acquire) < self.ordinal(task.place())
+                stripe != self.stripe && frontier.load(Acquire) < self.ordinal(task.place())
             })
     }
 
@@ -178,10 +178,9 @@ impl Execution {
     /// Fails if it has yet to send to the peer, or receive from it.
     pub fn do_without(&self, peer: &Peer, cause: &Error) -> Result<()> {
         let Some(node) = self.group.node_at(peer) else { return Ok(()) };
-        let mut later =
-            self.cursor.routines_left(&self.binding.program).flat_map(|own| &own.instructions);
+        let mut later = self.cursor.routines_left(&self.binding.program).flat_map(Routine::peers);
         let is_needed = self.tasks.iter().any(|task| task.needs(&self.binding, node))
-            || later.any(|instruction| instruction.peer() == Some(node));
+            || later.any(|peer| peer == node);
         if is_needed { Err(agent_lost(&self.group, node, cause)) } else { Ok(()) }
     }
 

@@ -20,7 +20,6 @@ pub use striped::Striped;
 use crate::fabric::Destination;
 use crate::host::Region;
 use crate::protocol::{OperationKey, Pace, Progress, Start};
-use crate::schedule::Stripe;
 use crate::sessions::{Sessions, Word};
 use crate::wire::{Header, Message, Peer, TeamKey};
 use dpucoll_common::{Error, Result};
@@ -81,11 +80,11 @@ pub fn bind(start: Start, sessions: &mut Sessions) -> Option<Run> {
     (group.topology.node_count() > 1 || contest.is_none_or(win)).then_some(())?;
     let streams = locals.iter().map(|local| local.bytes).sum::<u64>() >= STREAMING_BYTES;
     let mut instructions = program.routines.iter().flat_map(|routine| &routine.instructions);
-    let fenced = Some(program.choice.stripes)
+    let fenced = Some(program.choice.striping.stripes)
         .filter(|count| *count > 1 && instructions.any(|own| own.fenced));
     let frontiers = (0..fenced.unwrap_or(0)).map(|_| 0.into()).collect();
     let binding = Arc::new(Binding { program, locals, streams, frontiers });
-    Some(Run { key, group, binding, stripe: Stripe::WHOLE, is_early, pace })
+    Some(Run { key, group, binding, stripe: 0, is_early, pace })
 }
 
 impl DataPath {

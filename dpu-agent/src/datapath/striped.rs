@@ -5,7 +5,6 @@ use super::job::Binding;
 use super::shard::{Mailbox, Order, Report};
 use crate::host::Transfer;
 use crate::protocol::{OperationKey, Pace, Progress, SessionId};
-use crate::schedule::Stripe;
 use crate::wire::{Credential, ShardId};
 use foldhash::HashMap;
 use std::sync::Arc;
@@ -59,13 +58,14 @@ impl Striped {
     }
 
     pub fn start(&mut self, run: Run, credential: Credential) {
-        let (count, all) = (run.binding.program.choice.stripes, u64::from(run.group.tuning.shards));
+        let (count, all) =
+            (run.binding.program.choice.striping.stripes, u64::from(run.group.tuning.shards));
         // Every node must choose alike. Operations that are in flight together start on different shards.
         let first = run.key.1.sequence.wrapping_add(run.key.1.lane.tag) % all * u64::from(count);
         let shards: Vec<_> =
             (first..).take(count.into()).map(|at| ShardId(1 + (at % all) as u8)).collect();
         for (shard, index) in shards.iter().zip(0..) {
-            let stripe = Run { stripe: Stripe { index, count }, ..run.clone() };
+            let stripe = Run { stripe: index, ..run.clone() };
             self.order(*shard, Order::Start(Box::new(stripe), credential.clone()));
         }
         let operation =

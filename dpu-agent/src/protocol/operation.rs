@@ -143,7 +143,7 @@ impl Operation {
             program,
             requests: posts.map(|post| post.request).collect(),
             is_early,
-            credential: (choice.stripes > 0).then(|| peers.credential.clone()),
+            credential: (choice.striping.stripes > 0).then(|| peers.credential.clone()),
             pace: if is_free { Pace::Free } else { Pace::Unagreed },
         }));
         match std::mem::replace(&mut self.state, State::Running(Box::new(running))) {

@@ -10,7 +10,8 @@ use super::builder::{Flow, Step};
 use super::hardware::{Hardware, Placement};
 use super::helpers::Helpers;
 use super::program::{Action, Routine};
-use super::select::{Choice, MOST_CHUNKS, Tuning};
+use super::select::{Choice, Tuning};
+use super::striping::MOST_CHUNKS;
 use super::topology::{NodeId, Topology};
 use dpucoll_common::call::Call;
 use dpucoll_reduce::Form;
@@ -179,7 +180,7 @@ impl Model<'_> {
 
     /// How long each of a machine's resources is busy. Its agents are a node's and, if that has one, its card's.
     fn terms(&self, agents: &[Load], path: f64) -> Vec<(&'static str, f64)> {
-        let (hardware, stripes) = (&self.hardware, f64::from(self.choice.stripes));
+        let (hardware, stripes) = (&self.hardware, f64::from(self.choice.striping.stripes));
         let busiest_way = |of: fn(&Load) -> [f64; 2]| {
             [0, 1]
                 .map(|way| agents.iter().map(|load| of(load)[way]).sum::<f64>())
@@ -199,14 +200,14 @@ impl Model<'_> {
             let computing = load.computed / processor.thread_rate;
             let [on_fabric, to_host] = [load.fabric_requests, load.host_requests]
                 .map(|count| count * hardware.request_time);
-            terms.extend(match self.choice.stripes {
+            terms.extend(match self.choice.striping.stripes {
                 0 => [
                     ("threads", computing / f64::from(hardware.threads).min(load.chunks.max(1.0))),
                     ("requests", on_fabric + to_host),
                 ],
                 _ => [("threads", (computing + on_fabric) / stripes), ("requests", to_host)],
             });
-            let windows = (load.weight / self.choice.window_bytes as f64)
+            let windows = (load.weight / self.choice.striping.window_bytes as f64)
                 .max(load.chunks / MOST_CHUNKS as f64);
             terms.push(("window", path * (windows / stripes.max(1.0) - 1.0)));
         }

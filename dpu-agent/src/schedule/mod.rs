@@ -16,16 +16,20 @@ mod lower;
 mod program;
 mod routes;
 mod select;
+mod striping;
 mod topology;
 
 pub use builder::{Side, Span};
 pub use hardware::{Hardware, Placement, Processor};
 pub use helpers::{Helpers, Tree};
-pub use program::{Action, Instruction, Place, Program, Routine, Stripe};
-pub use select::{Choice, MOST_CHUNKS, Overrides, Tuning};
+pub use program::{Action, Instruction, Place, Program, Routine};
+pub use select::{Choice, Overrides, Tuning};
+pub use striping::MOST_CHUNKS;
 pub use topology::{NodeId, Topology};
 
 #[cfg(test)]
 mod checker;
+#[cfg(test)]
+mod specification;
 #[cfg(test)]
 mod tests;

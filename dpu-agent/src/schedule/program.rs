@@ -80,29 +80,26 @@ pub struct Program {
 impl Program {
     /// The nodes that it sends to or receives from, some of them several times.
     pub fn peers(&self) -> impl Iterator<Item = NodeId> {
-        self.peers_of(Stripe::WHOLE)
+        self.routines.iter().flat_map(Routine::peers)
     }
 
-    pub fn peers_of(&self, stripe: Stripe) -> impl Iterator<Item = NodeId> {
-        let has_part =
-            move |routine: &&Routine| self.has_chunk(routine, self.first_chunk(routine, stripe));
-        let instructions = self.routines.iter().filter(has_part).flat_map(|own| &own.instructions);
-        instructions.filter_map(Instruction::peer)
-    }
-
-    /// So that each stripe gets its part of every node's heavy flows, though each flow be one chunk.
-    pub fn first_chunk(&self, routine: &Routine, stripe: Stripe) -> u64 {
-        let phase = match self.choice.flows_in_a_round {
-            Some(flows) => routine.id / u64::from(flows),
-            None => [0x9e37_79b9_7f4a_7c15, 0xbf58_476d_1ce4_e5b9]
-                .iter()
-                .fold(routine.id, |mixed, odd| mixed.wrapping_mul(*odd) >> 32),
-        };
-        (phase + u64::from(stripe.index)) % u64::from(stripe.count)
+    /// Those that one of its stripes does.
+    pub fn peers_of(&self, stripe: u8) -> impl Iterator<Item = NodeId> {
+        let first = move |routine: &Routine| self.choice.striping.first_chunk(routine.id, stripe);
+        self.routines
+            .iter()
+            .filter(move |own| self.has_chunk(own, first(own)))
+            .flat_map(Routine::peers)
     }
 
     pub fn has_chunk(&self, routine: &Routine, chunk: u64) -> bool {
         routine.count > chunk * self.choice.chunk
+    }
+}
+
+impl Routine {
+    pub fn peers(&self) -> impl Iterator<Item = NodeId> {
+        self.instructions.iter().filter_map(Instruction::peer)
     }
 }
 
@@ -126,15 +123,4 @@ impl Instruction {
         };
         self.count.unwrap_or(elements) * width as u64
     }
-}
-
-/// Every `count`th chunk of each flow.
-#[derive(Clone, Copy)]
-pub struct Stripe {
-    pub index: u8,
-    pub count: u8,
-}
-
-impl Stripe {
-    pub const WHOLE: Self = Self { index: 0, count: 1 };
 }

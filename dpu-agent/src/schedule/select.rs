@@ -4,6 +4,7 @@ use super::algorithms::{self, Algorithm};
 use super::builder::{Builder, Flow, Site};
 use super::helpers::Helpers;
 use super::levels::{CIRCLE, FEW_NODES};
+use super::striping::{Striping, WINDOW_BYTES};
 use super::topology::{NodeId, Topology};
 pub use crate::wire::{Overrides, Tuning};
 use dpucoll_common::call::{Block, Call};
@@ -15,15 +16,9 @@ use std::sync::Arc;
 
 /// An operation that moves no more than this through a node may be sent without waiting for credit.
 pub const EAGER_BYTES: u64 = 64 << 10;
-/// How much one operation may have in flight on one node, for each level.
-const WINDOW_BYTES: usize = 12 << 20;
-/// In flight, for one operation or one stripe of it.
-pub const MOST_CHUNKS: usize = 1024;
 const MIN_CHUNK_BYTES: usize = 4 << 10;
 /// Where a flow has two ends, this many chunks in flight keep a node's link busy.
 const ENOUGH_CHUNKS: usize = 48;
-/// At least. Fewer would not repay the hand-over to another thread.
-const CHUNKS_IN_A_STRIPE: u64 = 4;
 
 impl FromStr for Overrides {
     type Err = Error;
@@ -73,12 +68,24 @@ pub struct Choice {
     /// About how much passes through the busiest node.
     pub bytes: u64,
     pub uses_helpers: bool,
-    /// How many shards it is divided among. With none, the main thread runs it.
-    pub stripes: u8,
-    /// In which each node has one heavy flow. `None` where flows' ids follow no such pattern.
-    pub flows_in_a_round: Option<u32>,
-    /// How much each stripe may have in flight.
-    pub window_bytes: usize,
+    pub striping: Striping,
+}
+
+/// Why an algorithm was chosen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Family {
+    Latency,
+    Bandwidth,
+    AtScale,
+    Aggregators,
+    Cards,
+}
+
+impl Family {
+    /// Whether the sum of some nodes' partials is a partial again.
+    fn combines_often(self, topology: &Topology) -> bool {
+        self != Self::Bandwidth && (self != Self::Aggregators || topology.helper_count() > 1)
+    }
 }
 
 impl Tuning {
@@ -86,91 +93,66 @@ impl Tuning {
     pub const CHUNK_BYTES: std::ops::RangeInclusive<usize> = MIN_CHUNK_BYTES..=4 << 20;
 
     pub fn choose(&self, topology: &Topology, call: &Call) -> Choice {
-        let pair = algorithms::of(call.kind);
-        let mut reducer =
-            Reducer { dtype: call.dtype, op: call.op, ranks: topology.size(), wide: true };
-        let width = |reducer: &Reducer| {
-            reducer.width(if call.kind.reduces() { Form::Partial } else { Form::Element })
-        };
-        let volume = volume(topology, call).saturating_mul(width(&reducer) as u64);
-        let eager = volume <= EAGER_BYTES;
-        let forced = self.overrides.0.get(&call.kind);
-        let for_latency = match forced {
-            Some(name) => name == pair.latency.name,
-            None if call.kind == Kind::Broadcast => eager || !self.fills_ring(topology, volume),
-            None => eager,
-        };
-        // A swap in place cannot be relayed.
-        let for_latency = for_latency && !(call.kind == Kind::Alltoall && call.in_place);
-        let helped = algorithms::with_helpers(topology.helpers(), call.kind, eager)
-            .filter(|_| forced.is_none() && topology.node_count() > 1);
-        // Several chunks of every flow that must move at once have to fit in the window.
-        let chunk_bytes = |breadth: usize| match eager {
-            true => EAGER_BYTES as usize,
-            false => {
-                let fitting = (WINDOW_BYTES / 4 / breadth).max(MIN_CHUNK_BYTES);
-                self.chunk_bytes.min(1 << fitting.ilog2())
-            }
-        };
-        let level_chunk_bytes = match call.kind.reduces() {
-            true => chunk_bytes(CIRCLE as usize * (topology.widest() + 3)),
-            false => chunk_bytes(ENOUGH_CHUNKS),
-        };
-        let at_scale = algorithms::at_scale(call.kind).filter(|algorithm| {
-            let chunk = (level_chunk_bytes / width(&reducer)) as u64;
-            forced.map_or_else(|| needs_scale(topology, call, eager), |name| name == algorithm.name)
-                && (call.kind != Kind::Alltoall
-                    || algorithms::suits_batching(topology, call, chunk))
-        });
-
-        let (algorithm, chunk_bytes, combines_often) = match (helped, at_scale, topology.helpers())
-        {
-            (Some(algorithm), _, Helpers::Aggregators(tree)) => {
-                let breadth = topology.widest().max(tree.most_children()) + 2;
-                (algorithm, chunk_bytes(breadth), tree.count() > 1)
-            }
-            (Some(algorithm), ..) | (_, Some(algorithm), _) => (algorithm, level_chunk_bytes, true),
-            (None, None, _) => {
-                let algorithm = if for_latency { pair.latency } else { pair.bandwidth };
-                (algorithm, chunk_bytes(breadth(topology, call.kind)), for_latency)
-            }
-        };
-        reducer.wide = combines_often || call.kind.scans();
-        let widest = width(&reducer);
-        let is_aggregated =
-            helped.is_some() && matches!(topology.helpers(), Helpers::Aggregators(_));
-        let stays = eager || topology.node_count() == 1 || is_aggregated;
-        let stripes = if stays { 0 } else { self.stripes(topology, call.kind, volume) };
-        // A chunk's way is longer by each level, and a top holder's chunk alone can fill a small window.
-        let is_in_levels = !is_aggregated && helped.or(at_scale).is_some();
-        let levels = if is_in_levels { topology.levels().count() } else { 1 };
+        let (dtype, op, kind) = (call.dtype, call.op, call.kind);
+        let mut reducer = Reducer { dtype, op, ranks: topology.size(), wide: true };
+        let form = if kind.reduces() { Form::Partial } else { Form::Element };
+        let bytes = volume(topology, call).saturating_mul(reducer.width(form) as u64);
+        let (algorithm, family) = self.algorithm(topology, call, bytes);
+        let (eager, is_alone) = (bytes <= EAGER_BYTES, topology.node_count() == 1);
+        reducer.wide = kind.scans() || family.combines_often(topology);
+        let widest = reducer.width(form);
+        let shards =
+            if eager || is_alone || family == Family::Aggregators { 0 } else { self.shards };
+        let is_in_levels = matches!(family, Family::AtScale | Family::Cards);
+        let work = (kind, bytes / self.chunk_bytes as u64);
         Choice {
-            stripes,
-            flows_in_a_round: match call.kind {
-                Kind::Alltoall => is_in_levels.then_some(1),
-                _ => Some(if is_in_levels { topology.levels().round_of_turns() } else { 1 }),
-            },
-            window_bytes: WINDOW_BYTES * levels / usize::from(stripes).clamp(1, 4),
             algorithm,
-            name: if topology.node_count() == 1 { "single-pass" } else { algorithm.name },
+            name: if is_alone { "single-pass" } else { algorithm.name },
             reducer,
             widest,
-            chunk: (chunk_bytes / widest) as u64,
+            chunk: (self.chunk_bytes_for(breadth(topology, kind, family), bytes) / widest) as u64,
             eager,
-            bytes: volume,
-            uses_helpers: helped.is_some(),
+            bytes,
+            uses_helpers: matches!(family, Family::Aggregators | Family::Cards),
+            striping: Striping::new(topology, work, shards, is_in_levels),
         }
     }
 
-    fn stripes(&self, topology: &Topology, kind: Kind, volume: u64) -> u8 {
-        // Each local rank adds a pass over these.
-        let is_whole =
-            kind.reduces() || matches!(kind, Kind::Broadcast | Kind::Allgather | Kind::Allgatherv);
-        let bytes =
-            volume.saturating_mul(if is_whole { topology.widest().min(16) as u64 } else { 1 });
-        // No node knows the size of these.
-        let most = if kind.has_private_counts() { self.shards.min(1) } else { self.shards };
-        (bytes / (CHUNKS_IN_A_STRIPE * self.chunk_bytes as u64)).min(most.into()) as u8
+    fn algorithm(&self, topology: &Topology, call: &Call, bytes: u64) -> (Algorithm, Family) {
+        let (kind, is_small) = (call.kind, bytes <= EAGER_BYTES);
+        let (pair, forced) = (algorithms::of(kind), self.overrides.0.get(&kind));
+        let helped = algorithms::with_helpers(topology.helpers(), kind, is_small);
+        if let Some(algorithm) = helped.filter(|_| forced.is_none() && topology.node_count() > 1) {
+            let has_cards = matches!(topology.helpers(), Helpers::Cards);
+            return (algorithm, if has_cards { Family::Cards } else { Family::Aggregators });
+        }
+        let chunk = self.chunk_bytes_for(ENOUGH_CHUNKS, bytes) / call.dtype.size();
+        if let Some(algorithm) = algorithms::at_scale(kind)
+            && forced.map_or(needs_scale(topology, call, is_small), |name| name == algorithm.name)
+            && (kind != Kind::Alltoall || algorithms::suits_batching(topology, call, chunk as u64))
+        {
+            return (algorithm, Family::AtScale);
+        }
+        let for_latency = match forced {
+            // A swap in place cannot be relayed.
+            _ if kind == Kind::Alltoall && call.in_place => false,
+            Some(name) => name == pair.latency.name,
+            None => is_small || (kind == Kind::Broadcast && !self.fills_ring(topology, bytes)),
+        };
+        if for_latency {
+            (pair.latency, Family::Latency)
+        } else {
+            (pair.bandwidth, Family::Bandwidth)
+        }
+    }
+
+    /// Several chunks of every flow that must move at once have to fit in the window.
+    fn chunk_bytes_for(&self, breadth: usize, bytes: u64) -> usize {
+        let fitting = (WINDOW_BYTES / 4 / breadth).max(MIN_CHUNK_BYTES);
+        match bytes <= EAGER_BYTES {
+            true => EAGER_BYTES as usize,
+            false => self.chunk_bytes.min(1 << fitting.ilog2()),
+        }
     }
 
     /// Whether a message has enough chunks for a ring's pipeline to beat a tree's repeated sends.
@@ -213,10 +195,16 @@ fn volume(topology: &Topology, call: &Call) -> u64 {
 }
 
 /// About how many chunks a node holds when every link is busy with one.
-fn breadth(topology: &Topology, kind: Kind) -> usize {
+fn breadth(topology: &Topology, kind: Kind, family: Family) -> usize {
     let (nodes, size, widest) =
         (topology.node_count() as usize, topology.size() as usize, topology.widest());
+    if let (Family::Aggregators, Helpers::Aggregators(tree)) = (family, topology.helpers()) {
+        return widest.max(tree.most_children()) + 2;
+    }
+    let is_in_levels = matches!(family, Family::AtScale | Family::Cards);
     match kind {
+        _ if is_in_levels && kind.reduces() => CIRCLE as usize * (widest + 3),
+        _ if is_in_levels => ENOUGH_CHUNKS,
         Kind::Scan | Kind::Exscan => 4 * widest + 2 * topology.doublings().count(),
         _ if nodes == 1 && kind.reduces() => widest + 1,
         _ if nodes == 1 => 2,

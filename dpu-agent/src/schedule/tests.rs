@@ -294,7 +294,7 @@ fn every_stripe_gets_its_part_of_a_cards_work() {
         let (choice, card) = (tuning.choose(&topology, &calls[0]), topology.card_of(NodeId(1)));
         let program = Program::new(choice, (&topology, card), &calls, |_, _| true);
         let chunks = [0, 1, 2, 3].map(|index| {
-            let first = |routine| program.first_chunk(routine, Stripe { index, count: 4 });
+            let first = |routine: &Routine| choice.striping.first_chunk(routine.id, index);
             let of = |own| {
                 (first(own)..).step_by(4).take_while(|at| program.has_chunk(own, *at)).count()
             };
