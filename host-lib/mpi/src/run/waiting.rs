@@ -15,6 +15,11 @@ pub const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 const FIRST_LOOK: u32 = 100;
 /// How long it goes on after a slow poll, likewise.
 const LINGER: u32 = 400;
+/// Over TCP each poll is a system call, and so many would take the agent's core. So looks end by time too: most after
+/// a glance, and a few, and any that finds work, after a round trip on such a network.
+const GLANCE: Duration = Duration::from_micros(20);
+const ROUND_TRIP: Duration = Duration::from_micros(200);
+const GLANCES_FOR_A_LONG_LOOK: u32 = 8;
 const POLLS_BETWEEN_YIELDS: u32 = 64;
 
 /// A receive that never matches. Testing it is the one call that makes every MPI progress.
@@ -54,7 +59,11 @@ pub fn calibrate() {
 }
 
 /// Polls the host MPI until it has been idle for a moment, or `is_done`. Returns whether it was busy.
-fn serve(probe: &mut Probe, is_done: &mut impl FnMut(Duration) -> bool) -> bool {
+fn serve(
+    probe: &mut Probe,
+    mut time_left: Duration,
+    is_done: &mut impl FnMut(Duration) -> bool,
+) -> bool {
     let floor = 2 * SLOWEST_IDLE.get().copied().unwrap_or_default();
     let (mut left, mut fastest, mut slow_polls) = (FIRST_LOOK, Duration::MAX, 0);
     for turn in 0u32.. {
@@ -62,10 +71,12 @@ fn serve(probe: &mut Probe, is_done: &mut impl FnMut(Duration) -> bool) -> bool 
         fastest = fastest.min(time);
         // The first polls after a sleep or a yield find the caches cold.
         if turn % POLLS_BETWEEN_YIELDS > 1 && time > floor.max(3 * fastest) {
-            (left, slow_polls) = (LINGER, slow_polls + 1);
+            (left, time_left, slow_polls) = (LINGER, ROUND_TRIP, slow_polls + 1);
+        } else if turn > 1 {
+            time_left = time_left.saturating_sub(time);
         }
         left -= 1;
-        if left == 0 || is_done(Duration::ZERO) {
+        if left == 0 || time_left.is_zero() || is_done(Duration::ZERO) {
             break;
         } else if (turn + 1) % POLLS_BETWEEN_YIELDS == 0 {
             std::thread::yield_now();
@@ -77,9 +88,12 @@ fn serve(probe: &mut Probe, is_done: &mut impl FnMut(Duration) -> bool) -> bool 
 /// Returns once `is_done`, which may sleep for as long as it is told.
 pub fn until(mut is_done: impl FnMut(Duration) -> bool) {
     let (mut sleep, mut probe, mut since) = (SHORTEST_SLEEP, None, Instant::now());
+    let (mut glances, mut was_busy) = (0, false);
     while !is_done(sleep) {
         let slept = sleep.max(since.elapsed());
-        let was_busy = serve(probe.get_or_insert_with(Probe::new), &mut is_done);
+        glances = if was_busy { 0 } else { (glances + 1) % GLANCES_FOR_A_LONG_LOOK };
+        let time = if glances == 0 { ROUND_TRIP } else { GLANCE };
+        was_busy = serve(probe.get_or_insert_with(Probe::new), time, &mut is_done);
         sleep = if was_busy { SHORTEST_SLEEP } else { LONGEST_SLEEP.min(2 * slept) };
         since = Instant::now();
     }
