@@ -5,7 +5,7 @@
 
 use crate::auth::{Key, Proof};
 use crate::error::Context;
-use crate::rdma::{Endpoint, Remote};
+use crate::rdma::{Endpoint, Gid, Remote};
 use crate::team::check_address;
 use crate::{Error, ErrorKind, Result, ensure};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
@@ -17,6 +17,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
+use std::time::Duration;
 
 /// Where a system agent listens for local hosts.
 pub const SYSTEM_SOCKET: &str = "/run/dpucoll/agent.sock";
@@ -54,7 +55,8 @@ pub struct Versions {
 }
 
 impl Versions {
-    /// Version 2 adds scans, the types that only MPI has, an output's edges and the session's limits.
+    /// Version 2 adds scans, more types, compression, an output's edges, the session's limits, and
+    /// completions that travel as RDMA messages.
     pub const HOST: Self = Self { oldest: 1, newest: 2 };
 
     /// The newest version that both sides speak.
@@ -86,10 +88,10 @@ pub enum Request {
         probe_address: u64,
         probe: Key,
     },
-    /// Opens a verbs session whose completions go to the board at `board`.
+    /// Opens a verbs session. In version 1, completions are written to the board at `board`.
     OpenRemote {
         endpoint: Endpoint,
-        board: Remote,
+        board: Option<Remote>,
     },
     /// Finishes opening. A local host sends a pidfd of itself with it and, if it cannot be attached to,
     /// its `/proc/self/mem`.
@@ -138,6 +140,9 @@ pub struct Welcome {
     pub limits: Option<(usize, usize)>,
     #[serde(default)]
     pub has_rdma_fabric: bool,
+    /// Of the ports on which the agent can be reached, so that a host can choose one in their subnet.
+    #[serde(default)]
+    pub gids: Vec<Gid>,
 }
 
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
@@ -254,12 +259,12 @@ pub mod bell {
     }
 }
 
-/// Makes a TCP control connection fail within some seconds of its other end's machine falling
-/// silent. The kernel answers the probes, so a process that is only stopped does not count.
-pub fn notice_silence(socket: impl std::os::fd::AsFd) -> io::Result<()> {
-    let second = std::time::Duration::from_secs(1);
+/// Makes a TCP control connection fail once its other end's machine has been silent for `patience`.
+/// The kernel answers the probes, so a process that is only stopped does not count.
+pub fn notice_silence(socket: impl std::os::fd::AsFd, patience: Duration) -> io::Result<()> {
+    let second = Duration::from_secs(1);
     net::sockopt::set_socket_keepalive(&socket, true)?;
     net::sockopt::set_tcp_keepidle(&socket, second)?;
     net::sockopt::set_tcp_keepintvl(&socket, second)?;
-    Ok(net::sockopt::set_tcp_user_timeout(&socket, 8000)?)
+    Ok(net::sockopt::set_tcp_user_timeout(&socket, patience.max(2 * second).as_millis() as u32)?)
 }

@@ -281,6 +281,24 @@ impl Completion {
         }
     }
 
+    /// The most that `append_to` adds.
+    pub const MESSAGE_BYTES: usize = 4 + size_of::<Self>();
+
+    /// Adds it, with its slot, to an RDMA message.
+    pub fn append_to(&self, slot: u32, message: &mut Vec<u8>) {
+        message.extend(slot.to_le_bytes());
+        message.extend(&bytemuck::bytes_of(self)[..8 * self.used_words()]);
+    }
+
+    /// Takes one, and its slot, from the front of a message.
+    pub fn take_from(message: &mut &[u8]) -> Option<(u32, Self)> {
+        let (slot, mut completion) = (message.split_off(..4)?, Self::zeroed());
+        bytemuck::bytes_of_mut(&mut completion)[..8].copy_from_slice(message.get(..8)?);
+        let bytes = message.split_off(..8 * completion.used_words())?;
+        bytemuck::bytes_of_mut(&mut completion)[..bytes.len()].copy_from_slice(bytes);
+        Some((bytemuck::pod_read_unaligned(slot), completion))
+    }
+
     fn payload(&self) -> &[u8] {
         self.payload.get(..self.len.into()).unwrap_or(&self.payload)
     }

@@ -18,6 +18,7 @@ pub mod memory;
 pub mod rdma;
 pub mod team;
 pub mod types;
+pub mod values;
 
 pub use error::{Error, ErrorKind, Result};
 

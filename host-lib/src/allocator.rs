@@ -29,6 +29,8 @@ struct Segment {
 pub struct Allocator {
     segments: Mutex<BTreeMap<usize, Segment>>,
     owner: Owner,
+    /// Segments up to this size are worth keeping when empty, since side areas and copies come and go all the time.
+    kept_bytes: usize,
 }
 
 /// Goes back to its segment when dropped.
@@ -45,13 +47,35 @@ fn part(area: &Area, offset: usize, len: usize) -> Area {
 }
 
 impl Allocator {
-    pub fn new(owner: Owner) -> Arc<Self> {
-        Arc::new(Self { segments: Mutex::default(), owner })
+    /// Buffers smaller than `copy_below` will be copied through it.
+    pub fn new(owner: Owner, copy_below: usize) -> Arc<Self> {
+        let kept_bytes = CLASSES[usize::from(copy_below > CLASSES[0].0)].1;
+        Arc::new(Self { segments: Mutex::default(), owner, kept_bytes })
     }
 
     /// Zeroed memory.
     pub fn allocate(self: &Arc<Self>, link: &dyn Link, bytes: usize) -> Result<Allocation> {
+        self.obtain(link, bytes, true)
+    }
+
+    /// Memory that may hold what an earlier allocation did.
+    pub fn allocate_scratch(self: &Arc<Self>, link: &dyn Link, bytes: usize) -> Result<Allocation> {
+        self.obtain(link, bytes, false)
+    }
+
+    fn obtain(self: &Arc<Self>, link: &dyn Link, bytes: usize, clears: bool) -> Result<Allocation> {
         self.owner.check()?;
+        let padded = bytes.max(1).checked_next_multiple_of(ALIGNMENT).unwrap_or(bytes);
+        let class = CLASSES.iter().find(|(most, _)| padded <= *most).map(|(_, segment)| *segment);
+        let fits =
+            |(start, segment): (&usize, &mut Segment)| self.take(*start, segment, padded, bytes);
+        if let Some(allocation) = class.and_then(|_| lock(&self.segments).iter_mut().find_map(fits))
+        {
+            for offset in (0..if clears { bytes } else { 0 }).step_by(4096) {
+                allocation.window.part(offset, 4096).write(&[0; 4096]);
+            }
+            return Ok(allocation);
+        }
         let system = rustix::system::sysinfo();
         let memory = (system.totalram + system.totalswap).saturating_mul(system.mem_unit.into());
         ensure!(
@@ -59,17 +83,6 @@ impl Allocator {
             LimitReached,
             "cannot allocate {bytes} bytes on a machine that has {memory}"
         );
-        let padded = bytes.max(1).next_multiple_of(ALIGNMENT);
-        let class = CLASSES.iter().find(|(most, _)| padded <= *most).map(|(_, segment)| *segment);
-        let fits =
-            |(start, segment): (&usize, &mut Segment)| self.take(*start, segment, padded, bytes);
-        if let Some(allocation) = class.and_then(|_| lock(&self.segments).iter_mut().find_map(fits))
-        {
-            for offset in (0..bytes).step_by(4096) {
-                allocation.window.part(offset, 4096).write(&[0; 4096]);
-            }
-            return Ok(allocation);
-        }
         let size = class.unwrap_or(padded);
         let (mapping, area, guard): (Arc<Mapping>, _, _) = link.allocate(size)?;
         let (start, memory) = (mapping.as_ptr().addr(), Window::whole(mapping));
@@ -155,8 +168,8 @@ impl Drop for Allocation {
         let mut segments = lock(&self.allocator.segments);
         if let Some(Segment { free: Some(free), area, .. }) = segments.get_mut(&self.segment) {
             free.free_range(self.range.clone());
-            // One small segment is worth keeping, since side areas come and go all the time.
-            if !free.is_empty() || (area.len as usize == CLASSES[0].1 && segments.len() < 64) {
+            let is_kept = area.len as usize <= self.allocator.kept_bytes;
+            if !free.is_empty() || (is_kept && segments.len() < 64) {
                 return;
             }
         }

@@ -28,7 +28,7 @@ pub struct Connection {
     pub welcome: Welcome,
 }
 
-fn dial(address: &HostAddress) -> io::Result<OwnedFd> {
+fn dial(address: &HostAddress, patience: Duration) -> io::Result<OwnedFd> {
     let socket = match address {
         HostAddress::Local(address) => {
             let socket = UnixStream::connect_addr(address)?;
@@ -48,7 +48,7 @@ fn dial(address: &HostAddress) -> io::Result<OwnedFd> {
             let first = attempts.next().ok_or(io::ErrorKind::NotFound)?;
             let socket = first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))?;
             socket.set_nodelay(true)?;
-            control::notice_silence(&socket)?;
+            control::notice_silence(&socket, patience)?;
             socket.into()
         }
     };
@@ -97,7 +97,7 @@ impl Connection {
     pub fn open(address: &str, settings: &HostSettings) -> Result<Self> {
         let parsed = address.parse()?;
         let hint = "start dpucoll-agent there, or use `dpucoll run`, which starts one";
-        let socket = dial(&parsed).map_err(|cause| {
+        let socket = dial(&parsed, settings.rdma.patience()).map_err(|cause| {
             error!(AgentUnavailable, "cannot reach an agent at {address}: {cause}; {hint}")
         })?;
         let nonce = Key::random()?;
@@ -156,6 +156,16 @@ impl Connection {
         if self.owner.is_this_process() {
             let _turn = lock(&self.turn);
             let _ = send(self.socket.as_fd(), request, &[]);
+        }
+    }
+
+    /// Why the agent has closed the connection, if it said.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn last_words(&self) -> Option<Error> {
+        rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Read).ok()?;
+        match Inbox::new(MAX_REPLY_BYTES).read(self.socket.as_fd()) {
+            Ok((Reply::Refused(cause), _)) => Some(cause),
+            _ => None,
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+static WITHHELD: AtomicU32 = AtomicU32::new(0);
 static SOCKETS: [AtomicI32; 256] = [const { AtomicI32::new(-1) }; 256];
 
 /// The process in which it was made.
@@ -55,8 +56,33 @@ impl Drop for Uninherited {
     }
 }
 
+/// Stands for some of the program's own memory that a forked child would lack.
+#[cfg(feature = "verbs")]
+pub struct Withheld(Owner);
+
+#[cfg(feature = "verbs")]
+impl Withheld {
+    pub fn new() -> Self {
+        WITHHELD.fetch_add(1, Relaxed);
+        Self(Owner::this_process())
+    }
+}
+
+#[cfg(feature = "verbs")]
+impl Drop for Withheld {
+    fn drop(&mut self) {
+        WITHHELD.fetch_sub(self.0.is_this_process().into(), Relaxed);
+    }
+}
+
 extern "C" fn enter_child() {
     FORKS.fetch_add(1, Relaxed);
+    if WITHHELD.swap(0, Relaxed) > 0 {
+        let warning = b"dpucoll: this process was forked while buffers were registered for RDMA, and on this kernel \
+            it lacks their pages; fork between operations, or use Linux 5.13 or later\n";
+        // SAFETY: writing is allowed after a fork.
+        unsafe { libc::write(libc::STDERR_FILENO, warning.as_ptr().cast(), warning.len()) };
+    }
     for socket in SOCKETS.iter().map(|slot| slot.load(Relaxed)).filter(|socket| *socket >= 0) {
         // SAFETY: these calls are allowed after a fork. The number stays open for its owner to close.
         unsafe {

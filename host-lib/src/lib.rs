@@ -31,6 +31,7 @@ mod children;
 mod collective;
 #[doc(hidden)]
 mod connection;
+mod copies;
 mod data;
 mod exchange;
 mod fork;

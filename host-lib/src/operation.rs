@@ -21,6 +21,7 @@ pub struct Operation {
     pub(crate) in_place: bool,
     pub(crate) trigger: Option<(usize, u64)>,
     pub(crate) contest: Option<(Area, u64)>,
+    pub(crate) is_awaited: bool,
 }
 
 impl Operation {
@@ -34,6 +35,7 @@ impl Operation {
             in_place: false,
             trigger: None,
             contest: None,
+            is_awaited: false,
         }
     }
 
@@ -65,6 +67,12 @@ impl Operation {
     /// starts it with one release store. A word in a [`Buffer`](crate::Buffer) is seen soonest.
     pub fn trigger(self, word: *const u64, value: u64) -> Self {
         Self { trigger: Some((word.expose_provenance(), value)), ..self }
+    }
+
+    /// For dpucoll's bindings: the caller does nothing but wait, so the library may copy the result for it.
+    #[doc(hidden)]
+    pub fn awaited(self, is_awaited: bool) -> Self {
+        Self { is_awaited, ..self }
     }
 
     /// For the MPI layer: the ranks may do the work themselves, by raising a word past `value` first.

@@ -1,7 +1,6 @@
 //! Checks an operation, and turns it into a descriptor that can be posted any number of times.
 
-#![allow(unsafe_code)]
-
+use crate::copies::Copied;
 use crate::heap::Blocks;
 use crate::link::Guard;
 use crate::operation::{Operation, Slice};
@@ -24,44 +23,13 @@ pub struct Target<'a> {
     pub timeout: Option<Duration>,
 }
 
-/// A caller's bytes that travel in a descriptor or a completion.
-#[derive(Clone, Copy, Default)]
-pub struct Inline {
-    address: usize,
-    len: usize,
-}
-
-impl Inline {
-    fn copy_to(self, bytes: &mut [u8; INLINE_BYTES]) {
-        // SAFETY: whoever posts the operation vouches for its input, and `len` fits by construction.
-        // With no inline bytes, this copies none.
-        unsafe {
-            bytes.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(self.address), self.len)
-        }
-    }
-
-    pub fn is_empty(self) -> bool {
-        self.len == 0
-    }
-
-    pub fn fill_from(self, result: &[u8]) {
-        // SAFETY: whoever posted the operation vouches for its output until it has been collected.
-        unsafe {
-            result.as_ptr().copy_to(
-                std::ptr::with_exposed_provenance_mut(self.address),
-                self.len.min(result.len()),
-            )
-        }
-    }
-}
-
 #[derive(Clone)]
 pub struct Prepared {
     pub descriptor: Descriptor,
     pub kind: Kind,
     pub bytes: u64,
-    inline_input: Inline,
-    pub inline_output: Inline,
+    copied_input: Copied,
+    pub copied_output: Copied,
     /// Registrations and the side area. `None` costs no allocation.
     pub guards: Option<Arc<[Guard]>>,
 }
@@ -106,6 +74,26 @@ impl Areas<'_> {
         let (area, guard) = link.expose(address, bytes as usize, access.is_written)?;
         self.guards.extend(guard);
         Ok((area, Edges::default()))
+    }
+
+    /// Registered memory to use in place of a buffer that would cost more to register.
+    fn stand_in(
+        &mut self,
+        address: usize,
+        bytes: u64,
+        access: Access,
+    ) -> Result<Option<(Area, Copied)>> {
+        let (Queue { allocator, link, blocks, .. }, len) = (self.queue, bytes as usize);
+        if !(access.is_owned && (1..link.copy_below()).contains(&len))
+            || allocator.find(address, len)?.is_some()
+            || blocks.as_ref().is_some_and(|blocks| blocks.holds(address, len))
+        {
+            return Ok(None);
+        }
+        let space = allocator.allocate_scratch(&**link, len)?;
+        let found = (space.area, Copied { address, len, stand_in: Some(space.window.clone()) });
+        self.guards.push(Box::new(space));
+        Ok(Some(found))
     }
 
     fn side(&mut self, call: &Call) -> Result<Area> {
@@ -227,42 +215,42 @@ impl Prepared {
                 |blocks: &Arc<[Block]>| Block::cover(blocks, bytes / call.dtype.size() as u64);
             Access { is_written, is_owned: starts_now && blocks.is_none_or(covered) }
         };
-        let (mut inline_input, mut inline_output) = (Inline::default(), Inline::default());
+        let (mut copied_input, mut copied_output) = (Copied::default(), Copied::default());
+        let blocks =
+            call.output_blocks.as_ref().or(call.input_blocks.as_ref().filter(|_| call.in_place));
+        let of_output = access(is_written, extent.output, blocks);
         // A registered output is written directly, so that it fills with no help from the host.
-        descriptor.output = if fits(extent.output)
-            && queue.allocator.find(output.address, extent.output as usize)?.is_none()
-        {
-            let inline = Inline { address: output.address, len: extent.output as usize };
-            inline_input = if call.in_place { inline } else { inline_input };
-            inline_output = if is_written { inline } else { inline_output };
-            Area::new(Space::Inline, 0, 0, extent.output)
+        let is_inline = fits(extent.output)
+            && queue.allocator.find(output.address, extent.output as usize)?.is_none();
+        let inline = |slice: Slice, bytes| {
+            (Area::new(Space::Inline, 0, 0, bytes), Copied::inline(slice.address, bytes))
+        };
+        let copy = match is_inline {
+            true => Some(inline(output, extent.output)),
+            // Any other result must arrive while the rank is frozen.
+            false if is_written && !operation.is_awaited => None,
+            false => areas.stand_in(output.address, extent.output, of_output)?,
+        };
+        if let Some((area, copied)) = copy {
+            descriptor.output = area;
+            copied_input = if call.in_place { copied.clone() } else { copied_input };
+            copied_output = if is_written { copied } else { copied_output };
         } else {
-            let blocks = call
-                .output_blocks
-                .as_ref()
-                .or(call.input_blocks.as_ref().filter(|_| call.in_place));
-            let (area, edges) = areas.of(
-                output.address,
-                extent.output,
-                access(is_written, extent.output, blocks),
-            )?;
+            let (area, edges) = areas.of(output.address, extent.output, of_output)?;
+            descriptor.output = area;
             if is_written && edges.lens != [0; 2] {
                 descriptor.edges = edges;
             }
-            area
+        }
+        let of_input = access(false, extent.input, call.input_blocks.as_ref());
+        let copy = match fits(extent.input) {
+            true => Some(inline(input, extent.input)),
+            false => areas.stand_in(input.address, extent.input, of_input)?,
         };
-        descriptor.input = if fits(extent.input) {
-            inline_input = Inline { address: input.address, len: extent.input as usize };
-            Area::new(Space::Inline, 0, 0, extent.input)
-        } else {
-            areas
-                .of(
-                    input.address,
-                    extent.input,
-                    access(false, extent.input, call.input_blocks.as_ref()),
-                )?
-                .0
-        };
+        match copy {
+            Some(copy) => (descriptor.input, copied_input) = copy,
+            None => descriptor.input = areas.of(input.address, extent.input, of_input)?.0,
+        }
         descriptor.side = areas.side(&call)?;
         if let Some((word, value)) = operation.trigger {
             ensure!(
@@ -282,8 +270,8 @@ impl Prepared {
             descriptor,
             kind: call.kind,
             bytes: extent.input.max(extent.output),
-            inline_input,
-            inline_output,
+            copied_input,
+            copied_output,
             guards,
         })
     }
@@ -291,7 +279,7 @@ impl Prepared {
     /// The descriptor, with the input as it is now.
     pub fn snapshot(&self) -> Descriptor {
         let mut descriptor = self.descriptor;
-        self.inline_input.copy_to(&mut descriptor.inline);
+        self.copied_input.deposit(&mut descriptor.inline);
         descriptor
     }
 }

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 /// A test that keeps finding nothing looks this often for the agent's death.
@@ -47,14 +47,15 @@ pub struct Queue {
     has_watcher: Mutex<bool>,
     news: Condvar,
     is_dead: AtomicBool,
+    cause_of_death: OnceLock<Option<Error>>,
     last_liveness_ms: AtomicI64,
 }
 
 impl Queue {
     pub fn new(connection: Arc<Connection>, link: Box<dyn Link>) -> Arc<Self> {
         Arc::new(Self {
-            allocator: Allocator::new(connection.owner),
-            blocks: Blocks::new(connection.is_remote),
+            allocator: Allocator::new(connection.owner, link.copy_below()),
+            blocks: Blocks::new(connection.is_remote).filter(|_| link.may_stay_exposed()),
             connection,
             link,
             notifier: Arc::default(),
@@ -64,6 +65,7 @@ impl Queue {
             has_watcher: Mutex::new(false),
             news: Condvar::new(),
             is_dead: AtomicBool::new(false),
+            cause_of_death: OnceLock::new(),
             last_liveness_ms: AtomicI64::new(0),
         })
     }
@@ -116,9 +118,10 @@ impl Queue {
 
     /// The last of these that has not settled.
     pub fn unsettled(&self, receipts: &[Receipt]) -> Option<Receipt> {
-        let mut pending =
-            receipts.iter().rev().filter(|receipt| !self.link.board().is_complete(**receipt));
-        pending.next().copied().filter(|_| !self.is_dead.load(Acquire))
+        let is_pending = |receipt: &&Receipt| !self.link.board().is_complete(**receipt);
+        receipts.iter().rfind(is_pending)?;
+        self.link.collect();
+        receipts.iter().rfind(is_pending).copied().filter(|_| !self.is_dead.load(Acquire))
     }
 
     /// Like `is_settled`, and now and then also looks whether the agent has gone.
@@ -142,11 +145,14 @@ impl Queue {
     }
 
     pub fn death(&self) -> Error {
-        error!(
-            AgentUnavailable,
-            "the agent at {} has ended, or has ended this session; see its log",
-            self.connection.address
-        )
+        let address = &self.connection.address;
+        match self.cause_of_death.get().and_then(Option::as_ref) {
+            Some(cause) => error!(AgentUnavailable, "lost the agent at {address}: {cause}"),
+            None => error!(
+                AgentUnavailable,
+                "the agent at {address} has ended, or has ended this session; see its log"
+            ),
+        }
     }
 
     /// Returns whether the operations settled before the deadline.
@@ -219,7 +225,7 @@ impl Queue {
     }
 
     fn mourn(&self) {
-        self.link.sever();
+        self.cause_of_death.get_or_init(|| self.link.sever());
         self.is_dead.store(true, Release);
     }
 

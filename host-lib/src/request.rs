@@ -1,7 +1,8 @@
 //! An operation that has been posted.
 
+use crate::copies::Copied;
 use crate::link::Guard;
-use crate::prepare::{Inline, Prepared};
+use crate::prepare::Prepared;
 use crate::queue::{Queue, Receipts};
 use crate::{Error, Result};
 use dpucoll_common::types::Kind;
@@ -22,14 +23,14 @@ pub(crate) struct Label {
     kind: Kind,
     sequence: u64,
     bytes: u64,
-    inline_output: Inline,
+    copied_output: Copied,
     _guards: Option<Arc<[Guard]>>,
 }
 
 impl Prepared {
     pub(crate) fn label(&self, team: Arc<str>, sequence: u64) -> Label {
-        let Self { kind, bytes, inline_output, .. } = *self;
-        Label { team, kind, sequence, bytes, inline_output, _guards: self.guards.clone() }
+        let (kind, bytes, copied_output) = (self.kind, self.bytes, self.copied_output.clone());
+        Label { team, kind, sequence, bytes, copied_output, _guards: self.guards.clone() }
     }
 }
 
@@ -40,7 +41,7 @@ impl Label {
             kind: Kind::Receive,
             sequence: 0,
             bytes: 0,
-            inline_output: Inline::default(),
+            copied_output: Copied::default(),
             _guards: None,
         }
     }
@@ -102,7 +103,7 @@ impl Pending {
         let outcome = self.receipts.iter().zip(&self.labels).try_for_each(|(receipt, label)| {
             let completion = self.queue.completion(*receipt);
             let delivered = completion.and_then(|completion| {
-                completion.outcome().map(|result| label.inline_output.fill_from(result))
+                completion.outcome().map(|result| label.copied_output.fill(result))
             });
             delivered.map_err(|error| {
                 error.within(format_args!(
@@ -185,7 +186,7 @@ pub(crate) fn holding<D: Send + 'static>(
 }
 
 impl<D: Send + 'static> Request<D> {
-    /// Whether [`wait`](Self::wait) would return at once. It reads one word.
+    /// Whether [`wait`](Self::wait) would return at once. With a local agent it reads one word.
     pub fn test(&self) -> bool {
         self.pending.queue.test(&self.pending.receipts)
     }
@@ -199,7 +200,7 @@ impl<D: Send + 'static> Request<D> {
     #[doc(hidden)]
     pub fn answer(&self) -> Option<u64> {
         let Pending { queue, receipts, labels, .. } = &self.pending;
-        labels.first()?.inline_output.is_empty().then_some(())?;
+        (!labels.first()?.copied_output.is_inline()).then_some(())?;
         let completion = queue.completion(*receipts.first()?).ok()?;
         Some(u64::from_le_bytes(*completion.outcome().ok()?.first_chunk()?))
     }

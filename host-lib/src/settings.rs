@@ -5,13 +5,13 @@ use dpucoll_common::auth::Secret;
 use dpucoll_common::control::SYSTEM_SOCKET;
 use dpucoll_common::error::{Context, without_excerpt};
 use dpucoll_common::launcher::{Placement, variable};
-use dpucoll_common::{ErrorKind, Result};
+use dpucoll_common::{ErrorKind, Result, rdma, values};
 use serde::Deserialize;
 use std::path::Path;
 
 const DEFAULT_FILE: &str = "/etc/dpucoll/host.toml";
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HostSettings {
     /// Local ranks take these in turn.
@@ -19,7 +19,17 @@ pub struct HostSettings {
     pub secret: Option<Secret>,
     /// The fabric address of the agent where jobs on several machines meet.
     pub rendezvous: Option<String>,
-    pub rdma: dpucoll_common::rdma::Selection,
+    /// Over RDMA, a smaller buffer in unregistered memory is copied and not registered.
+    #[serde(deserialize_with = "values::size")]
+    pub copy_below: usize,
+    pub rdma: rdma::Settings,
+}
+
+impl Default for HostSettings {
+    fn default() -> Self {
+        let (agents, secret, rendezvous, rdma) = Default::default();
+        Self { agents, secret, rendezvous, copy_below: 64 << 10, rdma }
+    }
 }
 
 impl HostSettings {
@@ -31,18 +41,21 @@ impl HostSettings {
             .map_or(Ok(String::new()), std::fs::read_to_string)
             .or_fail(ErrorKind::InvalidArgument, &context)?;
         let load = || {
-            Config::builder()
+            let mut sources = Config::builder()
                 .add_source(File::from_str(&text, FileFormat::Toml))
                 .set_override_option("agents", variable("DPUCOLL_AGENT").map(|agent| vec![agent]))?
                 .set_override_option("secret", variable("DPUCOLL_HOST__SECRET"))?
                 .set_override_option("rendezvous", variable("DPUCOLL_RENDEZVOUS"))?
-                .set_override_option("rdma.device", variable("DPUCOLL_RDMA__DEVICE"))?
-                .set_override_option("rdma.port", variable("DPUCOLL_RDMA__PORT"))?
-                .set_override_option("rdma.gid_index", variable("DPUCOLL_RDMA__GID_INDEX"))?
-                .build()?
-                .try_deserialize()
+                .set_override_option("copy_below", variable("DPUCOLL_COPY_BELOW"))?;
+            for key in rdma::Settings::KEYS {
+                let value = variable(&format!("DPUCOLL_RDMA__{}", key.to_uppercase()));
+                sources = sources.set_override_option(format!("rdma.{key}"), value)?;
+            }
+            sources.build()?.try_deserialize()
         };
-        load().map_err(without_excerpt).or_fail(ErrorKind::InvalidArgument, context)
+        let settings: Self =
+            load().map_err(without_excerpt).or_fail(ErrorKind::InvalidArgument, &context)?;
+        settings.rdma.check().map_err(|error| error.within(context)).map(|()| settings)
     }
 
     /// This rank's agent, if any is set or the system's is running.

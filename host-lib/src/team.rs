@@ -160,7 +160,7 @@ impl Team {
 
     /// Posts an operation and waits for it, so that `data` may be borrowed.
     pub fn run<D: Data>(&self, collective: Collective, mut data: D) -> Result<()> {
-        Ok(self.submit(&Describe::describe(&mut data, collective))?.wait()?)
+        Ok(self.submit(&Describe::describe(&mut data, collective).awaited(true))?.wait()?)
     }
 
     /// For the torch backend: finishes once some rank waits to send to this one with `tag`.

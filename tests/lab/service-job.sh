@@ -42,13 +42,23 @@ sleep 6
 returns_after STOP
 journalctl -u dpucoll-agent | grep -q 'Watchdog timeout'
 
-echo "== an upgrade keeps the settings, and the sandbox allows RDMA"
+echo "== it keeps trying until its port and its address have come, and the sandbox allows RDMA"
+sed -i 's|^#listen = "/run.*|listen = "198.18.0.1:7461"\nsecret = "a-secret-for-the-lab-alone"|' /etc/dpucoll/agent.toml
+systemctl restart dpucoll-agent 2>/dev/null && false
+until (($(show NRestarts) > 6)); do
+  [[ $(show ActiveState) != failed ]]
+  sleep 1
+done
+systemctl show --value -p Wants dpucoll-agent | grep -q modprobe@ib_uverbs
 ip link add net0 type veth peer name net1
 ip address add 198.18.0.1/24 dev net0
 ip link set net0 up
 ip link set net1 up
 rdma link add rxe0 type rxe netdev net0
-sed -i 's|^#listen = "/run.*|listen = "198.18.0.1:7461"\nsecret = "a-secret-for-the-lab-alone"|' /etc/dpucoll/agent.toml
+for _ in {1..30}; do [[ $(show SubState) == running ]] || sleep 1; done
+[[ $(show SubState) == running ]]
+
+echo "== an upgrade keeps the settings"
 dpkg -i --force-confdef /later.deb >/dev/null 2>&1
 grep -q '^secret' /etc/dpucoll/agent.toml
 ulimit -l unlimited 2>/dev/null

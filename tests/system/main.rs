@@ -19,6 +19,8 @@ mod operator;
 mod progress;
 #[cfg(feature = "verbs")]
 mod rdma;
+#[cfg(feature = "verbs")]
+mod rdma_cards;
 mod reductions;
 mod requests;
 mod scale;

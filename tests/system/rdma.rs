@@ -4,7 +4,9 @@ use crate::command_line::dpucoll;
 use crate::deaths::running;
 use dpucoll::{Collective, Op};
 use dpucoll_common::memory::Mapping;
-use dpucoll_common::rdma::{self, Access, Connection, Device, Domain, Event, Selection, Shape};
+use dpucoll_common::rdma::{
+    self, Access, Capacity, Connection, Devices, Domain, Event, Hub, Shape,
+};
 use dpucoll_tests::case::{Case, Kind, Memory};
 use dpucoll_tests::cluster::{Agent, Cluster, each};
 use dpucoll_tests::process::{assert_says, built, eventually, failure, success};
@@ -12,7 +14,7 @@ use std::io::Write;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-fn number(path: String) -> usize {
+pub fn number(path: String) -> usize {
     std::fs::read_to_string(path).unwrap().trim().parse().unwrap()
 }
 
@@ -25,7 +27,7 @@ fn of_both_devices(counter: &str) -> usize {
 }
 
 /// Drops a share of the packets between the devices, until it is dropped itself.
-struct Loss;
+pub struct Loss;
 
 fn tc(verb: &str, rest: &[&str]) {
     ["net0", "net1"].iter().for_each(|link| {
@@ -34,7 +36,7 @@ fn tc(verb: &str, rest: &[&str]) {
 }
 
 impl Loss {
-    fn of(share: &str) -> Self {
+    pub fn of(share: &str) -> Self {
         tc("add", &["netem", "loss", share]);
         Self
     }
@@ -99,7 +101,7 @@ fn an_operation_takes_a_few_work_requests_for_each_chunk() {
         )
         .unwrap();
         assert!(
-            (2.0 + 2.0 * chunks..4.0 + 2.0 * chunks).contains(&mean[0])
+            (1.0 + 2.0 * chunks..2.0 + 2.0 * chunks).contains(&mean[0])
                 && mean[1] <= 3.0 + 3.0 * chunks
         );
     }
@@ -134,7 +136,7 @@ fn a_cut_link_is_an_error_within_seconds() {
 fn with_little_memlock(command: &Command) -> Command {
     let mut limited = Command::new("setpriv");
     limited
-        .args(["--bounding-set", "-ipc_lock", "prlimit", "--memlock=1048576"])
+        .args(["--bounding-set", "-ipc_lock", "prlimit", "--memlock=131072"])
         .arg(command.get_program())
         .args(command.get_args());
     limited.envs(command.get_envs().map(|(name, value)| (name, value.unwrap())));
@@ -164,7 +166,7 @@ fn each_fault_in_the_set_up_names_its_fix() {
     for command in [&doctor as &dyn Fn() -> Command, &rank, &agent] {
         assert_says(
             failure(&mut with_little_memlock(&command())),
-            &["memlock limit is 1024 KiB", "ulimit -l"],
+            &["memlock limit is 128 KiB", "ulimit -l"],
         );
         assert_says(
             failure(command().env("DPUCOLL_RDMA__DEVICE", "mlx5_9")),
@@ -175,6 +177,10 @@ fn each_fault_in_the_set_up_names_its_fix() {
             &["no GID 9", "rdma.gid_index", "198.18.0.1"],
         );
     }
+    assert_says(
+        failure(rank().env("DPUCOLL_RDMA__PARTITION_KEY", "0x8005")),
+        &["not in partition 0x8005", "rdma.partition_key"],
+    );
     assert_says(
         failure(rank().env("DPUCOLL_RDMA__GID_INDEX", "0")),
         &["cannot reach fe80:", "rdma.gid_index"],
@@ -188,15 +194,18 @@ fn each_fault_in_the_set_up_names_its_fix() {
 #[test]
 #[ignore = "it needs Soft-RoCE; tests/rdma-lab runs it"]
 fn a_key_allows_only_its_access_in_its_domain_while_it_lives() {
-    let ports = rdma::survey().unwrap();
-    let place = Selection::default().choose(&ports, None).unwrap();
-    let [near, far] =
-        [(); 2].map(|()| Domain::new(Device::open(&place.0.device).unwrap()).unwrap());
+    let (ports, settings) = (rdma::survey(), rdma::Settings::default());
+    let first = settings.candidates(&ports, Default::default()).unwrap()[0];
+    let place = Devices::default().open(&settings, first).unwrap();
+    let [near, far] = [(); 2].map(|()| Domain::new(place.device.clone()).unwrap());
     let memory = Mapping::anonymous(4096).unwrap();
     let is_writable = |remote| {
-        let shape = Shape { depth: 16, message_bytes: 64, access: Access::ReadWrite };
-        let [mut writer, mut target] =
-            [&near, &far].map(|domain| Connection::new(domain, place, shape).unwrap());
+        let access = Access::ReadWrite;
+        let shape = Shape { depth: 16, slot_bytes: 64, inline_bytes: 0, has_credits: true, access };
+        let capacity = Capacity { receives: 16, large_sends: 0, message_bytes: 64 };
+        let [mut writer, mut target] = [&near, &far].map(|domain| {
+            Connection::new(&Hub::new(domain.clone(), capacity).unwrap(), &place, shape).unwrap()
+        });
         writer.connect(&target.endpoint()).and(target.connect(&writer.endpoint())).unwrap();
         writer.write_bytes(&[1], remote);
         writer.send(&[], 0, Some(()));

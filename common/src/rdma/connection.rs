@@ -1,15 +1,16 @@
-//! A reliable connection: messages under credit, reads and writes.
+//! A reliable connection: messages, reads and writes.
 //!
 //! Work is staged and then posted in one call, and only work that someone waits for is signalled.
 //! The connection holds all memory that it uses until the device is done with it. A message's
 //! immediate data returns credit in its low half, and carries the caller's note in its high half.
 
 use super::device::done;
-use super::queue_pair::{Bell, QueuePair};
-use super::{Access, Domain, Endpoint, Gid, Local, Port, Remote};
+use super::hub::{Loan, News};
+use super::queue_pair::QueuePair;
+use super::{Access, Endpoint, Hub, Local, Place, Remote};
 use crate::error::Context;
 use crate::memory::Mapping;
-use crate::{Error, ErrorKind, Result, ensure, error};
+use crate::{Error, ErrorKind, Result, error};
 use ibverbs_sys::{
     self as ffi, ibv_send_flags as Flags, ibv_wc_status as Status, ibv_wr_opcode as Opcode,
 };
@@ -17,8 +18,6 @@ use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::sync::Arc;
 
-/// Marks the ids of receives.
-const RECEIVE: u64 = 1 << 63;
 /// Smaller transfers share the signal of the last one in their batch.
 const OWN_SIGNAL_BYTES: usize = 16 << 10;
 /// Credits that only messages with no body may use, so that credit can always be returned.
@@ -26,10 +25,13 @@ const RESERVED_CREDITS: u32 = 2;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
-    /// Entries in each queue, if the device has room for them.
+    /// Entries in the send queue, if the device has room for them.
     pub depth: u32,
-    /// The largest message, and the largest write from a slice.
-    pub message_bytes: usize,
+    /// Each entry has a slot of this size, for a message or a write from a slice.
+    pub slot_bytes: usize,
+    pub inline_bytes: u32,
+    /// The hub is this connection's alone, so the other end may count on its receives.
+    pub has_credits: bool,
     pub access: Access,
 }
 
@@ -42,14 +44,15 @@ struct Posted<T> {
     token: Option<T>,
     is_read: bool,
     _memory: Local,
+    loan: Option<Loan>,
 }
 
 pub struct Connection<T> {
     /// First, so that the device has stopped before any memory goes.
     pair: QueuePair,
-    /// A slot for each entry of the send queue, and then for each of the receive queue.
     slots: Local,
-    message: Vec<u8>,
+    shape: Shape,
+    news: News,
     staged: Vec<(ffi::ibv_send_wr, ffi::ibv_sge)>,
     /// Work that is staged or with the device. The first has the id `retired`.
     posted: VecDeque<Posted<T>>,
@@ -64,29 +67,22 @@ pub struct Connection<T> {
 unsafe impl<T: Send> Send for Connection<T> {}
 
 impl<T> Connection<T> {
-    pub fn new(domain: &Arc<Domain>, place: (&Port, Gid), shape: Shape) -> Result<Self> {
-        let pair = QueuePair::new(domain, place, shape.depth, shape.access)?;
-        let depth = pair.endpoint.credits as usize;
-        let memory = Mapping::anonymous(2 * depth * shape.message_bytes)?;
-        let slots = Local {
-            region: Arc::new(domain.register_mapping(&memory, Access::Nothing)?),
-            window: memory.into(),
-        };
-        let (staged, posted) = (Vec::with_capacity(depth), VecDeque::with_capacity(depth));
-        let connection = Self {
-            pair,
-            slots,
-            message: vec![0; shape.message_bytes],
-            staged,
-            posted,
+    pub fn new(hub: &Arc<Hub>, place: &Place, mut shape: Shape) -> Result<Self> {
+        shape.depth = shape.depth.min(place.device.limits.max_qp_wr as u32);
+        let memory = Mapping::anonymous(shape.depth as usize * shape.slot_bytes)?;
+        Ok(Self {
+            slots: Local::of(&hub.domain, memory, Access::Nothing)?,
+            pair: QueuePair::new(hub, place, [shape.depth, shape.inline_bytes], shape.access)?,
+            shape,
+            news: News::default(),
+            staged: Vec::with_capacity(shape.depth as usize),
+            posted: VecDeque::with_capacity(shape.depth as usize),
             retired: 0,
             last_signal: 0,
             reads_left: 0,
             credits: 0,
             owed: 0,
-        };
-        (depth..2 * depth).try_for_each(|slot| connection.expect_message(slot))?;
-        Ok(connection)
+        })
     }
 
     pub fn endpoint(&self) -> Endpoint {
@@ -98,39 +94,17 @@ impl<T> Connection<T> {
         Ok(())
     }
 
-    pub fn bell(&self) -> &Arc<Bell> {
-        &self.pair.bell
+    pub fn hub(&self) -> &Arc<Hub> {
+        &self.pair.hub
+    }
+
+    /// What its hub's `poll` is to call it.
+    pub fn set_label(&self, label: usize) {
+        self.hub().label(self.endpoint().queue_pair, label);
     }
 
     fn depth(&self) -> usize {
-        self.pair.endpoint.credits as usize
-    }
-
-    fn operations(&self) -> &ffi::ibv_context_ops {
-        // SAFETY: the queue pair keeps its context alive.
-        unsafe { &(*(*self.pair.raw).context).ops }
-    }
-
-    fn slot(&self, slot: usize, len: usize) -> Local {
-        Local {
-            region: self.slots.region.clone(),
-            window: self.slots.window.part(slot * self.message.len(), len.min(self.message.len())),
-        }
-    }
-
-    fn expect_message(&self, slot: usize) -> Result<()> {
-        let mut entry = scatter_entry(&self.slot(slot, usize::MAX));
-        let mut work = ffi::ibv_recv_wr {
-            wr_id: RECEIVE | slot as u64,
-            sg_list: &raw mut entry,
-            num_sge: 1,
-            next: std::ptr::null_mut(),
-        };
-        // SAFETY: the slot is registered, and outlives the queue pair.
-        let status = self.operations().post_recv.map_or(libc::ENOSYS, |post| unsafe {
-            post(self.pair.raw, &mut work, &mut std::ptr::null_mut())
-        });
-        done(status).or_fail(ErrorKind::System, "cannot post an RDMA receive")
+        self.shape.depth as usize
     }
 
     /// Whether this many more sends, reads or writes may be staged.
@@ -144,20 +118,34 @@ impl<T> Connection<T> {
     }
 
     pub fn can_send(&self, has_body: bool) -> bool {
-        self.has_room(1)
-            && self.credits > if has_body { RESERVED_CREDITS } else { (self.owed == 0).into() }
+        let reserved = if has_body { RESERVED_CREDITS } else { (self.owed == 0).into() };
+        self.has_room(1) && (self.credits > reserved || !self.shape.has_credits)
     }
 
-    pub fn send(&mut self, body: &[u8], note: u16, token: Option<T>) {
+    /// Sends as much of `body` as one message takes, which is a slot's worth at least. Returns how much that was.
+    pub fn send(&mut self, body: &[u8], note: u16, token: Option<T>) -> usize {
         let immediate = std::mem::take(&mut self.owed) | u32::from(note) << 16;
         self.credits = self.credits.saturating_sub(1);
-        self.stage_bytes(Opcode::IBV_WR_SEND_WITH_IMM, body, None, token)
-            .__bindgen_anon_1
-            .imm_data = immediate.to_be();
+        let lent = (body.len() > self.shape.slot_bytes).then(|| self.hub().lend(body.len()));
+        let (slot, loan) = lent.flatten().unzip();
+        let slot = slot.unwrap_or_else(|| self.next_slot(body.len()));
+        let len = slot.window.len();
+        slot.window.write(body);
+        self.stage(Opcode::IBV_WR_SEND_WITH_IMM, slot, None, token).__bindgen_anon_1.imm_data =
+            immediate.to_be();
+        self.posted.back_mut().into_iter().zip(loan).for_each(|(own, loan)| own.loan = Some(loan));
+        len
+    }
+
+    /// Finishes once all earlier writes have been carried out, as a read of anything does.
+    pub fn flush_writes(&mut self, readable: Remote, token: T) {
+        self.read(self.next_slot(1), readable, token);
     }
 
     pub fn write_bytes(&mut self, bytes: &[u8], to: Remote) {
-        self.stage_bytes(Opcode::IBV_WR_RDMA_WRITE, bytes, Some(to), None);
+        let slot = self.next_slot(bytes.len());
+        slot.window.write(bytes);
+        self.stage(Opcode::IBV_WR_RDMA_WRITE, slot, Some(to), None);
     }
 
     pub fn write(&mut self, from: Local, to: Remote, token: T) {
@@ -173,16 +161,9 @@ impl<T> Connection<T> {
         self.retired + self.posted.len() as u64
     }
 
-    fn stage_bytes(
-        &mut self,
-        opcode: Opcode::Type,
-        bytes: &[u8],
-        remote: Option<Remote>,
-        token: Option<T>,
-    ) -> &mut ffi::ibv_send_wr {
-        let slot = self.slot((self.next_id() % self.depth() as u64) as usize, bytes.len());
-        slot.window.write(bytes);
-        self.stage(opcode, slot, remote, token)
+    fn next_slot(&self, len: usize) -> Local {
+        let (index, size) = (self.next_id() as usize % self.depth(), self.shape.slot_bytes);
+        self.slots.part(index * size, len.min(size))
     }
 
     fn stage(
@@ -199,7 +180,7 @@ impl<T> Connection<T> {
         if let Some(Remote { address, key }) = remote {
             (work.wr.rdma.remote_addr, work.wr.rdma.rkey) = (address, key);
         }
-        if !is_read && len <= self.pair.capacity.max_inline_data as usize {
+        if !is_read && len <= self.pair.inline_bytes {
             work.send_flags |= Flags::IBV_SEND_INLINE.0;
         }
         // Only a signal frees the entries before it.
@@ -208,19 +189,19 @@ impl<T> Connection<T> {
                 (id, work.send_flags | Flags::IBV_SEND_SIGNALED.0);
         }
         let index = self.staged.len();
-        self.staged.push((work, scatter_entry(&memory)));
-        self.posted.push_back(Posted { token, is_read, _memory: memory });
+        self.staged.push((work, memory.entry()));
+        self.posted.push_back(Posted { token, is_read, _memory: memory, loan: None });
         &mut self.staged[index].0
     }
 
     /// Posts what is staged, and any credit that is due. Returns how many requests that was.
     pub fn ring(&mut self) -> Result<usize> {
-        if self.owed as usize >= self.depth() / 2 && self.can_send(false) {
+        if self.owed >= self.endpoint().credits.div_ceil(2) && self.can_send(false) {
             self.send(&[], 0, None);
         }
         let count = self.staged.len();
-        let awaited =
-            self.posted.iter().rev().take(count).position(|posted| posted.token.is_some());
+        let is_awaited = |posted: &Posted<T>| posted.token.is_some() || posted.loan.is_some();
+        let awaited = self.posted.iter().rev().take(count).position(is_awaited);
         let mut next = std::ptr::null_mut();
         for (from_end, (work, entry)) in self.staged.iter_mut().rev().enumerate() {
             if Some(from_end) == awaited {
@@ -231,83 +212,59 @@ impl<T> Connection<T> {
         }
         if count > 0 {
             // SAFETY: the list is whole, and `posted` holds its memory until it has completed.
-            let status = self.operations().post_send.map_or(libc::ENOSYS, |post| unsafe {
-                post(self.pair.raw, next, &mut std::ptr::null_mut())
-            });
+            let status = self
+                .hub()
+                .domain
+                .device
+                .operations()
+                .post_send
+                .map_or(libc::ENOSYS, |post| unsafe {
+                    post(self.pair.raw, next, &mut std::ptr::null_mut())
+                });
             self.staged.clear();
             done(status).or_fail(
                 ErrorKind::NodeLost,
-                format_args!("cannot post RDMA work {}", self.pair.place),
+                format_args!("cannot post RDMA work {}", self.pair.name),
             )?;
         }
         Ok(count)
     }
 
-    /// Makes the bell ring on the next completion. The caller must poll once more afterwards.
-    pub fn arm(&self) {
-        // SAFETY: the queue is live.
-        self.operations().req_notify_cq.map(|notify| unsafe { notify(self.pair.completions, 0) });
+    /// Polls its hub, and then does what `take_news` does.
+    pub fn poll(&mut self, report: impl FnMut(Event<'_, T>)) -> Result<bool> {
+        self.hub().poll(|_| ());
+        self.take_news(report)
     }
 
-    /// Reports all that has happened, and returns whether anything has. After an error, `close` it.
-    pub fn poll(&mut self, mut report: impl FnMut(Event<'_, T>)) -> Result<bool> {
-        let mut has_news = false;
-        loop {
-            let mut batch = [ffi::ibv_wc::default(); 16];
-            // SAFETY: the batch has the room that is stated.
-            let count = self.operations().poll_cq.map_or(-1, |poll| unsafe {
-                poll(self.pair.completions, batch.len() as i32, batch.as_mut_ptr())
-            });
-            ensure!(count >= 0, System, "cannot poll the RDMA completion queue");
-            batch[..count as usize]
-                .iter()
-                .try_for_each(|completion| self.complete(completion, &mut report))?;
-            has_news |= count > 0;
-            if (count as usize) < batch.len() {
-                return Ok(has_news);
-            }
+    /// Reports what its hub has found for it, and returns whether that was anything. After an error, `close` it.
+    pub fn take_news(&mut self, mut report: impl FnMut(Event<'_, T>)) -> Result<bool> {
+        let health = self.pair.hub.take(self.pair.endpoint.queue_pair, &mut self.news);
+        let (finished, mut rest) = (self.news.finished.take(), &self.news.bytes[..]);
+        let has_news = finished.is_some() || !self.news.messages.is_empty();
+        for (len, immediate) in self.news.messages.drain(..) {
+            self.credits = self.credits.saturating_add(immediate & 0xffff);
+            self.owed = (self.owed + u32::from(self.shape.has_credits)).min(0xffff);
+            let body = rest.split_off(..len).unwrap_or_default();
+            report(Event::Message { body, note: (immediate >> 16) as u16 });
         }
-    }
-
-    fn complete(
-        &mut self,
-        completion: &ffi::ibv_wc,
-        report: &mut impl FnMut(Event<'_, T>),
-    ) -> Result<()> {
-        if let Some((status, _)) = completion.error() {
-            return Err(self.failure(status));
-        }
-        if completion.wr_id() & RECEIVE != 0 {
-            let (slot, immediate) = (
-                (completion.wr_id() ^ RECEIVE) as usize,
-                u32::from_be(completion.imm_data().unwrap_or(0)),
-            );
-            let window = self.slot(slot, completion.len()).window;
-            window.read(&mut self.message);
-            (self.credits, self.owed) =
-                (self.credits.saturating_add(immediate & 0xffff), (self.owed + 1).min(0xffff));
-            report(Event::Message {
-                body: &self.message[..window.len()],
-                note: (immediate >> 16) as u16,
-            });
-            return self.expect_message(slot);
-        }
+        self.news.bytes.clear();
         // Work completes in order, so a signal speaks for all before it.
-        while self.retired <= completion.wr_id()
+        while Some(self.retired) <= finished
             && let Some(posted) = self.posted.pop_front()
         {
             (self.retired, self.reads_left) =
                 (self.retired + 1, self.reads_left + u8::from(posted.is_read));
             posted.token.into_iter().for_each(|token| report(Event::Finished(token)));
         }
-        Ok(())
+        health?;
+        self.news.failure.take().map_or(Ok(has_news), |status| Err(self.failure(status)))
     }
 
     fn failure(&self, status: Status::Type) -> Error {
         // SAFETY: it returns a constant string for any number.
         let (name, place) = (
             unsafe { CStr::from_ptr(ffi::ibv_wc_status_str(status)) }.to_string_lossy(),
-            &self.pair.place,
+            &self.pair.name,
         );
         match status {
             Status::IBV_WC_REM_ACCESS_ERR => {
@@ -325,13 +282,5 @@ impl<T> Connection<T> {
     pub fn close(self) -> Vec<T> {
         drop(self.pair);
         self.posted.into_iter().filter_map(|posted| posted.token).collect()
-    }
-}
-
-fn scatter_entry(memory: &Local) -> ffi::ibv_sge {
-    ffi::ibv_sge {
-        addr: memory.window.as_ptr().expose_provenance() as u64,
-        length: memory.window.len() as u32,
-        lkey: memory.region.local_key,
     }
 }

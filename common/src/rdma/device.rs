@@ -1,20 +1,27 @@
-//! Finding and opening devices.
-//!
-//! The `ibverbs` crate opens only a device whose port 1 is up, and keeps its context to itself. So it
-//! lists the devices and decodes their GIDs, and the raw bindings do the rest.
+//! Opening devices, and learning that one has failed.
 
-use super::{Gid, GidKind, Port};
+use super::{Candidate, Gid, Port, Settings};
 use crate::error::Context;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, error};
 use ibverbs_sys as ffi;
+use std::collections::HashMap;
 use std::ffi::CStr;
 use std::io;
-use std::sync::Arc;
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+/// `IBV_QPF_GRH_REQUIRED`, which the bindings lack. Virtual functions on InfiniBand have it.
+const GRH_REQUIRED: u8 = 1;
+const FULL_MEMBER: u16 = 0x8000;
 
 pub struct Device {
     pub(super) context: *mut ffi::ibv_context,
     pub(super) limits: ffi::ibv_device_attr,
     pub name: String,
+    /// Set by `check`, and then nothing works on it any more.
+    pub fault: Arc<OnceLock<Error>>,
+    entry_in_sys: PathBuf,
     process: u32,
 }
 
@@ -22,6 +29,20 @@ pub struct Device {
 unsafe impl Send for Device {}
 // SAFETY: as above.
 unsafe impl Sync for Device {}
+
+/// One end of a connection: an open device, its port, and how packets leave it.
+#[derive(Clone)]
+pub struct Place {
+    pub device: Arc<Device>,
+    pub port: Port,
+    pub gid: Gid,
+    /// As libibverbs numbers it.
+    pub mtu: u32,
+    pub(super) lid: u16,
+    pub(super) needs_global_header: bool,
+    pub(super) partition_index: u16,
+    pub(super) settings: Settings,
+}
 
 pub(super) fn created<T>(object: *mut T) -> io::Result<*mut T> {
     if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(object) }
@@ -31,24 +52,56 @@ pub(super) fn done(status: i32) -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(status.abs())) }
 }
 
-/// Every port of every device.
-pub fn survey() -> Result<Vec<Port>> {
-    // Listing fails where the kernel has no RDMA at all.
-    let Ok(devices) = ibverbs::devices() else { return Ok(Vec::new()) };
-    let ports = devices
-        .iter()
-        .filter_map(|device| device.name())
-        .map(|name| Device::open(&name.to_string_lossy())?.ports());
-    Ok(ports.collect::<Result<Vec<_>>>()?.concat())
+/// Whether a forked child goes without registered pages. Before Linux 5.12 that is the only way for the parent
+/// to keep them.
+pub fn hides_pages_from_children() -> bool {
+    // SAFETY: it only reads the library's state.
+    unsafe { ffi::ibv_is_fork_initialized() != ffi::IBV_FORK_UNNEEDED }
+}
+
+/// The devices that are open, by name.
+#[derive(Default)]
+pub struct Devices(HashMap<String, Arc<Device>>);
+
+impl Devices {
+    pub fn open(&mut self, settings: &Settings, (port, gid): Candidate<'_>) -> Result<Place> {
+        let known = self.0.get(&port.device).cloned();
+        let place =
+            known.map_or_else(|| Device::open(&port.device), Ok)?.place(settings, port, gid)?;
+        self.0.insert(port.device.clone(), place.device.clone());
+        Ok(place)
+    }
+
+    /// Opens the first that can be opened. The error is the first one's.
+    pub fn open_first(
+        &mut self,
+        settings: &Settings,
+        candidates: &[Candidate<'_>],
+        mut skipped: impl FnMut(&Error),
+    ) -> Result<Place> {
+        let mut errors = Vec::new();
+        let mut attempts = candidates.iter().map(|candidate| self.open(settings, *candidate));
+        let place = attempts.find_map(|attempt| attempt.map_err(|error| errors.push(error)).ok());
+        errors.iter().filter(|_| place.is_some()).for_each(&mut skipped);
+        let none = || error!(System, "there is no RDMA device");
+        place.ok_or_else(|| errors.into_iter().next().unwrap_or_else(none))
+    }
+
+    /// Lets go of those that have failed, and says why. `notice` hears of lesser events.
+    pub fn check(&mut self, mut notice: impl FnMut(&str, &str)) -> Vec<Error> {
+        let mut faults = Vec::new();
+        self.0.retain(|name, device| {
+            device.check(|event| notice(name, event)).map_err(|fault| faults.push(fault)).is_ok()
+        });
+        faults
+    }
 }
 
 impl Device {
-    pub fn open(name: &str) -> Result<Arc<Self>> {
+    fn open(name: &str) -> Result<Arc<Self>> {
         // SAFETY: the list holds `count` devices, and one that is open outlives it.
         let context = unsafe {
-            // Before Linux 5.9 a fork would take pinned pages from the parent. The cure leaves the
-            // child without them, so it is used only there.
-            if ffi::ibv_is_fork_initialized() == ffi::IBV_FORK_DISABLED {
+            if hides_pages_from_children() {
                 ffi::ibv_fork_init();
             }
             let mut count = 0;
@@ -66,71 +119,103 @@ impl Device {
         };
         let context = context.or_fail(
             ErrorKind::System,
-            format_args!("cannot open {name}; check the permissions in /dev/infiniband"),
+            format_args!(
+                "cannot open {name}; check that ib_uverbs is loaded, that ibverbs-providers is installed, \
+                 and the permissions in /dev/infiniband"
+            ),
         )?;
+        // SAFETY: an open context keeps its device, whose path ends in a zero.
+        let path = unsafe { CStr::from_ptr((*(*context).device).dev_path.as_ptr()) };
         let mut device = Self {
             context,
             limits: Default::default(),
             name: name.into(),
+            fault: Arc::default(),
+            entry_in_sys: path.to_string_lossy().as_ref().into(),
             process: std::process::id(),
         };
-        // SAFETY: both pointers are live.
-        done(unsafe { ffi::ibv_query_device(context, &mut device.limits) })
-            .or_fail(ErrorKind::System, format_args!("cannot query {name}"))?;
+        // SAFETY: both pointers are live, and the context keeps its descriptor open.
+        unsafe {
+            done(ffi::ibv_query_device(context, &mut device.limits))
+                .and_then(|()| {
+                    Ok(rustix::io::ioctl_fionbio(
+                        BorrowedFd::borrow_raw((*context).async_fd),
+                        true,
+                    )?)
+                })
+                .or_fail(ErrorKind::System, format_args!("cannot query {name}"))?;
+        }
         Ok(Arc::new(device))
     }
 
-    fn ports(&self) -> Result<Vec<Port>> {
-        let mut table = vec![ffi::ibv_gid_entry::default(); 1024];
-        // SAFETY: the table has the room that is stated.
-        let count = unsafe {
-            ffi::_ibv_query_gid_table(
-                self.context,
-                table.as_mut_ptr(),
-                table.len(),
-                0,
-                size_of::<ffi::ibv_gid_entry>(),
-            )
-        };
-        table.truncate(count.max(0) as usize);
-        let gid = |entry: ibverbs::GidEntry| {
-            let kind = match entry.gid_type {
-                ffi::IBV_GID_TYPE_IB => GidKind::InfiniBand,
-                ffi::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
-                _ => GidKind::RoceV2,
-            };
-            let address =
-                u128::from(entry.gid.subnet_prefix()) << 64 | u128::from(entry.gid.interface_id());
-            Some(Gid { index: entry.gid_index.try_into().ok()?, address: address.into(), kind })
-        };
-        let port = |number: u8| {
-            let mut state = ffi::ibv_port_attr::default();
-            // SAFETY: this call fills a prefix of the structure.
-            done(unsafe { ffi::ibv_query_port(self.context, number, (&raw mut state).cast()) })
-                .or_fail(
-                    ErrorKind::System,
-                    format_args!("cannot query {} port {number}", self.name),
-                )?;
-            let gids = table
-                .iter()
-                .filter(|entry| entry.port_num == u32::from(number))
-                .filter_map(|entry| gid((*entry).into()))
-                .collect();
-            Ok(Port {
-                device: self.name.clone(),
-                number,
-                is_active: state.state == ffi::ibv_port_state::IBV_PORT_ACTIVE,
-                lid: state.lid,
-                mtu: state.active_mtu,
-                gids,
+    fn place(self: Arc<Self>, settings: &Settings, port: &Port, gid: Gid) -> Result<Place> {
+        let mut state = ffi::ibv_port_attr::default();
+        // SAFETY: this call fills a prefix of the structure, which includes the flags.
+        done(unsafe { ffi::ibv_query_port(self.context, port.number, (&raw mut state).cast()) })
+            .or_fail(ErrorKind::System, format_args!("cannot query {port}"))?;
+        let index_of = |key: u16| {
+            // SAFETY: the context is live.
+            u16::try_from(unsafe {
+                ffi::ibv_get_pkey_index(self.context, port.number, key.to_be())
             })
+            .ok()
         };
-        (1..=self.limits.phys_port_cnt).map(port).collect()
+        let partition_index = settings.partition_key.map_or(Ok(0), |key| {
+            index_of(key | FULL_MEMBER).or_else(|| index_of(key & !FULL_MEMBER)).ok_or_else(|| {
+                error!(
+                    InvalidArgument,
+                    "{port} is not in partition {key:#06x} (rdma.partition_key)"
+                )
+            })
+        })?;
+        Ok(Place {
+            device: self,
+            port: port.clone(),
+            gid,
+            mtu: state.active_mtu,
+            lid: state.lid,
+            needs_global_header: state.flags & GRH_REQUIRED != 0,
+            partition_index,
+            settings: settings.clone(),
+        })
+    }
+
+    /// Takes its asynchronous events. Those of a queue pair also show in its completions.
+    pub fn check(&self, mut notice: impl FnMut(&str)) -> Result<()> {
+        let fail = |how: &str| {
+            _ = self.fault.set(error!(NodeLost, "the RDMA device {} has {how}", self.name))
+        };
+        let mut event = ffi::ibv_async_event::default();
+        // SAFETY: the context is live. An event is acknowledged at once, and its name is a constant.
+        while unsafe { ffi::ibv_get_async_event(self.context, &mut event) } == 0 {
+            // SAFETY: as above.
+            let name = unsafe {
+                ffi::ibv_ack_async_event(&mut event);
+                CStr::from_ptr(ffi::ibv_event_type_str(event.event_type)).to_string_lossy()
+            };
+            match event.event_type {
+                ffi::IBV_EVENT_DEVICE_FATAL | ffi::IBV_EVENT_CQ_ERR | ffi::IBV_EVENT_SRQ_ERR => {
+                    fail(&format!("failed: {name}"))
+                }
+                ffi::IBV_EVENT_COMM_EST | ffi::IBV_EVENT_QP_LAST_WQE_REACHED => {}
+                _ => notice(&name),
+            }
+        }
+        // A driver that cannot take a device from its users sends no event, and waits for them to close it.
+        if !self.entry_in_sys.exists() {
+            fail("been removed");
+        }
+        self.fault.get().cloned().map_or(Ok(()), Err)
     }
 
     /// A forked child shares the device's objects, and must not destroy them.
     pub(super) fn is_ours(&self) -> bool {
         self.process == std::process::id()
+    }
+
+    pub(super) fn operations(&self) -> &ffi::ibv_context_ops {
+        // SAFETY: the context lives as long as `self`.
+        unsafe { &(*self.context).ops }
     }
 }
 

@@ -6,6 +6,7 @@ use crate::error::Context;
 use crate::memory::{Mapping, Window};
 use crate::{ErrorKind, Result, error, lock};
 use ibverbs_sys::{self as ffi, ibv_access_flags as Flags};
+use rustix::mm::{Advice, madvise};
 use rustix::process::{Resource, getrlimit};
 use std::collections::HashMap;
 use std::io;
@@ -40,7 +41,7 @@ impl Access {
 /// Keys work only on the connections of their own domain.
 pub struct Domain {
     pub(super) raw: *mut ffi::ibv_pd,
-    pub(super) device: Arc<Device>,
+    pub device: Arc<Device>,
 }
 
 /// Registered memory. Its keys die with it.
@@ -76,10 +77,27 @@ pub(super) fn explain(doing: std::fmt::Arguments<'_>, cause: &io::Error) -> crat
             limit >> 10
         ),
         (Some(libc::EFAULT), _) => {
-            error!(MemoryAccess, "cannot {doing}: it is not all mapped with the access needed")
+            error!(
+                MemoryAccess,
+                "cannot {doing}: it is not all mapped with the access needed, or it is a writable mapping of a file, \
+                 which Linux does not pin; use anonymous memory"
+            )
         }
         _ => error!(System, "cannot {doing}: {cause}"),
     }
+}
+
+/// On demand, a device finds a bad address only in the middle of a transfer, and that ends the connection.
+fn is_reachable(address: usize, bytes: usize, access: Access) -> bool {
+    let start = address - address % rustix::param::page_size();
+    let advice = if access == Access::ReadConstant {
+        Advice::LinuxPopulateRead
+    } else {
+        Advice::LinuxPopulateWrite
+    };
+    let len = bytes.saturating_add(address - start);
+    // SAFETY: this only faults the pages in.
+    unsafe { madvise(std::ptr::with_exposed_provenance_mut(start), len, advice) }.is_ok()
 }
 
 impl Domain {
@@ -91,7 +109,7 @@ impl Domain {
     }
 
     /// Pins the pages that are at `address` now. Unmapping them later harms nothing: the device goes
-    /// on using those pages, and never what is mapped there next.
+    /// on using those pages. Pages that cannot be pinned are paged on demand, if the device can.
     ///
     /// # Safety
     /// The memory may be read and written as `access` says, at any time until the region is dropped.
@@ -101,14 +119,15 @@ impl Domain {
         bytes: usize,
         access: Access,
     ) -> Result<Region> {
+        let start = std::ptr::with_exposed_provenance_mut(address);
         // SAFETY: the kernel checks the range, and a region that was created can be read.
         unsafe {
-            let raw = created(ffi::ibv_reg_mr(
-                self.raw,
-                std::ptr::with_exposed_provenance_mut(address),
-                bytes,
-                access.flags() as i32,
-            ));
+            let register =
+                |flags: u32| created(ffi::ibv_reg_mr(self.raw, start, bytes, flags as i32));
+            let raw = register(access.flags()).or_else(|refusal| {
+                let on_demand = || register(access.flags() | Flags::IBV_ACCESS_ON_DEMAND.0).ok();
+                is_reachable(address, bytes, access).then(on_demand).flatten().ok_or(refusal)
+            });
             let raw = raw.map_err(|cause| {
                 explain(format_args!("register {bytes} bytes at {address:#x}"), &cause)
             })?;
@@ -146,6 +165,25 @@ impl Drop for Region {
 }
 
 impl Local {
+    pub(super) fn of(domain: &Arc<Domain>, memory: Mapping, access: Access) -> Result<Self> {
+        Ok(Self {
+            region: Arc::new(domain.register_mapping(&memory, access)?),
+            window: memory.into(),
+        })
+    }
+
+    pub(super) fn part(&self, offset: usize, len: usize) -> Self {
+        Self { region: self.region.clone(), window: self.window.part(offset, len) }
+    }
+
+    pub(super) fn entry(&self) -> ffi::ibv_sge {
+        ffi::ibv_sge {
+            addr: self.window.as_ptr().expose_provenance() as u64,
+            length: self.window.len() as u32,
+            lkey: self.region.local_key,
+        }
+    }
+
     pub fn remote(&self) -> Remote {
         Remote { address: self.window.as_ptr().addr() as u64, key: self.region.remote.key }
     }

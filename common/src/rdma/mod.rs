@@ -2,23 +2,29 @@
 //! libibverbs comes with the feature `verbs`.
 #![allow(unsafe_code)]
 
+mod choice;
 #[cfg(feature = "verbs")]
 mod connection;
 #[cfg(feature = "verbs")]
 mod device;
 #[cfg(feature = "verbs")]
+mod hub;
+#[cfg(feature = "verbs")]
 mod memory;
 mod ports;
 #[cfg(feature = "verbs")]
 mod queue_pair;
+mod settings;
 
-pub use ports::{Gid, GidKind, Port, Selection};
+pub use choice::{Candidate, Route};
+pub use ports::{Gid, GidKind, Port, survey};
+pub use settings::Settings;
 #[cfg(feature = "verbs")]
 pub use {
     connection::{Connection, Event, Shape},
-    device::{Device, survey},
+    device::{Device, Devices, Place, hides_pages_from_children},
+    hub::{Capacity, Hub},
     memory::{Access, Domain, Local, Region, Registry},
-    queue_pair::Bell,
 };
 
 use serde::{Deserialize, Serialize};
@@ -38,6 +44,14 @@ pub struct Endpoint {
     pub reads_served: u8,
     /// Messages that may be sent to it before it gives credit for more.
     pub credits: u32,
+    #[serde(default)]
+    pub needs_global_header: bool,
+}
+
+impl Endpoint {
+    pub fn as_gid(&self) -> Gid {
+        Gid { index: 0, address: self.gid, kind: self.kind }
+    }
 }
 
 /// An address in the other end's registered memory.

@@ -1,154 +1,91 @@
-//! A reliable queue pair with its own completion queue and channel: making, connecting and ending it.
+//! A reliable queue pair: making, connecting and ending it.
 
 use super::device::{created, done};
 use super::memory::explain;
-use super::{Access, Domain, Endpoint, Gid, GidKind, Port};
+use super::{Access, Endpoint, GidKind, Hub, Place};
 use crate::auth::Key;
 use crate::error::Context;
 use crate::{ErrorKind, Result, ensure};
 use ibverbs_sys::{self as ffi, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::null_mut;
 use std::sync::Arc;
 
-/// 4.096 µs × 2¹⁷ for each of seven tries, so a dead link is an error after about 4 s.
-const ACK_TIMEOUT: u8 = 17;
-/// Soft-RoCE takes 7 to mean for ever.
-const RETRIES: u8 = 6;
-/// Credits mean that a receiver is always ready, so this only bounds what a broken one costs.
-const NOT_READY_RETRIES: u8 = 6;
+/// For ever: a shared receive queue can run dry for a moment, and heartbeats find an end that has stopped.
+const NOT_READY_RETRIES: u8 = 7;
+/// 0.16 ms.
+const NOT_READY_PAUSE: u8 = 8;
 const MOST_READS: i32 = 16;
-
-/// Becomes readable on the first completion after a connection has been armed.
-pub struct Bell(*mut ffi::ibv_comp_channel, Arc<Domain>);
-
-// SAFETY: libibverbs allows its objects to be used from any thread.
-unsafe impl Send for Bell {}
-// SAFETY: as above.
-unsafe impl Sync for Bell {}
-// SAFETY: as above.
-unsafe impl Send for QueuePair {}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel keeps its descriptor open.
-        unsafe { BorrowedFd::borrow_raw((*self.0).fd) }
-    }
-}
-
-impl Bell {
-    pub fn answer(&self) {
-        let (mut queue, mut context) = (null_mut(), null_mut());
-        // SAFETY: a queue cannot be destroyed between an event and its acknowledgement.
-        unsafe {
-            while ffi::ibv_get_cq_event(self.0, &mut queue, &mut context) == 0 {
-                ffi::ibv_ack_cq_events(queue, 1);
-            }
-        }
-    }
-}
-
-impl Drop for Bell {
-    fn drop(&mut self) {
-        if self.1.device.is_ours() {
-            // SAFETY: the channel's queue held it, and has gone.
-            unsafe { ffi::ibv_destroy_comp_channel(self.0) };
-        }
-    }
-}
 
 pub(super) struct QueuePair {
     pub raw: *mut ffi::ibv_qp,
-    pub completions: *mut ffi::ibv_cq,
-    pub bell: Arc<Bell>,
-    pub capacity: ffi::ibv_qp_cap,
+    pub hub: Arc<Hub>,
+    pub inline_bytes: usize,
     pub endpoint: Endpoint,
-    port: (u8, Gid),
-    /// This end's port and GID, for errors.
-    pub place: String,
+    place: Place,
+    /// Its ends, for errors.
+    pub name: String,
 }
 
+// SAFETY: libibverbs allows a queue pair to be used from any thread.
+unsafe impl Send for QueuePair {}
+
 impl QueuePair {
+    /// `inline_bytes` is a wish.
     pub fn new(
-        domain: &Arc<Domain>,
-        (port, gid): (&Port, Gid),
-        depth: u32,
+        hub: &Arc<Hub>,
+        place: &Place,
+        [depth, inline_bytes]: [u32; 2],
         access: Access,
     ) -> Result<Self> {
-        let (device, place) = (&domain.device, format!("{port}, GID {gid}"));
+        let Place { device, port, gid, .. } = place;
         let refused =
             |cause| explain(format_args!("create a queue pair on {}", device.name), &cause);
-        let depth = depth.min(device.limits.max_qp_wr as u32).min(device.limits.max_cqe as u32 / 2);
-        // SAFETY: the context is live.
-        let bell = Arc::new(Bell(
-            created(unsafe { ffi::ibv_create_comp_channel(device.context) }).map_err(refused)?,
-            domain.clone(),
-        ));
-        rustix::io::ioctl_fionbio(&*bell, true)
-            .or_fail(ErrorKind::System, "cannot set up a completion channel")?;
-        // SAFETY: so is the channel.
-        let completions = created(unsafe {
-            ffi::ibv_create_cq(device.context, 2 * depth as i32, null_mut(), bell.0, 0)
-        })
-        .map_err(refused)?;
-        let first_packet =
-            bytemuck::cast::<_, [u32; 4]>(Key::random().unwrap_or_default())[0] & 0xff_ffff;
-        let reads_served = device.limits.max_qp_rd_atom.clamp(1, MOST_READS) as u8;
-        let endpoint = Endpoint {
-            gid: gid.address,
-            kind: gid.kind,
-            lid: port.lid,
-            queue_pair: 0,
-            first_packet,
-            mtu: port.mtu,
-            reads_served,
-            credits: depth,
-        };
-        let mut pair = Self {
-            raw: null_mut(),
-            completions,
-            bell,
-            capacity: Default::default(),
-            endpoint,
-            port: (port.number, gid),
-            place,
-        };
-
         // A device does not report how much it takes inline, except by refusing more.
-        let mut create = |max_inline_data| {
+        let create = |max_inline_data| {
             let cap = ffi::ibv_qp_cap {
                 max_send_wr: depth,
-                max_recv_wr: depth,
                 max_send_sge: 1,
-                max_recv_sge: 1,
                 max_inline_data,
+                ..Default::default()
             };
             let mut wish = ffi::ibv_qp_init_attr {
-                send_cq: completions,
-                recv_cq: completions,
+                send_cq: hub.completions,
+                recv_cq: hub.completions,
+                srq: hub.receives,
                 cap,
                 qp_type: ffi::ibv_qp_type::IBV_QPT_RC,
                 ..Default::default()
             };
-            pair.capacity = cap;
-            // SAFETY: the domain and the queue are live.
-            created(unsafe { ffi::ibv_create_qp(domain.raw, &mut wish) })
+            // SAFETY: the domain and the queues are live.
+            created(unsafe { ffi::ibv_create_qp(hub.domain.raw, &mut wish) })
+                .map(|raw| (raw, max_inline_data as usize))
         };
-        pair.raw = create(256).or_else(|_| create(64)).or_else(|_| create(0)).map_err(refused)?;
-        // SAFETY: it has just been created.
-        pair.endpoint.queue_pair = unsafe { (*pair.raw).qp_num };
+        let first_packet = bytemuck::cast::<_, [u32; 4]>(Key::random()?)[0] & 0xff_ffff;
+        let (raw, inline_bytes) =
+            create(inline_bytes).or_else(|_| create(64)).or_else(|_| create(0)).map_err(refused)?;
+        let endpoint = Endpoint {
+            gid: gid.address,
+            kind: gid.kind,
+            lid: place.lid,
+            // SAFETY: it has just been created.
+            queue_pair: unsafe { (*raw).qp_num },
+            first_packet,
+            mtu: place.mtu,
+            reads_served: device.limits.max_qp_rd_atom.clamp(1, MOST_READS) as u8,
+            credits: hub.capacity.receives,
+            needs_global_header: place.needs_global_header,
+        };
+        let (hub, name) = (hub.clone(), format!("{port}, GID {gid}"));
+        let pair = Self { raw, hub, inline_bytes, endpoint, place: place.clone(), name };
+        pair.hub.admit(endpoint.queue_pair, depth)?;
         let attributes = ffi::ibv_qp_attr {
             port_num: port.number,
+            pkey_index: place.partition_index,
             qp_access_flags: access.flags(),
             ..Default::default()
         };
-        pair.enter(
-            State::IBV_QPS_INIT,
-            attributes,
-            Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
-        )
-        .map_err(refused)?;
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        pair.enter(State::IBV_QPS_INIT, attributes, mask).map_err(refused)?;
         Ok(pair)
     }
 
@@ -167,45 +104,48 @@ impl QueuePair {
 
     /// Returns how many reads this end may have outstanding.
     pub fn connect(&mut self, theirs: &Endpoint) -> Result<u8> {
-        let (own, (port_num, gid), address) = (self.endpoint, self.port, theirs.gid.to_canonical());
+        let (own, address) = (self.endpoint, theirs.gid.to_canonical());
+        let Place { device, port, gid, settings, .. } = &self.place;
         let unreachable = format!(
             "{} cannot reach {address} ({}); check rdma.device and rdma.gid_index at both ends",
-            self.place, theirs.kind
+            self.name, theirs.kind
         );
         ensure!(
             own.kind == theirs.kind && own.gid.to_canonical().is_ipv4() == address.is_ipv4(),
             InvalidArgument,
             "{unreachable}"
         );
-        // Within an InfiniBand subnet the LID is the address.
-        let is_global =
-            own.kind != GidKind::InfiniBand || own.gid.octets()[..8] != theirs.gid.octets()[..8];
+        // Within an InfiniBand subnet the LID is the address, unless ports share one.
+        let is_global = own.kind != GidKind::InfiniBand
+            || own.gid.octets()[..8] != theirs.gid.octets()[..8]
+            || own.needs_global_header
+            || theirs.needs_global_header;
         let grh = ffi::ibv_global_route {
             dgid: ffi::ibv_gid { raw: theirs.gid.octets() },
             sgid_index: gid.index,
             hop_limit: 64,
+            traffic_class: settings.traffic_class,
             ..Default::default()
         };
-        let reads = theirs
-            .reads_served
-            .min(self.bell.1.device.limits.max_qp_init_rd_atom.min(MOST_READS) as u8)
-            .max(1);
+        let reads =
+            theirs.reads_served.min(device.limits.max_qp_init_rd_atom.min(MOST_READS) as u8).max(1);
         let attributes = ffi::ibv_qp_attr {
             ah_attr: ffi::ibv_ah_attr {
                 grh,
                 dlid: theirs.lid,
                 is_global: is_global.into(),
-                port_num,
+                port_num: port.number,
+                sl: settings.service_level,
                 ..Default::default()
             },
             path_mtu: own.mtu.min(theirs.mtu).max(1),
             dest_qp_num: theirs.queue_pair,
             rq_psn: theirs.first_packet,
             max_dest_rd_atomic: own.reads_served,
-            min_rnr_timer: 20,
+            min_rnr_timer: NOT_READY_PAUSE,
             sq_psn: own.first_packet,
-            timeout: ACK_TIMEOUT,
-            retry_cnt: RETRIES,
+            timeout: settings.timer_exponent(),
+            retry_cnt: settings.retries,
             rnr_retry: NOT_READY_RETRIES,
             max_rd_atomic: reads,
             ..Default::default()
@@ -224,7 +164,7 @@ impl QueuePair {
         self.enter(State::IBV_QPS_RTR, attributes, to_receive)
             .and_then(|()| self.enter(State::IBV_QPS_RTS, attributes, to_send))
             .or_fail(ErrorKind::System, unreachable)?;
-        self.place = format!("between {} and {address}", self.place);
+        self.name = format!("between {} and {address}", self.name);
         Ok(reads)
     }
 }
@@ -232,14 +172,11 @@ impl QueuePair {
 impl Drop for QueuePair {
     /// Once this returns, the device makes no further access for this connection.
     fn drop(&mut self) {
-        if self.bell.1.device.is_ours() {
-            // SAFETY: both are ours alone, and every event that was taken has been acknowledged.
-            unsafe {
-                if !self.raw.is_null() {
-                    ffi::ibv_destroy_qp(self.raw);
-                }
-                ffi::ibv_destroy_cq(self.completions);
-            }
+        if self.place.device.is_ours() {
+            let _ = self.enter(State::IBV_QPS_ERR, Default::default(), Mask(0));
+            // SAFETY: it is ours alone, and every event that was taken has been acknowledged.
+            let destroy = || _ = unsafe { ffi::ibv_destroy_qp(self.raw) };
+            self.hub.dismiss(self.endpoint.queue_pair, destroy);
         }
     }
 }

@@ -24,6 +24,11 @@ impl Channel {
         Some(std::net::SocketAddr::try_from(rustix::net::getsockname(&self.0).ok()?).ok()?.ip())
     }
 
+    pub fn notice_silence(&self, patience: std::time::Duration) -> Result<()> {
+        control::notice_silence(&self.0, patience)
+            .or_fail(ErrorKind::System, "cannot set up a socket")
+    }
+
     pub fn into_socket(self) -> OwnedFd {
         self.0.into_inner()
     }

@@ -14,11 +14,11 @@ use dpucoll_common::board::Geometry;
 use dpucoll_common::control::{Reply, Request, Versions, Welcome};
 use dpucoll_common::error::Context;
 use dpucoll_common::memory::{Mapping, ProcessMemory, Window};
-use dpucoll_common::{ErrorKind, Result, ensure, error, lock};
+use dpucoll_common::{Error, ErrorKind, Result, ensure, error, lock};
 use rustix::process::Pid;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use tokio::net::unix::UCred;
 use tokio::sync::oneshot;
 
@@ -49,6 +49,8 @@ struct Opened {
     ended: oneshot::Receiver<()>,
     process: Option<Process>,
     _quota: Option<Arc<()>>,
+    /// Of the device that its link is on.
+    fault: Arc<OnceLock<Error>>,
 }
 
 pub async fn serve(agent: Arc<Agent>, channel: Channel, caller: Caller) {
@@ -76,6 +78,8 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
         let is_allowed = !settings.listen.starts_with('@')
             || [0, rustix::process::geteuid().as_raw()].contains(&user.uid());
         ensure!(is_allowed, Denied, "this agent belongs to another user's job");
+    } else {
+        channel.notice_silence(agent.settings.rdma.patience())?;
     }
     let welcome = Welcome {
         version: Versions::HOST.agree(versions)?,
@@ -84,6 +88,7 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
         fabric_address: agent.address.to_string(),
         ring_entries: settings.ring_entries,
         has_rdma_fabric: agent.settings.fabric.transport == Transport::Verbs,
+        gids: agent.gids(),
         limits: Some((limits.teams_per_session, limits.operations_per_session)),
     };
     channel.send(&Reply::Welcome(welcome), &[]).await?;
@@ -105,10 +110,10 @@ async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option
         }
         #[cfg(feature = "verbs")]
         (Request::OpenRemote { endpoint, board }, Caller::Remote(address)) => {
-            let link = super::rdma::host_link(agent, channel, endpoint, board).await?;
+            let (link, fault) = super::rdma::host_link(agent, channel, endpoint, board).await?;
             let (id, ended) =
                 hand_over(agent, link, format!("a process on {}", address.ip())).await?;
-            return Ok(Some(Opened { id, ended, process: None, _quota: None }));
+            return Ok(Some(Opened { id, ended, process: None, _quota: None, fault }));
         }
         (Request::Keep, Caller::Local(user)) => {
             let pid = user.pid().unwrap_or(0);
@@ -168,7 +173,7 @@ async fn open_local(
         None => Box::new(link),
     };
     let (id, ended) = hand_over(agent, link, format!("process {pid}")).await?;
-    Ok(Opened { id, ended, process, _quota: Some(quota) })
+    Ok(Opened { id, ended, process, _quota: Some(quota), fault: Arc::default() })
 }
 
 async fn hand_over(
@@ -203,7 +208,7 @@ fn is_memory_file(file: &OwnedFd) -> bool {
 async fn attend(
     agent: &Agent,
     channel: &Channel,
-    Opened { id, mut ended, process, _quota }: Opened,
+    Opened { id, mut ended, process, _quota, fault }: Opened,
 ) {
     let mut shared = HashMap::new();
     let death = async {
@@ -222,6 +227,9 @@ async fn attend(
     // The host takes the closing of this socket to mean that its buffers are its own again.
     if !has_ended {
         let _ = ended.await;
+    }
+    if let Some(fault) = fault.get() {
+        let _ = channel.send(&Reply::Refused(fault.clone()), &[]).await;
     }
     agent.metrics.registered_bytes.sub(shared.values().sum::<usize>() as i64);
 }

@@ -25,6 +25,8 @@ pub struct Subject {
     pub driver: Handle,
     pub metrics: Arc<Metrics>,
     pub is_draining: watch::Receiver<bool>,
+    /// Why no RDMA port can be used.
+    pub fault: watch::Receiver<Option<String>>,
 }
 
 pub fn routes(subject: Subject) -> Router {
@@ -68,12 +70,12 @@ async fn health(State(subject): State<Subject>) -> (StatusCode, &'static str) {
     }
 }
 
-async fn readiness(subject: State<Subject>) -> (StatusCode, &'static str) {
-    let is_draining = *subject.is_draining.borrow();
-    if is_draining {
-        (StatusCode::SERVICE_UNAVAILABLE, "draining\n")
-    } else {
-        health(subject).await
+async fn readiness(subject: State<Subject>) -> Response {
+    let draining = subject.is_draining.borrow().then(|| "draining".into());
+    let cause = draining.or_else(|| subject.fault.borrow().clone());
+    match cause {
+        Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, cause + "\n").into_response(),
+        None => health(subject).await.into_response(),
     }
 }
 

@@ -33,7 +33,6 @@ impl Listener for TcpListener {
     async fn next(&self) -> io::Result<(Channel, Caller)> {
         let (stream, address) = self.accept().await?;
         stream.set_nodelay(true)?;
-        dpucoll_common::control::notice_silence(&stream)?;
         Ok((Channel::new(stream.into_std()?)?, Caller::Remote(address)))
     }
 }

@@ -1,5 +1,7 @@
 //! The control plane: listens, admits hosts and peers, hands them to the driver, and stops the agent.
 
+#[cfg(feature = "verbs")]
+mod cards;
 mod channel;
 mod cores;
 mod hosts;
@@ -41,19 +43,28 @@ struct Agent {
     cores: Option<cores::Cores>,
     tenants: hosts::Tenants,
     #[cfg(feature = "verbs")]
-    registries: rdma::Registries,
+    cards: Option<Arc<cards::Cards>>,
+}
+
+impl Agent {
+    fn gids(&self) -> Vec<dpucoll_common::rdma::Gid> {
+        #[cfg(feature = "verbs")]
+        return self.cards.iter().flat_map(|cards| cards.gids()).collect();
+        #[cfg(not(feature = "verbs"))]
+        Vec::new()
+    }
 }
 
 /// Serves until a signal comes, or until the last `keeper` has ended if there is one.
 pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    if settings.uses_rdma() {
-        #[cfg(feature = "verbs")]
-        rdma::check(&settings)?;
-        #[cfg(not(feature = "verbs"))]
-        return Err(dpucoll_common::rdma::not_built().into());
-    }
+    let fault = watch::Sender::new(None);
+    #[cfg(feature = "verbs")]
+    let cards = settings.uses_rdma().then(|| cards::Cards::open(&settings)).transpose()?;
+    #[cfg(feature = "verbs")]
+    cards.iter().for_each(|cards| drop(tokio::spawn(cards.clone().watch(fault.clone()))));
+    ensure!(cfg!(feature = "verbs") || !settings.uses_rdma(), dpucoll_common::rdma::not_built());
     let (settings, metrics) = (Arc::new(settings), Arc::new(Metrics::new()?));
     let hosts = HostListener::bind(&settings.host)
         .await
@@ -89,6 +100,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
             driver: driver.clone(),
             metrics: metrics.clone(),
             is_draining,
+            fault: fault.subscribe(),
         });
         tokio::spawn(http::serve(listener, routes));
     }
@@ -103,7 +115,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
         keepers,
         tenants: Default::default(),
         #[cfg(feature = "verbs")]
-        registries: Default::default(),
+        cards,
     });
     tokio::spawn(accept_each(agent.clone(), peers, peers::answer));
     let dialler = agent.clone();

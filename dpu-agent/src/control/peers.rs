@@ -148,7 +148,10 @@ async fn call(agent: &Agent, (peer, shard): &(Peer, ShardId), credential: &Key) 
     channel.send(&challenge.prove(Role::Caller), &[]).await?;
     match channel.receive().await? {
         Answer::Accepted(proof, timeout) if challenge.accepts(Role::Callee, &proof) => {
-            Ok(Attempt::Connected(link(agent, channel, *shard).await?, (timeout, version)))
+            Ok(Attempt::Connected(
+                link(agent, channel, (*shard, Role::Caller)).await?,
+                (timeout, version),
+            ))
         }
         other => put_off(other),
     }
@@ -158,7 +161,7 @@ pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
     let converse = async {
         match admit(&agent, &channel).await {
             Ok(Ok((claim, terms))) => {
-                let link = link(&agent, channel, claim.end().1).await?;
+                let link = link(&agent, channel, (claim.end().1, Role::Callee)).await?;
                 hand_over(&agent, claim, link, terms)
             }
             Ok(Err(later)) => channel.send(&later, &[]).await?,
@@ -223,10 +226,14 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Terms)
 
 /// Turns a connection whose ends trust each other into a link.
 #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
-async fn link(agent: &Agent, channel: Channel, shard: ShardId) -> Result<Box<dyn Link + Send>> {
+async fn link(
+    agent: &Agent,
+    channel: Channel,
+    end: (ShardId, Role),
+) -> Result<Box<dyn Link + Send>> {
     match agent.settings.fabric.transport {
         #[cfg(feature = "verbs")]
-        Transport::Verbs => super::rdma::fabric_link(agent, channel, shard).await,
+        Transport::Verbs => super::rdma::fabric_link(agent, channel, end).await,
         #[cfg(not(feature = "verbs"))]
         Transport::Verbs => Err(dpucoll_common::rdma::not_built()),
         Transport::Tcp => {

@@ -1,59 +1,36 @@
 //! Turns a control connection whose ends trust each other into a verbs link.
 
 use super::Agent;
+use super::cards::Cards;
 use super::channel::Channel;
-use crate::settings::Settings;
+use crate::fabric::{self, Rail};
+use crate::host;
 use crate::wire::ShardId;
-use crate::{fabric, host};
+use dpucoll_common::auth::Role;
 use dpucoll_common::control::{Reply, Request};
-use dpucoll_common::memory::Mapping;
-use dpucoll_common::rdma::{
-    self, Access, Connection, Device, Domain, Endpoint, Registry, Remote, Shape,
-};
-use dpucoll_common::{Result, ensure, lock};
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use dpucoll_common::rdma::{Connection, Endpoint, Gid, Hub, Place, Remote, Route};
+use dpucoll_common::{Error, Result, ensure, error};
+use std::sync::{Arc, OnceLock};
 
-/// By device, by shard, so that none waits for another, and by whether other agents may read through it. Hosts' connections are in a domain
-/// of their own, in which no memory can be reached from outside.
-#[derive(Default)]
-pub struct Registries(Mutex<HashMap<(String, ShardId, bool), Arc<Registry>>>);
+/// A first rail's, and perhaps a second's.
+type Endpoints = (Endpoint, Option<Endpoint>);
 
-/// Finds at the start what would otherwise fail the first job.
-pub fn check(settings: &Settings) -> Result<()> {
-    let ports = rdma::survey()?;
-    let (port, _) = settings.rdma.choose(&ports, None)?;
-    let pool = Mapping::anonymous(settings.engine.pool_size)?;
-    pool.prefer_huge_pages();
-    Domain::new(Device::open(&port.device)?)?.register_mapping(&pool, Access::Nothing).map(drop)
+fn cards(agent: &Agent) -> Result<&Cards> {
+    agent.cards.as_deref().ok_or_else(|| error!(Protocol, "this agent does not use RDMA"))
 }
 
-fn queue_pair<T>(
-    agent: &Agent,
-    channel: &Channel,
-    (shape, shard): (Shape, ShardId),
-) -> Result<(Connection<T>, Arc<Registry>)> {
-    let ports = rdma::survey()?;
-    let place = agent.settings.rdma.choose(&ports, channel.local_address())?;
-    let (key, registries) = (
-        (place.0.device.clone(), shard, shape.access != Access::Nothing),
-        &mut *lock(&agent.registries.0),
-    );
-    let registry = registries
-        .get(&key)
-        .cloned()
-        .map_or_else(|| Registry::new(Device::open(&key.0)?, shape.access), Ok)?;
-    registries.insert(key, registry.clone());
-    Ok((Connection::new(&registry.domain, place, shape)?, registry))
-}
-
+/// With where its device's fault will appear.
 pub async fn host_link(
     agent: &Agent,
     channel: &Channel,
     theirs: Endpoint,
-    board: Remote,
-) -> Result<Box<dyn host::HostLink + Send>> {
-    let (mut pair, registry) = queue_pair(agent, channel, (host::VerbsLink::SHAPE, ShardId::MAIN))?;
+    board: Option<Remote>,
+) -> Result<(Box<dyn host::HostLink + Send>, Arc<OnceLock<Error>>)> {
+    let route = Route { local: channel.local_address(), theirs: &[theirs.as_gid()] };
+    let place = cards(agent)?.first(route)?;
+    let registry = cards(agent)?.registry(&place, None)?;
+    let hub = Hub::new(registry.domain.clone(), host::VerbsLink::CAPACITY)?;
+    let mut pair = Connection::new(&hub, &place, host::VerbsLink::SHAPE)?;
     pair.connect(&theirs)?;
     channel.send(&Reply::OpenedRemote { endpoint: pair.endpoint() }, &[]).await?;
     ensure!(
@@ -61,25 +38,61 @@ pub async fn host_link(
         Protocol,
         "expected the host to be ready"
     );
-    Ok(Box::new(host::VerbsLink::new(pair, registry, board, agent.metrics.rdma("host"))))
+    let link = host::VerbsLink::new(pair, registry, board, agent.metrics.rdma("host"));
+    Ok((Box::new(link), place.device.fault.clone()))
 }
 
-/// Each step's outcome goes to the other end, so that both can name a failure.
+/// `theirs` are the GIDs that each rail may lead to.
+fn rails(
+    agent: &Agent,
+    channel: &Channel,
+    shard: ShardId,
+    theirs: [&[Gid]; 2],
+) -> Result<(Rail, Option<Rail>)> {
+    let cards = cards(agent)?;
+    let rail = |place: &Place| {
+        let port = cards.port(place, shard)?;
+        Ok(Rail { pair: Connection::new(&port.hub, place, fabric::VerbsLink::SHAPE)?, port })
+    };
+    let first = cards.first(Route { local: channel.local_address(), theirs: theirs[0] })?;
+    let second = cards.second(&first, theirs[1]).filter(|_| !theirs[1].is_empty());
+    Ok((rail(&first)?, second.and_then(|place| rail(&place).ok())))
+}
+
+/// The callee offers its ports, the caller chooses, and the callee matches that choice. Each step's outcome goes
+/// to the other end, so that both can name a failure.
 pub async fn fabric_link(
     agent: &Agent,
     channel: Channel,
-    shard: ShardId,
+    (shard, role): (ShardId, Role),
 ) -> Result<Box<dyn fabric::Link + Send>> {
-    let made = queue_pair(agent, &channel, (fabric::VerbsLink::SHAPE, shard));
-    channel.send(&made.as_ref().map(|(pair, _)| pair.endpoint()), &[]).await?;
-    let (mut pair, registry) = made?;
-    let connected = pair.connect(&channel.receive::<Result<Endpoint>>().await??);
+    let (made, chosen) = if let Role::Caller = role {
+        let offered: Vec<Gid> = channel.receive().await?;
+        let spare = if offered.len() > 1 { &offered[..] } else { &[] };
+        (rails(agent, &channel, shard, [&offered, spare]), None)
+    } else {
+        channel.send(&cards(agent)?.gids(), &[]).await?;
+        let (first, second) = channel.receive::<Result<Endpoints>>().await??;
+        let spare = second.map(|second| second.as_gid());
+        (
+            rails(agent, &channel, shard, [&[first.as_gid()], spare.as_slice()]),
+            Some((first, second)),
+        )
+    };
+    let endpoint = |rail: &Rail| rail.pair.endpoint();
+    let own = made.as_ref().map(|(first, second)| (endpoint(first), second.as_ref().map(endpoint)));
+    channel.send(&own, &[]).await?;
+    let (mut first, second) = made?;
+    let theirs = match chosen {
+        Some(chosen) => chosen,
+        None => channel.receive::<Result<Endpoints>>().await??,
+    };
+    let second = second
+        .zip(theirs.1)
+        .and_then(|(mut rail, theirs)| rail.pair.connect(&theirs).ok().map(|()| rail));
+    let connected = first.pair.connect(&theirs.0).map(|()| second.is_some());
     channel.send(&connected, &[]).await?;
-    connected.and(channel.receive::<Result<()>>().await?)?;
-    Ok(Box::new(fabric::VerbsLink::new(
-        pair,
-        registry,
-        channel.into_socket(),
-        agent.metrics.rdma("fabric"),
-    )))
+    let has_second = connected.and(channel.receive::<Result<bool>>().await?)?;
+    let (second, counters) = (second.filter(|_| has_second), agent.metrics.rdma("fabric"));
+    Ok(Box::new(fabric::VerbsLink::new(first, second, channel.into_socket(), counters)))
 }

@@ -251,6 +251,7 @@ impl Driver {
         for (source, has_closed) in self.poller.wait(timeout) {
             match source {
                 Source::Peer(index) => self.node.parts.fabric.note_wakeup(index),
+                Source::SharedQueues => self.node.parts.fabric.note_queues_wakeup(),
                 Source::Session(session) => {
                     if has_closed
                         | !self

@@ -16,11 +16,13 @@ use std::time::Duration;
 /// No thread sleeps for longer.
 pub const TICK: Duration = Duration::from_millis(100);
 const ALARM: Token = Token(usize::MAX);
+const SHARED_QUEUES: Token = Token(usize::MAX - 1);
 
 #[derive(Clone, Copy)]
 pub enum Source {
     Session(SessionId),
     Peer(usize),
+    SharedQueues,
 }
 
 /// Wakes the driver from another thread, at no cost while it is awake.
@@ -80,15 +82,21 @@ impl Poller {
         let (token, interest) = match source {
             Source::Session(SessionId(index)) => (2 * index, Interest::READABLE),
             Source::Peer(index) => (2 * index + 1, Interest::READABLE | Interest::WRITABLE),
+            Source::SharedQueues => (SHARED_QUEUES.0, Interest::READABLE),
         };
-        let watched =
-            self.poll.registry().register(&mut SourceFd(&file.as_raw_fd()), Token(token), interest);
-        watched.or_fail(ErrorKind::System, "cannot watch a connection")
+        let registry = self.poll.registry();
+        match registry.register(&mut SourceFd(&file.as_raw_fd()), Token(token), interest) {
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Ok(()),
+            watched => watched.or_fail(ErrorKind::System, "cannot watch a connection"),
+        }
     }
 
     /// `index` is the connection's.
     pub fn watch_link(&self, link: &dyn Link, index: usize) -> Result<()> {
-        link.wakeup_files().into_iter().try_for_each(|file| self.watch(file, Source::Peer(index)))
+        for queue in link.shared_queues() {
+            self.watch(queue.wakeup_file(), Source::SharedQueues)?;
+        }
+        link.wakeup_file().map_or(Ok(()), |file| self.watch(file, Source::Peer(index)))
     }
 
     /// Waits for up to `timeout`. Returns what has become ready, and whether its other end has closed.
@@ -102,11 +110,10 @@ impl Poller {
         self.events.clear();
         let _ = self.poll.poll(&mut self.events, Some(timeout));
         self.events.iter().filter(|event| event.token() != ALARM).map(|event| {
-            let Token(token) = event.token();
-            let source = if token % 2 == 0 {
-                Source::Session(SessionId(token / 2))
-            } else {
-                Source::Peer(token / 2)
+            let source = match event.token() {
+                SHARED_QUEUES => Source::SharedQueues,
+                Token(token) if token % 2 == 0 => Source::Session(SessionId(token / 2)),
+                Token(token) => Source::Peer(token / 2),
             };
             (source, event.is_read_closed())
         })

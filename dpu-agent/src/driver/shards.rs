@@ -163,8 +163,9 @@ impl Thread {
 
     fn listen(&mut self, timeout: Duration) {
         for (source, _) in self.poller.wait(timeout) {
-            if let Source::Peer(index) = source {
-                self.shard.fabric.note_wakeup(index);
+            match source {
+                Source::Peer(index) => self.shard.fabric.note_wakeup(index),
+                _ => self.shard.fabric.note_queues_wakeup(),
             }
         }
     }

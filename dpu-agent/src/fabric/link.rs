@@ -5,6 +5,7 @@ use crate::wire::{Header, Message, Peer};
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Error, Result, ensure, error};
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 /// Where a bulk frame's body goes, and what to report once it is there.
 pub type Destination = (Window, WorkId);
@@ -18,11 +19,26 @@ pub struct Inbound<'a> {
     pub destination_of: &'a mut dyn FnMut(&Peer, &Header) -> Option<Destination>,
 }
 
+/// Where the news of many links arrives, so that those with none cost nothing.
+pub trait SharedQueue {
+    fn wakeup_file(&self) -> BorrowedFd<'_>;
+    fn note_wakeup(&self);
+    /// The file becomes ready on any news after the next `poll`.
+    fn arm(&self);
+    /// Gives the number of each link that has news.
+    fn poll(&self, stirred: &mut dyn FnMut(usize));
+}
+
 /// Messages arrive in order and overtake bulk frames, so that a large operation never starves a small one
 /// or a heartbeat.
 pub trait Link {
-    /// One of them becomes ready when a sleeping driver must wake.
-    fn wakeup_files(&self) -> Vec<BorrowedFd<'_>>;
+    /// It, or a shared queue's, becomes ready when a sleeping driver must wake.
+    fn wakeup_file(&self) -> Option<BorrowedFd<'_>>;
+    fn shared_queues(&self) -> Vec<Arc<dyn SharedQueue>> {
+        Vec::new()
+    }
+    /// What its shared queues are to call it.
+    fn set_number(&mut self, _number: usize) {}
     fn note_wakeup(&mut self);
     fn arm(&mut self) -> Readiness;
     /// Whether it is waiting for the wire in the middle of bulk data, so that spinning would gain nothing.

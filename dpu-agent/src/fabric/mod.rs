@@ -3,16 +3,21 @@
 mod dialling;
 mod directory;
 mod link;
+#[cfg(feature = "verbs")]
+mod rails;
 mod tcp;
 #[cfg(feature = "verbs")]
 mod verbs;
 
 pub use dialling::{Dial, Wish};
 pub use directory::{Claim, Directory};
-pub use link::{Destination, Inbound, Link};
+pub use link::{Destination, Inbound, Link, SharedQueue};
 pub use tcp::TcpLink;
 #[cfg(feature = "verbs")]
-pub use verbs::VerbsLink;
+pub use {
+    rails::{Port, Rail},
+    verbs::VerbsLink,
+};
 
 use crate::transfer::{Finished, Readiness, WorkId};
 use crate::wire::{FrameKind, Header, Message, Peer, ShardId, TeamKey};
@@ -57,6 +62,7 @@ struct Connection {
     heard: Instant,
     spoke: Instant,
     is_active: bool,
+    queues: Vec<Arc<dyn SharedQueue>>,
 }
 
 /// What has happened on the fabric, for the driver to take.
@@ -75,6 +81,8 @@ pub struct Fabric {
     connections: Slab<Connection>,
     /// Those that are not idle, so that a turn costs nothing for the rest.
     active: Vec<usize>,
+    /// With how many connections use each.
+    queues: Vec<(Arc<dyn SharedQueue>, usize)>,
     pub shard: ShardId,
     timeout: Duration,
     pub new: Happenings,
@@ -91,6 +99,7 @@ impl Fabric {
             contacts: HashMap::default(),
             connections: Slab::new(),
             active: Vec::new(),
+            queues: Vec::new(),
             shard,
             timeout,
             new: Happenings::default(),
@@ -178,7 +187,16 @@ impl Fabric {
         {
             dialling.send_all(&mut *link);
         }
-        let connection = Connection { link, terms, heard: now, spoke: now, is_active: true };
+        link.set_number(self.next_index());
+        let queues = link.shared_queues();
+        for queue in &queues {
+            match self.queues.iter_mut().find(|(known, _)| Arc::ptr_eq(known, queue)) {
+                Some((_, users)) => *users += 1,
+                None => self.queues.push((queue.clone(), 1)),
+            }
+        }
+        let connection =
+            Connection { link, terms, heard: now, spoke: now, is_active: true, queues };
         self.active.push(self.connections.insert(connection));
     }
 
@@ -205,6 +223,7 @@ impl Fabric {
             Some(&Contact::Connected(index)) => {
                 self.contacts.remove(peer);
                 self.active.retain(|active| *active != index);
+                self.release_unused_queues(index, &[]);
                 let work = self.connections.remove(index).link.close(&cause.to_string());
                 let unfinished = unsent(peer, &cause, work);
                 self.new.losses.push(Loss {
@@ -216,6 +235,34 @@ impl Fabric {
             }
             None => {}
         }
+    }
+
+    /// A device that has failed is not free until its queues have gone.
+    fn release_unused_queues(&mut self, index: usize, in_use: &[Arc<dyn SharedQueue>]) {
+        let is_in = |all: &[Arc<_>], queue| all.iter().any(|own| Arc::ptr_eq(own, &queue));
+        let before = std::mem::replace(&mut self.connections[index].queues, in_use.into());
+        self.queues.retain_mut(|(queue, users)| {
+            *users -= usize::from(is_in(&before, queue.clone()) && !is_in(in_use, queue.clone()));
+            *users > 0
+        });
+    }
+
+    pub fn note_queues_wakeup(&self) {
+        self.queues.iter().for_each(|(queue, _)| queue.note_wakeup());
+    }
+
+    /// Returns whether any link has news.
+    fn poll_queues(&mut self) -> bool {
+        let (Self { queues, connections, active, .. }, mut has_news) = (self, false);
+        for (queue, _) in queues {
+            queue.poll(&mut |index| {
+                let Some(connection) = connections.get_mut(index) else { return };
+                active
+                    .extend((!std::mem::replace(&mut connection.is_active, true)).then_some(index));
+                has_news = true;
+            });
+        }
+        has_news
     }
 
     pub fn note_wakeup(&mut self, index: usize) {
@@ -234,6 +281,7 @@ impl Fabric {
         now: Instant,
         destination_of: &mut dyn FnMut(&Peer, &Header) -> Option<Destination>,
     ) -> bool {
+        self.poll_queues();
         let (mut broken, mut total) = (Vec::new(), 0);
         let Happenings { messages, finished, .. } = &mut self.new;
         for index in &self.active {
@@ -278,6 +326,12 @@ impl Fabric {
         }
         let heartbeat = Header::new(FrameKind::Heartbeat, TeamKey::default());
         quiet.into_iter().for_each(|index| self.activate(index).send(&heartbeat, &[]));
+        if self.queues.len() > 1 {
+            let all = self.connections.iter().map(|(index, own)| (index, own.link.shared_queues()));
+            for (index, in_use) in all.collect::<Vec<_>>() {
+                self.release_unused_queues(index, &in_use);
+            }
+        }
         let timeout = humantime::format_duration(self.timeout);
         for peer in silent {
             self.lose(&peer, error!(NodeLost, "nothing heard for {timeout} (fabric.timeout)"));
@@ -292,11 +346,13 @@ impl Fabric {
 
     /// Whether a turn would find nothing to do.
     pub fn is_idle(&self) -> bool {
-        self.active.is_empty() && !self.has_news()
+        self.active.is_empty() && self.queues.is_empty() && !self.has_news()
     }
 
     pub fn arm(&mut self) -> Readiness {
+        self.queues.iter().for_each(|(queue, _)| queue.arm());
         let is_busy = self.has_news()
+            || self.poll_queues()
             || self
                 .active
                 .iter()

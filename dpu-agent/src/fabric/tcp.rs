@@ -206,8 +206,8 @@ impl Reading {
 }
 
 impl Link for TcpLink {
-    fn wakeup_files(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.stream.as_fd()]
+    fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.stream.as_fd())
     }
 
     fn note_wakeup(&mut self) {

@@ -5,12 +5,12 @@
 //! with. The TCP connection that set the link up stays open, to show the other agent's death at once,
 //! and to carry the reason when the other agent is the first to find that RDMA has failed.
 
-use super::link::{Inbound, Link, check_backlog, closed_by_peer};
-use crate::transfer::RdmaCounters;
-use crate::transfer::{Finished, Readiness, WorkId};
-use crate::wire::{FrameKind, HEADER_BYTES, Header, Message};
+use super::link::{Inbound, Link, SharedQueue, check_backlog, closed_by_peer};
+use super::rails::{Rail, Rails, Source, Work};
+use crate::transfer::{Finished, RdmaCounters, Readiness, WorkId};
+use crate::wire::{FrameKind, HEADER_BYTES, Header, Message, ShardId};
 use dpucoll_common::memory::Window;
-use dpucoll_common::rdma::{Access, Connection, Event, Registry, Remote, Shape};
+use dpucoll_common::rdma::{Access, Capacity, Event, Shape};
 use dpucoll_common::{Result, ensure};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
@@ -18,95 +18,65 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-const ADDRESS_BYTES: usize = 16;
 const MAX_LAST_WORDS_BYTES: usize = 1024;
 
-pub enum Work {
-    Read,
-    /// A send that must have arrived before the link hangs up.
-    Farewell,
-}
-
-/// A bulk frame from the other end, until it has been acknowledged.
-struct Arrival {
-    remote: Remote,
-    /// `None` if the body is discarded.
-    destination: Option<(Window, WorkId)>,
-}
-
 pub struct VerbsLink {
-    pair: Connection<Work>,
-    registry: Arc<Registry>,
+    rails: Rails,
     control: OwnedFd,
     last_words: Vec<u8>,
     has_closed: bool,
+    /// Its queues may have found something before they knew its number.
+    may_have_news: bool,
     outgoing: VecDeque<u8>,
     /// Bulk frames that are not in the stream yet, and those that the other end is not done with.
     unsent: VecDeque<(Header, Window, WorkId)>,
     offered: VecDeque<(Window, WorkId)>,
     incoming: Vec<u8>,
-    arrivals: VecDeque<Arrival>,
-    /// How many of the first arrivals have been started, how many reads have finished and how many
-    /// of the offers the other end has finished, that have not been followed up.
-    started: usize,
-    arrived: usize,
-    taken: usize,
+    /// Bulk frames that this end is done with, and has not said so.
     unacknowledged: usize,
     /// Sends still under way, once it is hanging up.
     farewells: Option<usize>,
-    failure: Result<()>,
     counters: RdmaCounters,
 }
 
 impl VerbsLink {
-    pub const SHAPE: Shape = Shape { depth: 64, message_bytes: 4096, access: Access::Read };
+    /// On mlx5 that is a page of slots, two of send queue and under one of completion queue. A credit or a bulk
+    /// frame goes inline.
+    pub const SHAPE: Shape = Shape {
+        depth: 24,
+        slot_bytes: 168,
+        inline_bytes: 124,
+        has_credits: false,
+        access: Access::Read,
+    };
+
+    /// A shard sends only credits and bulk frames.
+    pub fn capacity(shard: ShardId) -> Capacity {
+        let message_bytes = if shard == ShardId::MAIN { 4096 } else { 512 };
+        Capacity { receives: 512, large_sends: 256, message_bytes }
+    }
 
     pub fn new(
-        pair: Connection<Work>,
-        registry: Arc<Registry>,
+        first: Rail,
+        second: Option<Rail>,
         control: OwnedFd,
         counters: RdmaCounters,
     ) -> Self {
-        let (outgoing, unsent, offered, incoming, arrivals) = Default::default();
-        let (started, arrived, taken, unacknowledged) = Default::default();
+        let (last_words, outgoing, unsent, offered, incoming) = Default::default();
         Self {
-            pair,
-            registry,
+            rails: Rails::new(first, second),
             control,
-            last_words: Vec::new(),
+            last_words,
             has_closed: false,
+            may_have_news: true,
             outgoing,
             unsent,
             offered,
             incoming,
-            arrivals,
-            started,
-            arrived,
-            taken,
-            unacknowledged,
+            unacknowledged: 0,
             farewells: None,
-            failure: Ok(()),
             counters,
         }
-    }
-
-    fn poll(&mut self) -> bool {
-        let polled = self.failure.clone().and_then(|()| {
-            self.pair.poll(|event| match event {
-                Event::Finished(Work::Read) => self.arrived += 1,
-                Event::Finished(Work::Farewell) => {
-                    self.farewells = self.farewells.map(|left| left - 1)
-                }
-                Event::Message { body, note } => {
-                    self.incoming.extend_from_slice(body);
-                    self.taken += usize::from(note);
-                }
-            })
-        });
-        polled.unwrap_or_else(|error| {
-            self.failure = Err(error);
-            true
-        })
     }
 
     /// Takes the whole frames out of the stream, and returns how many bytes they were.
@@ -114,17 +84,15 @@ impl VerbsLink {
         let mut rest = &self.incoming[..];
         while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
             let (header, kind) = Header::parse(header)?;
-            let len = if kind == FrameKind::Bulk { ADDRESS_BYTES } else { header.len as usize };
+            let len =
+                if kind == FrameKind::Bulk { size_of::<Source>() } else { header.len as usize };
             let Some((body, after)) = after.split_at_checked(len) else { break };
             match kind {
                 FrameKind::Heartbeat => {}
-                FrameKind::Bulk => {
-                    let [address, key]: [u64; 2] = bytemuck::pod_read_unaligned(body);
-                    self.arrivals.push_back(Arrival {
-                        remote: Remote { address, key: key as u32 },
-                        destination: (inbound.destination_of)(inbound.peer, &header),
-                    });
-                }
+                FrameKind::Bulk => self.rails.expect(
+                    bytemuck::pod_read_unaligned(body),
+                    (inbound.destination_of)(inbound.peer, &header),
+                ),
                 _ => inbound.messages.push(Message {
                     peer: inbound.peer.clone(),
                     kind,
@@ -139,37 +107,25 @@ impl VerbsLink {
         Ok(parsed)
     }
 
-    /// Starts reads in order of arrival, and finishes arrivals in that order. Returns their bytes.
-    fn advance_arrivals(&mut self, finished: &mut Vec<Finished>) -> Result<usize> {
-        while let Some(Arrival { remote, destination }) =
-            self.arrivals.get(self.started).filter(|_| self.pair.can_read())
-        {
-            if let Some((window, _)) = destination {
-                self.pair.read(self.registry.local(window.clone())?, *remote, Work::Read);
-            }
-            self.started += 1;
-        }
-        let mut bytes = 0;
-        while let Some(arrival) = self.arrivals.pop_front_if(|arrival| {
-            self.started > 0 && (arrival.destination.is_none() || self.arrived > 0)
-        }) {
-            (self.started, self.unacknowledged) = (self.started - 1, self.unacknowledged + 1);
-            if let Some((window, work)) = arrival.destination {
-                (self.arrived, bytes) = (self.arrived - 1, bytes + window.len());
-                finished.push(Finished { work, outcome: Ok(()) });
-            }
-        }
-        Ok(bytes)
+    fn has_output(&self) -> bool {
+        !self.outgoing.is_empty() || !self.unsent.is_empty() || self.unacknowledged > 0
     }
 }
 
 impl Link for VerbsLink {
-    fn wakeup_files(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.pair.bell().as_fd(), self.control.as_fd()]
+    fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.control.as_fd())
+    }
+
+    fn shared_queues(&self) -> Vec<Arc<dyn SharedQueue>> {
+        self.rails.all().map(|rail| rail.port.clone() as _).collect()
+    }
+
+    fn set_number(&mut self, number: usize) {
+        self.rails.all().for_each(|rail| rail.pair.set_label(number));
     }
 
     fn note_wakeup(&mut self) {
-        self.pair.bell().answer();
         let mut bytes = [0; MAX_LAST_WORDS_BYTES];
         while !self.has_closed {
             let room = &mut bytes[self.last_words.len()..];
@@ -183,11 +139,16 @@ impl Link for VerbsLink {
     }
 
     fn arm(&mut self) -> Readiness {
-        self.registry.sweep();
-        self.pair.arm();
-        let can_send =
-            self.pair.can_send(true) && !(self.outgoing.is_empty() && self.unsent.is_empty());
-        if self.poll() || self.has_closed || can_send { Readiness::Busy } else { Readiness::Armed }
+        let can_send = self.rails.first.pair.can_send(true) && self.has_output();
+        let has_news = self.has_closed || self.may_have_news;
+        if has_news || can_send { Readiness::Busy } else { Readiness::Armed }
+    }
+
+    fn is_idle(&self) -> bool {
+        !(self.has_output()
+            || self.has_closed
+            || self.may_have_news
+            || self.rails.has_unstarted_reads())
     }
 
     fn send(&mut self, header: &Header, body: &[u8]) {
@@ -200,35 +161,24 @@ impl Link for VerbsLink {
     }
 
     fn flush(&mut self, _: &mut Vec<Finished>) -> Result<usize> {
-        self.failure.clone()?;
         check_backlog(self.outgoing.len())?;
         let mut bytes = 0;
         while let Some((header, window, work)) = self.unsent.pop_front() {
             self.offered.push_back((window.clone(), work));
             bytes += window.len();
-            let remote = self.registry.local(window)?.remote();
-            self.send(&header, bytemuck::bytes_of(&[remote.address, remote.key.into()]));
+            let source = self.rails.offer(window)?;
+            self.send(&header, bytemuck::bytes_of(&source));
         }
-        loop {
-            let len = if self.pair.can_send(true) {
-                self.outgoing.as_slices().0.len().min(Self::SHAPE.message_bytes)
-            } else {
-                0
-            };
+        while self.has_output() && self.rails.first.pair.can_send(true) {
             let note = self.unacknowledged.min(u16::MAX.into());
-            if len == 0 && !(note > 0 && self.pair.can_send(false)) {
-                break;
-            }
             self.farewells = self.farewells.map(|left| left + 1);
-            self.pair.send(
-                &self.outgoing.as_slices().0[..len],
-                note as u16,
-                self.farewells.map(|_| Work::Farewell),
-            );
+            let (body, token) =
+                (self.outgoing.as_slices().0, self.farewells.map(|_| Work::Awaited));
+            let len = self.rails.first.pair.send(body, note as u16, token);
             self.outgoing.drain(..len);
             (self.unacknowledged, bytes) = (self.unacknowledged - note, bytes + len);
         }
-        self.counters.count(self.pair.ring()?);
+        self.rails.ring()?.into_iter().for_each(|requests| self.counters.count(requests));
         if self.farewells == Some(0) && self.outgoing.is_empty() {
             let _ = net::shutdown(&self.control, net::Shutdown::Write);
         }
@@ -236,22 +186,29 @@ impl Link for VerbsLink {
     }
 
     fn receive(&mut self, inbound: &mut Inbound<'_>) -> Result<usize> {
-        self.poll();
-        let bytes = self.parse(inbound)? + self.advance_arrivals(inbound.finished)?;
+        let mut taken = 0;
+        self.may_have_news = false;
+        let health = self.rails.take_news(|event| match event {
+            Event::Finished(_) => self.farewells = self.farewells.map(|left| left - 1),
+            Event::Message { body, note } => {
+                self.incoming.extend_from_slice(body);
+                taken += usize::from(note);
+            }
+        });
+        let parsed = self.parse(inbound)?;
+        let (arrivals, bytes) = self.rails.finish(inbound.finished);
+        self.unacknowledged += arrivals;
         ensure!(
-            self.taken <= self.offered.len(),
+            taken <= self.offered.len(),
             Protocol,
             "it acknowledged chunks that were never sent"
         );
-        inbound.finished.extend(
-            self.offered
-                .drain(..std::mem::take(&mut self.taken))
-                .map(|(_, work)| Finished { work, outcome: Ok(()) }),
-        );
+        let sent = self.offered.drain(..taken);
+        inbound.finished.extend(sent.map(|(_, work)| Finished { work, outcome: Ok(()) }));
         if self.has_closed {
             return Err(closed_by_peer(&self.last_words));
         }
-        self.failure.clone().map(|()| bytes)
+        health.and_then(|()| self.rails.start_reads()).map(|()| parsed + bytes)
     }
 
     fn hang_up(&mut self) {
@@ -266,13 +223,8 @@ impl Link for VerbsLink {
             let _ =
                 net::send(&self.control, why.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
-        self.pair.close();
-        let destinations = self.arrivals.into_iter().filter_map(|arrival| arrival.destination);
-        self.offered
-            .into_iter()
-            .chain(destinations)
-            .map(|(_, work)| work)
-            .chain(self.unsent.into_iter().map(|(.., work)| work))
-            .collect()
+        let arrivals = self.rails.close();
+        let offered = self.offered.into_iter().map(|(_, work)| work);
+        offered.chain(arrivals).chain(self.unsent.into_iter().map(|(.., work)| work)).collect()
     }
 }

@@ -1,4 +1,7 @@
 //! The link to a host on another computer, whose memory only RDMA reaches.
+//!
+//! A completion is a message, since only a receive's completion promises that earlier writes have landed. A
+//! version 1 host polls its board instead, so there the serial is written after a read has flushed the rest.
 
 use super::{Direction, HostLink, Region, Transfer};
 use crate::transfer::RdmaCounters;
@@ -7,41 +10,56 @@ use dpucoll_common::board::Geometry;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor, Space};
 use dpucoll_common::limits::MAX_IN_FLIGHT;
 use dpucoll_common::memory::Window;
-use dpucoll_common::rdma::{Access, Bell, Connection, Event, Registry, Remote, Shape};
+use dpucoll_common::rdma::{Access, Capacity, Connection, Event, Hub, Registry, Remote, Shape};
 use dpucoll_common::{Error, ErrorKind, Result, ensure};
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+pub enum Work {
+    Transfer(WorkId),
+    /// Once it has finished, these slots may get their serials.
+    Flush(Vec<(Remote, u32)>),
+}
+
 pub struct VerbsLink {
     /// Once it has ended, why.
-    pair: Result<Connection<WorkId>>,
-    wakeup: Arc<Bell>,
+    pair: Result<Connection<Work>>,
+    hub: Arc<Hub>,
     registry: Arc<Registry>,
-    board: Remote,
+    board: Option<Remote>,
     requests: VecDeque<Descriptor>,
     /// Work that the send queue has had no room for.
     reads: VecDeque<Transfer>,
     writes: VecDeque<Transfer>,
     completions: VecDeque<(u32, Completion)>,
+    serials: VecDeque<(Remote, u32)>,
+    message: Vec<u8>,
     finished: Vec<Finished>,
     must_wake: bool,
     counters: RdmaCounters,
 }
 
 impl VerbsLink {
-    pub const SHAPE: Shape =
-        Shape { depth: 256, message_bytes: size_of::<Completion>(), access: Access::Nothing };
+    pub const SHAPE: Shape = Shape {
+        depth: 256,
+        slot_bytes: Completion::MESSAGE_BYTES,
+        inline_bytes: 256,
+        has_credits: true,
+        access: Access::Nothing,
+    };
+    pub const CAPACITY: Capacity =
+        Capacity { receives: 256, large_sends: 0, message_bytes: size_of::<Descriptor>() };
 
     pub fn new(
-        pair: Connection<WorkId>,
+        pair: Connection<Work>,
         registry: Arc<Registry>,
-        board: Remote,
+        board: Option<Remote>,
         counters: RdmaCounters,
     ) -> Self {
-        let (requests, reads, writes, completions, finished) = Default::default();
+        let (requests, reads, writes, completions, serials, message, finished) = Default::default();
         Self {
-            wakeup: pair.bell().clone(),
+            hub: pair.hub().clone(),
             pair: Ok(pair),
             registry,
             board,
@@ -49,6 +67,8 @@ impl VerbsLink {
             reads,
             writes,
             completions,
+            serials,
+            message,
             finished,
             must_wake: false,
             counters,
@@ -59,7 +79,10 @@ impl VerbsLink {
         let Ok(pair) = &mut self.pair else { return Ok(()) };
         let mut is_whole = true;
         pair.poll(|event| match event {
-            Event::Finished(work) => self.finished.push(Finished { work, outcome: Ok(()) }),
+            Event::Finished(Work::Transfer(work)) => {
+                self.finished.push(Finished { work, outcome: Ok(()) })
+            }
+            Event::Finished(Work::Flush(serials)) => self.serials.extend(serials),
             Event::Message { body: [], .. } => {}
             Event::Message { body, .. } => match bytemuck::try_pod_read_unaligned(body) {
                 Ok(descriptor) if self.requests.len() < 4 * MAX_IN_FLIGHT as usize => {
@@ -72,21 +95,49 @@ impl VerbsLink {
         Ok(())
     }
 
-    fn transmit(&mut self) -> Result<()> {
-        let Ok(pair) = &mut self.pair else { return Ok(()) };
-        while let Some((slot, completion)) = self.completions.pop_front_if(|_| pair.has_room(2)) {
-            // Writes land in order, but the bytes of one need not, so the serial goes by itself.
-            let (serial, rest) =
-                bytemuck::bytes_of(&completion)[..8 * completion.used_words()].split_at(4);
-            let slot = self.board.plus(Geometry::REMOTE.slot_offset(slot) as u64);
-            pair.write_bytes(rest, slot.plus(4));
-            pair.write_bytes(serial, slot);
+    fn send_completions(&mut self) {
+        let Ok(pair) = &mut self.pair else { return };
+        while !self.completions.is_empty() && pair.can_send(true) {
+            self.message.clear();
+            while let Some((slot, completion)) = self.completions.pop_front_if(|(_, next)| {
+                self.message.len() + 4 + 8 * next.used_words() <= Completion::MESSAGE_BYTES
+            }) {
+                completion.append_to(slot, &mut self.message);
+            }
+            pair.send(&self.message, 0, None);
+        }
+    }
+
+    fn write_completions(&mut self, board: Remote) {
+        let Ok(pair) = &mut self.pair else { return };
+        while let Some((slot, serial)) = self.serials.pop_front_if(|_| pair.has_room(1)) {
+            pair.write_bytes(&serial.to_le_bytes(), slot);
             self.must_wake = true;
         }
         if self.must_wake && pair.can_send(false) {
             pair.send(&[], 0, None);
             self.must_wake = false;
         }
+        let mut written = Vec::new();
+        while let Some((slot, completion)) =
+            self.completions.pop_front_if(|_| pair.has_room(2) && pair.can_read())
+        {
+            let slot = board.plus(Geometry::REMOTE.slot_offset(slot) as u64);
+            let after_serial = &bytemuck::bytes_of(&completion)[4..8 * completion.used_words()];
+            pair.write_bytes(after_serial, slot.plus(4));
+            written.push((slot, completion.serial));
+        }
+        if !written.is_empty() {
+            pair.flush_writes(board, Work::Flush(written));
+        }
+    }
+
+    fn transmit(&mut self) -> Result<()> {
+        match self.board {
+            Some(board) => self.write_completions(board),
+            None => self.send_completions(),
+        }
+        let Ok(pair) = &mut self.pair else { return Ok(()) };
         while let Some(transfer) = self
             .writes
             .pop_front_if(|_| pair.has_room(1))
@@ -95,8 +146,8 @@ impl VerbsLink {
             let Transfer { direction, area, offset, window, work } = transfer;
             let remote = Remote { address: area.address, key: area.key }.plus(offset);
             match (self.registry.local(window), direction) {
-                (Ok(local), Direction::FromHost) => pair.read(local, remote, work),
-                (Ok(local), Direction::ToHost) => pair.write(local, remote, work),
+                (Ok(local), Direction::FromHost) => pair.read(local, remote, Work::Transfer(work)),
+                (Ok(local), Direction::ToHost) => pair.write(local, remote, Work::Transfer(work)),
                 (Err(error), _) => {
                     self.finished.push(Finished { work, outcome: Err(error.within("its agent")) })
                 }
@@ -118,18 +169,18 @@ impl VerbsLink {
 
 impl HostLink for VerbsLink {
     fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.wakeup.as_fd())
+        Some(self.hub.as_fd())
     }
 
     /// The control connection shows when the host has gone.
     fn note_wakeup(&mut self) -> bool {
-        self.wakeup.answer();
+        self.hub.answer();
         true
     }
 
     fn arm(&mut self) -> Readiness {
         self.registry.sweep();
-        self.pair.iter().for_each(Connection::arm);
+        self.hub.arm();
         self.attempt(Self::receive);
         self.attempt(Self::transmit);
         if self.requests.is_empty() && self.finished.is_empty() && self.pair.is_ok() {
@@ -183,6 +234,10 @@ impl HostLink for VerbsLink {
         if self.pair.is_ok() {
             let posted = std::mem::replace(&mut self.pair, Err(cause.clone()))
                 .map_or(Vec::new(), Connection::close);
+            let posted = posted.into_iter().filter_map(|work| match work {
+                Work::Transfer(work) => Some(work),
+                Work::Flush(_) => None,
+            });
             let waiting =
                 self.reads.drain(..).chain(self.writes.drain(..)).map(|transfer| transfer.work);
             self.finished.extend(

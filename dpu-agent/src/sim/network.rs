@@ -116,8 +116,8 @@ impl SimulatedLink {
 }
 
 impl Link for SimulatedLink {
-    fn wakeup_files(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
+    fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
+        None
     }
 
     fn note_wakeup(&mut self) {}

@@ -33,7 +33,7 @@ enum Command {
     /// Write an agent's recent operations as a timeline that Perfetto opens
     Trace(inspect::TraceArguments),
     /// Check this host's RDMA, limits and agents, and say how to fix each fault
-    Doctor,
+    Doctor(doctor::Arguments),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// A job's own agent, so that this one file is all that a job needs
@@ -49,7 +49,7 @@ fn main() -> ExitCode {
         Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Status(arguments) => inspect::status(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Trace(arguments) => inspect::trace(&arguments).map(|()| ExitCode::SUCCESS),
-        Command::Doctor => doctor::main(),
+        Command::Doctor(arguments) => doctor::main(&arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "dpucoll", &mut script);

@@ -18,7 +18,7 @@ use std::time::Duration;
 const THREAD_RATES: [f64; 2] = [10e9, 15e9];
 
 /// The defaults are for a BlueField-3.
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 pub struct Arguments {
     #[command(flatten)]
     workload: Workload,
@@ -78,6 +78,10 @@ impl Arguments {
         }
     }
 
+    fn placement(&self) -> Placement {
+        if self.no_host_agent { Placement::Card } else { Placement::HostAndCard }
+    }
+
     fn predict(&self, call: &Call, placement: Placement) -> Result<Prediction> {
         let helpers = match placement {
             _ if self.aggregator => Helpers::Aggregators(Tree::single(self.nodes)),
@@ -103,12 +107,22 @@ impl Arguments {
     }
 }
 
+/// The time of the first size, for these words after `dpucoll plan`. The collective must have no lists.
+pub fn expected_us(words: impl Iterator<Item = String>) -> Result<f64> {
+    let arguments: Arguments =
+        clap::Parser::try_parse_from(["plan".into()].into_iter().chain(words))?;
+    let Arguments { workload, nodes, ranks_per_node, .. } = &arguments;
+    let call =
+        Call::new(workload.collective, workload.dtype, workload.counts(nodes * ranks_per_node)[0]);
+    Ok(arguments.predict(&call, arguments.placement())?.seconds * 1e6)
+}
+
 pub fn main(arguments: &Arguments) -> Result<()> {
     let Arguments { workload, nodes, .. } = arguments;
     workload.check()?;
     let ranks = nodes * arguments.ranks_per_node;
     ensure!(ranks <= MAX_RANKS, "a team has at most {MAX_RANKS} ranks, not {ranks}");
-    let placement = if arguments.no_host_agent { Placement::Card } else { Placement::HostAndCard };
+    let placement = arguments.placement();
 
     let mut out = std::io::stdout();
     if !arguments.json {

@@ -113,8 +113,6 @@ impl Link for LocalLink {
     }
 
     /// A local agent closes its sockets only once it has stopped.
-    fn sever(&self) {}
-
     fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)> {
         let (mapping, file) = Mapping::create_shared("dpucoll-buffer", bytes)?;
         let (area, guard) = self.share(file.as_fd())?;

@@ -6,10 +6,10 @@ mod verbs;
 
 use crate::connection::Connection;
 use crate::settings::HostSettings;
-use dpucoll_common::Result;
 use dpucoll_common::board::Board;
 use dpucoll_common::descriptor::{Area, Descriptor};
 use dpucoll_common::memory::{Mapping, Words};
+use dpucoll_common::{Error, Result};
 use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -20,6 +20,8 @@ pub type Guard = Box<dyn Any + Send + Sync>;
 pub trait Link: Send + Sync {
     /// Where completions appear.
     fn board(&self) -> &Board<Words>;
+    /// Brings the board up to date.
+    fn collect(&self) {}
     /// Returns false if there is no room yet.
     fn push(&self, descriptor: &Descriptor) -> Result<bool>;
 
@@ -28,7 +30,10 @@ pub trait Link: Send + Sync {
     fn arm(&self);
     fn answer_bell(&self);
     /// After this the agent cannot touch this process's memory, or has stopped of its own accord.
-    fn sever(&self);
+    /// Returns why the link has ended, if it knows.
+    fn sever(&self) -> Option<Error> {
+        None
+    }
 
     /// Makes new memory that stays within the agent's reach, and the area at its start.
     fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)>;
@@ -39,6 +44,14 @@ pub trait Link: Send + Sync {
     /// Whether the agent takes an output's [`Edges`](dpucoll_common::descriptor::Edges).
     fn writes_edges(&self) -> bool {
         false
+    }
+    /// A smaller buffer costs less to copy than to expose.
+    fn copy_below(&self) -> usize {
+        0
+    }
+    /// Whether a forked child would have memory that stays exposed.
+    fn may_stay_exposed(&self) -> bool {
+        true
     }
     /// Puts ordinary memory within the agent's reach.
     fn expose(
@@ -54,7 +67,7 @@ pub fn open(connection: Arc<Connection>, settings: &HostSettings) -> Result<Box<
     match connection.is_remote {
         false => Ok(Box::new(local::LocalLink::open(connection)?)),
         #[cfg(feature = "verbs")]
-        true => Ok(Box::new(verbs::VerbsLink::open(connection, &settings.rdma)?)),
+        true => Ok(Box::new(verbs::VerbsLink::open(connection, settings)?)),
         #[cfg(not(feature = "verbs"))]
         true => Err(dpucoll_common::rdma::not_built()),
     }

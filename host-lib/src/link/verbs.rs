@@ -3,28 +3,42 @@
 
 use super::{Guard, Link};
 use crate::connection::Connection;
+use crate::fork::Withheld;
+use crate::settings::HostSettings;
 use dpucoll_common::board::{Board, Geometry};
 use dpucoll_common::control::{Reply, Request};
-use dpucoll_common::descriptor::{Area, Descriptor, Space};
+use dpucoll_common::descriptor::{Area, Completion, Descriptor, Space};
 use dpucoll_common::memory::{Mapping, Words};
-use dpucoll_common::rdma::{self, Access, Bell, Device, Domain, Event, Region, Selection, Shape};
-use dpucoll_common::{Result, error, lock};
+use dpucoll_common::rdma::{
+    self, Access, Capacity, Devices, Domain, Event, Hub, Region, Route, Shape,
+};
+use dpucoll_common::{Error, Result, error, lock};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-const SHAPE: Shape =
-    Shape { depth: 256, message_bytes: size_of::<Descriptor>(), access: Access::ReadWrite };
+const SHAPE: Shape = Shape {
+    depth: 256,
+    slot_bytes: size_of::<Descriptor>(),
+    inline_bytes: size_of::<Descriptor>() as u32,
+    has_credits: true,
+    access: Access::ReadWrite,
+};
+const CAPACITY: Capacity =
+    Capacity { receives: 256, large_sends: 0, message_bytes: Completion::MESSAGE_BYTES };
 
 pub struct VerbsLink {
     /// `None` once it has been severed.
     pair: Mutex<Option<rdma::Connection<()>>>,
-    bell: Arc<Bell>,
-    domain: Arc<Domain>,
-    _board_region: Region,
+    failure: OnceLock<Error>,
+    hub: Arc<Hub>,
+    /// Only a version 1 agent writes to the board.
+    _board_region: Option<Region>,
     board: Board<Words>,
     control: Arc<Connection>,
+    copy_below: usize,
+    hides_pages: bool,
 }
 
 fn area(region: &Region, bytes: usize) -> Area {
@@ -37,31 +51,36 @@ fn try_path(pair: &mut rdma::Connection<()>) -> Result<()> {
     pair.ring()?;
     let mut has_arrived = false;
     while !has_arrived {
-        pair.arm();
+        pair.hub().arm();
         if !pair.poll(|event| has_arrived |= matches!(event, Event::Finished(())))? {
             let _ = poll(
-                &mut [PollFd::new(pair.bell(), PollFlags::IN)],
+                &mut [PollFd::new(pair.hub(), PollFlags::IN)],
                 Some(&Timespec { tv_sec: 1, tv_nsec: 0 }),
             );
-            pair.bell().answer();
+            pair.hub().answer();
         }
     }
     Ok(())
 }
 
 impl VerbsLink {
-    pub fn open(control: Arc<Connection>, selection: &Selection) -> Result<Self> {
+    pub fn open(control: Arc<Connection>, settings: &HostSettings) -> Result<Self> {
         let local = rustix::net::getsockname(&control.socket)
             .ok()
             .and_then(|address| SocketAddr::try_from(address).ok());
-        let ports = rdma::survey()?;
-        let place = selection.choose(&ports, local.map(|address| address.ip()))?;
-        let domain = Domain::new(Device::open(&place.0.device)?)?;
+        let (ports, theirs) = (rdma::survey(), &control.welcome.gids);
+        let route = Route { local: local.map(|address| address.ip()), theirs };
+        let candidates = settings.rdma.candidates(&ports, route)?;
+        // `dpucoll doctor` names the ports that are skipped.
+        let place = Devices::default().open_first(&settings.rdma, &candidates, |_| ())?;
+        let hub = Hub::new(Domain::new(place.device.clone())?, CAPACITY)?;
         let mapping = Mapping::anonymous(Geometry::REMOTE.bytes())?;
-        let region = domain.register_mapping(&mapping, Access::ReadWrite)?;
-        let mut pair = rdma::Connection::new(&domain, place, SHAPE)?;
-        let (Reply::OpenedRemote { endpoint }, _) = control
-            .ask(&Request::OpenRemote { endpoint: pair.endpoint(), board: region.remote }, &[])?
+        let register = || hub.domain.register_mapping(&mapping, Access::ReadWrite);
+        let region = (control.welcome.version == 1).then(register).transpose()?;
+        let mut pair = rdma::Connection::new(&hub, &place, SHAPE)?;
+        let board = region.as_ref().map(|region| region.remote);
+        let (Reply::OpenedRemote { endpoint }, _) =
+            control.ask(&Request::OpenRemote { endpoint: pair.endpoint(), board }, &[])?
         else {
             return Err(control.unexpected());
         };
@@ -70,12 +89,24 @@ impl VerbsLink {
         control.ask(&Request::Ready, &[])?;
         let board = Board::new(Words(Arc::new(mapping)), Geometry::REMOTE)?;
         Ok(Self {
-            bell: pair.bell().clone(),
             pair: Mutex::new(Some(pair)),
-            domain,
+            failure: OnceLock::new(),
+            hub,
             _board_region: region,
             board,
             control,
+            copy_below: settings.copy_below,
+            hides_pages: rdma::hides_pages_from_children(),
+        })
+    }
+
+    /// Puts the completions that have arrived on the board.
+    fn receive(&self, pair: &mut rdma::Connection<()>) -> Result<bool> {
+        pair.poll(|event| {
+            let Event::Message { mut body, .. } = event else { return };
+            while let Some((slot, completion)) = Completion::take_from(&mut body) {
+                self.board.complete(slot, &completion);
+            }
         })
     }
 
@@ -87,7 +118,8 @@ impl VerbsLink {
         let outcome = lock(&self.pair)
             .as_mut()
             .map_or_else(|| Err(error!(AgentUnavailable, "the session has ended")), action);
-        outcome.inspect_err(|_| {
+        outcome.inspect_err(|error| {
+            self.failure.get_or_init(|| error.clone());
             _ = rustix::net::shutdown(&self.control.socket, rustix::net::Shutdown::Both)
         })
     }
@@ -98,9 +130,16 @@ impl Link for VerbsLink {
         &self.board
     }
 
+    fn collect(&self) {
+        // A forked child would take its parent's completions.
+        if self.control.owner.is_this_process() {
+            let _ = self.with_pair(|pair| self.receive(pair).and_then(|_| pair.ring()));
+        }
+    }
+
     fn push(&self, descriptor: &Descriptor) -> Result<bool> {
         self.with_pair(|pair| {
-            pair.poll(|_| ())?;
+            self.receive(pair)?;
             let has_room = pair.can_send(true);
             if has_room {
                 pair.send(bytemuck::bytes_of(descriptor), 0, None);
@@ -110,29 +149,37 @@ impl Link for VerbsLink {
     }
 
     fn bell(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.hub.as_fd()
     }
 
-    /// The agent sends an empty message after completions, for as long as it has credit.
     fn arm(&self) {
-        let _ = self.with_pair(|pair| {
-            pair.arm();
-            pair.poll(|_| ()).and_then(|_| pair.ring())
-        });
+        self.hub.arm();
+        self.collect();
     }
 
     fn answer_bell(&self) {
-        self.bell.answer();
+        self.hub.answer();
     }
 
-    fn sever(&self) {
-        lock(&self.pair).take();
+    fn sever(&self) -> Option<Error> {
+        let mut pair = lock(&self.pair);
+        let _ = pair.take().map(|mut pair| self.receive(&mut pair));
+        let own_device = self.hub.domain.device.check(|_| ()).err();
+        own_device.or_else(|| self.control.last_words()).or(self.failure.get().cloned())
+    }
+
+    fn copy_below(&self) -> usize {
+        self.copy_below
+    }
+
+    fn may_stay_exposed(&self) -> bool {
+        !self.hides_pages
     }
 
     fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)> {
         let mapping = Mapping::anonymous(bytes)?;
         mapping.prefer_huge_pages();
-        let region = self.domain.register_mapping(&mapping, Access::ReadWrite)?;
+        let region = self.hub.domain.register_mapping(&mapping, Access::ReadWrite)?;
         Ok((Arc::new(mapping), area(&region, bytes), Box::new(region)))
     }
 
@@ -142,14 +189,15 @@ impl Link for VerbsLink {
         bytes: usize,
         is_written: bool,
     ) -> Result<(Area, Option<Guard>)> {
+        let withheld = self.hides_pages.then(Withheld::new);
         // SAFETY: the caller lends this memory to the agent for as long as it keeps the guard.
         let region = unsafe {
-            self.domain.register(
+            self.hub.domain.register(
                 address,
                 bytes,
                 if is_written { Access::ReadWrite } else { Access::ReadConstant },
             )
         }?;
-        Ok((area(&region, bytes), Some(Box::new(region))))
+        Ok((area(&region, bytes), Some(Box::new((region, withheld)))))
     }
 }

@@ -62,8 +62,8 @@ fn deliver<T>(queue: &mut VecDeque<(Time, T)>, (at, item): (Time, T), [from, to]
 }
 
 impl Link for TimedLink {
-    fn wakeup_files(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
+    fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
+        None
     }
 
     fn note_wakeup(&mut self) {}

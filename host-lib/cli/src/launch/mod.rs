@@ -16,6 +16,9 @@ use family::Family;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 
+/// Tells the copies that a command starts of itself that they are ranks.
+const AS_RANK: &str = "DPUCOLL_PERF_RANK";
+
 #[derive(clap::Args)]
 pub struct Layout {
     /// Start this many ranks on this machine
@@ -88,6 +91,27 @@ pub fn job(
         family.start_rank(command).with_context(|| format!("cannot run {name:?}"))?;
     }
     family.supervise(on_failure)
+}
+
+/// Has every rank run `rank`: those of the launcher, or else copies of this command.
+pub fn as_ranks(
+    layout: &Layout,
+    variables: &[(&str, String)],
+    rank: impl FnOnce() -> Result<ExitCode>,
+) -> Result<ExitCode> {
+    if std::env::var_os(AS_RANK).is_some() {
+        return rank();
+    }
+    let program = std::env::current_exe().context("cannot find this program's file")?;
+    let again = || {
+        let mut command = Command::new(&program);
+        command.args(std::env::args_os().skip(1)).env(AS_RANK, "1").envs(variables.to_vec());
+        command
+    };
+    match (layout.ranks, Placement::from_environment()?) {
+        (None, Some(_)) => become_rank(again(), false),
+        _ => job(layout, OnFailure::EndAll, again),
+    }
 }
 
 /// Under another launcher: replaces this process with the program, so it returns only an error.

@@ -33,16 +33,15 @@ enum Meanwhile {
     Compute(u64),
 }
 
-pub struct Bench<'a> {
+pub struct Bench {
     session: Session,
     pub team: Team,
     /// For the barriers and the statistics.
     control: Team,
-    arguments: &'a Arguments,
 }
 
 struct Runs<'a> {
-    bench: &'a Bench<'a>,
+    bench: &'a Bench,
     case: Case,
     round: u64,
     wrong: u64,
@@ -53,24 +52,37 @@ fn cpu_us() -> f64 {
     time.tv_sec as f64 * 1e6 + time.tv_nsec as f64 / 1e3
 }
 
-impl<'a> Bench<'a> {
-    pub fn new(session: Session, arguments: &'a Arguments) -> Result<Self> {
+impl Bench {
+    pub fn new(session: Session, timeout: Option<Duration>) -> Result<Self> {
         let team = session.world()?;
-        Ok(Self { control: team.duplicate()?, session, team, arguments })
+        team.set_timeout(timeout);
+        Ok(Self { control: team.duplicate()?, session, team })
     }
 
-    pub fn measure(&self, count: u64) -> Result<Figures> {
-        let case = Case::new(
-            &self.session,
-            &self.team,
-            &self.arguments.workload,
-            (count, self.arguments.memory),
-        )?;
+    fn case(&self, arguments: &Arguments, count: u64) -> Result<Case> {
+        Ok(Case::new(&self.session, &self.team, &arguments.workload, (count, arguments.memory))?)
+    }
+
+    /// Runs each size once, and returns how many elements were wrong on all ranks.
+    pub fn check(&self, arguments: &Arguments) -> Result<u64> {
+        let mut wrong = [0];
+        for count in arguments.workload.counts(self.team.size()) {
+            let mut case = self.case(arguments, count)?;
+            case.fill(count);
+            case.run(&self.team, || ())?;
+            wrong[0] += case.count_wrong(count);
+        }
+        self.control.run(Collective::allreduce(Op::Sum), &mut wrong)?;
+        Ok(wrong[0])
+    }
+
+    pub fn measure(&self, arguments: &Arguments, count: u64) -> Result<Figures> {
+        let case = self.case(arguments, count)?;
         let bytes = case.bytes;
         let iterations =
-            self.arguments.iterations.unwrap_or(((256 << 20) / bytes.max(1)).clamp(9, 201) as u32);
+            arguments.iterations.unwrap_or(((256 << 20) / bytes.max(1)).clamp(9, 201) as u32);
         let mut runs = Runs { bench: self, case, round: 0, wrong: 0 };
-        runs.medians(WARM_UP, Meanwhile::Nothing)?;
+        runs.medians(WARM_UP.min(iterations), Meanwhile::Nothing)?;
         let before = crate::inspect::own_agent()?;
         let [time_us, host_cpu_us] = runs.medians(iterations, Meanwhile::Nothing)?;
         let agent_seconds = self.sum_over_agents(
@@ -79,8 +91,7 @@ impl<'a> Bench<'a> {
         )?;
         let [exposed_us, _] =
             runs.medians(iterations, Meanwhile::Sleep(Duration::from_secs_f64(time_us / 1e6)))?;
-        let total = self
-            .arguments
+        let total = arguments
             .compute
             .map(|steps| runs.medians(iterations, Meanwhile::Compute(steps)))
             .transpose()?;

@@ -7,17 +7,13 @@ mod pattern;
 use crate::launch::{self, Layout};
 use crate::units::show_size;
 use crate::workload::Workload;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use dpucoll::Session;
-use dpucoll_common::launcher::Placement;
-use measure::{Bench, Figures};
+pub use measure::Bench;
+use measure::Figures;
 use serde_json::json;
 use std::io::Write;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
-
-/// Tells the copies that `perf` starts of itself that they are ranks.
-const AS_RANK: &str = "DPUCOLL_PERF_RANK";
+use std::process::ExitCode;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Memory {
@@ -27,10 +23,10 @@ pub enum Memory {
     Heap,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 pub struct Arguments {
     #[command(flatten)]
-    workload: Workload,
+    pub workload: Workload,
     #[command(flatten)]
     layout: Layout,
     #[arg(long, value_enum, default_value = "library")]
@@ -46,32 +42,22 @@ pub struct Arguments {
     json: bool,
 }
 
+impl Arguments {
+    /// As if they followed `dpucoll perf`.
+    pub fn of(words: &[&str]) -> Result<Self> {
+        Ok(clap::Parser::try_parse_from([&["perf"], words].concat())?)
+    }
+}
+
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
     arguments.workload.check()?;
-    if std::env::var_os(AS_RANK).is_some() {
-        return rank(&arguments);
-    }
-    let program = std::env::current_exe().context("cannot find this program's file")?;
-    let again = || {
-        let mut command = Command::new(&program);
-        command
-            .args(std::env::args_os().skip(1))
-            .env(AS_RANK, "1")
-            .env("DPUCOLL_ALGORITHM", arguments.workload.overrides());
-        command
-    };
-    match (arguments.layout.ranks, Placement::from_environment()?) {
-        (None, Some(_)) => Err(again()
-            .envs(launch::shared_agent(false)?.map(|agent| ("DPUCOLL_AGENT", agent)))
-            .exec()
-            .into()),
-        _ => launch::job(&arguments.layout, launch::OnFailure::EndAll, again),
-    }
+    let variables = [("DPUCOLL_ALGORITHM", arguments.workload.overrides())];
+    launch::as_ranks(&arguments.layout, &variables, || rank(&arguments))
 }
 
 fn rank(arguments: &Arguments) -> Result<ExitCode> {
     let (workload, session) = (&arguments.workload, Session::connect()?);
-    let bench = Bench::new(session, arguments)?;
+    let bench = Bench::new(session, None)?;
     let (ranks, nodes, prints) = (bench.team.size(), bench.team.nodes()?, bench.team.rank() == 0);
     let mut out = std::io::stdout();
     if prints && !arguments.json {
@@ -108,7 +94,7 @@ fn rank(arguments: &Arguments) -> Result<ExitCode> {
             exposed_us,
             total_us,
             wrong,
-        } = bench.measure(count)?;
+        } = bench.measure(arguments, count)?;
         let (busbw, overlap) = (
             workload.bus_bandwidth(bytes, ranks, time_us / 1e6),
             (100.0 * (1.0 - exposed_us / time_us)).max(0.0),

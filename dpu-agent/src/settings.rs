@@ -1,7 +1,5 @@
 //! The agent's settings: a TOML file, overridden by `DPUCOLL_SECTION__KEY` variables.
 
-mod values;
-
 use crate::wire::{Offer, ShardId, Transport, Tuning};
 use anyhow::{Context, Result, ensure};
 use config::{Config, Environment, File, FileFormat};
@@ -10,6 +8,7 @@ use dpucoll_common::control::{HostAddress, SYSTEM_SOCKET};
 use dpucoll_common::error::without_excerpt;
 use dpucoll_common::limits::{MAX_IN_FLIGHT, MAX_RING_ENTRIES};
 use dpucoll_common::team::check_address;
+use dpucoll_common::values;
 use serde::Deserialize;
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
@@ -23,7 +22,7 @@ pub struct Settings {
     pub role: Role,
     pub host: Host,
     pub fabric: Fabric,
-    pub rdma: dpucoll_common::rdma::Selection,
+    pub rdma: dpucoll_common::rdma::Settings,
     pub http: Http,
     pub engine: Engine,
     pub limits: Limits,
@@ -228,6 +227,7 @@ impl Settings {
             if settings.role == Role::Aggregator && settings.host.listen == SYSTEM_SOCKET {
                 settings.host.listen = format!("@dpucoll-aggregator-{}", std::process::id());
             }
+            settings.rdma.timeout.get_or_insert(settings.fabric.timeout);
             settings.check().map(|()| settings)
         };
         load().with_context(|| match file {
@@ -302,6 +302,7 @@ impl Settings {
         let seconds = Duration::from_secs;
         within("host.ring_entries", host.ring_entries, 1..=MAX_RING_ENTRIES)?;
         within("fabric.timeout", fabric.timeout, seconds(1)..=seconds(3600))?;
+        self.rdma.check()?;
         within("engine.threads", engine.threads, 1..=64)?;
         within("engine.shards", engine.shards.unwrap_or(0), 0..=ShardId::MOST.into())?;
         within("engine.chunk_size", engine.chunk_size, Tuning::CHUNK_BYTES)?;

@@ -1,4 +1,4 @@
-//! Sizes, durations and permissions, as people write them.
+//! Settings' sizes, durations and permissions, as people write them.
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -20,15 +20,28 @@ pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, 
             "expected a duration with a unit, such as \"5s\" or \"50us\", found {text:?}"
         ))
     };
-    humantime::parse_duration(text.trim()).map_err(expected)
+    humantime::parse_duration(&text.trim().to_lowercase()).map_err(expected)
+}
+
+pub fn some_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    duration(from).map(Some)
+}
+
+/// In decimal, or in hexadecimal after `0x`.
+pub fn some_key<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u16>, D::Error> {
+    let text = String::deserialize(deserializer)?.trim().to_lowercase();
+    let key = text.strip_prefix("0x").map_or(text.parse(), |hex| u16::from_str_radix(hex, 16));
+    key.map(Some)
+        .map_err(|_| D::Error::custom(format!("expected a key such as \"0x8001\", found {text:?}")))
 }
 
 /// Only the permissions that make sense for a socket, so that a decimal number is never misread.
 pub fn mode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
-    match String::deserialize(deserializer)?.trim().trim_start_matches('0') {
-        "600" => Ok(0o600),
-        "660" => Ok(0o660),
-        "666" => Ok(0o666),
+    // TOML's own 0o660 arrives in decimal.
+    match String::deserialize(deserializer)?.trim().trim_start_matches(['0', 'o', 'O']) {
+        "600" | "384" => Ok(0o600),
+        "660" | "432" => Ok(0o660),
+        "666" | "438" => Ok(0o666),
         other => Err(D::Error::custom(format!(
             "expected \"0600\", \"0660\" or \"0666\", found {other:?}"
         ))),
@@ -45,7 +58,9 @@ pub fn whole<'de, D: Deserializer<'de>, T: std::str::FromStr>(
         .map_err(|_| D::Error::custom(format!("expected a whole number, found {text:?}")))
 }
 
-pub fn some_whole<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<usize>, D::Error> {
+pub fn some_whole<'de, D: Deserializer<'de>, T: std::str::FromStr>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
     whole(deserializer).map(Some)
 }
 

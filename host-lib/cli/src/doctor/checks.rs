@@ -1,16 +1,15 @@
-//! `dpucoll doctor`
+//! What one host can find out alone: its RDMA, its limits and its agents.
 
 use anyhow::Result;
 use dpucoll::internal::{Connection, HostSettings};
 use dpucoll::{Collective, JoinOptions, Op, Session};
 use dpucoll_common::auth::Key;
 use dpucoll_common::control::{HostAddress, Reply, Request};
-use dpucoll_common::rdma::Port;
+use dpucoll_common::rdma::{self, Candidate, Route};
 use rustix::process::{Resource, getrlimit};
-use std::io::Write;
-use std::process::ExitCode;
+use std::fmt;
 
-/// A session's own memory takes 9 MiB of this, and every buffer in use takes its size.
+/// Every buffer in use takes its size.
 const USEFUL_MEMLOCK_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy, PartialEq, strum::Display)]
@@ -24,9 +23,13 @@ enum Level {
 }
 
 #[derive(Default)]
-struct Findings(Vec<(Level, &'static str, String)>);
+pub struct Findings(Vec<(Level, &'static str, String)>);
 
 impl Findings {
+    pub fn has_fault(&self) -> bool {
+        self.0.iter().any(|finding| finding.0 == Level::Fault)
+    }
+
     fn add(
         &mut self,
         subject: &'static str,
@@ -40,29 +43,43 @@ impl Findings {
     }
 }
 
-fn ports() -> dpucoll::Result<Vec<Port>> {
+impl fmt::Display for Findings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0
+            .iter()
+            .try_for_each(|(level, subject, text)| writeln!(f, "{level:<6}{subject:<10}{text}"))
+    }
+}
+
+/// Returns the port's MTU.
+#[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+fn try_opening(settings: &rdma::Settings, candidate: Candidate<'_>) -> dpucoll::Result<u32> {
     #[cfg(feature = "verbs")]
-    return dpucoll_common::rdma::survey();
+    return Ok(128 << rdma::Devices::default().open(settings, candidate)?.mtu);
     #[cfg(not(feature = "verbs"))]
-    Err(dpucoll_common::rdma::not_built())
+    Err(rdma::not_built())
 }
 
 fn check_rdma(findings: &mut Findings, settings: &HostSettings, if_bad: Level) {
-    let ports = ports();
-    for port in ports.iter().flatten() {
+    let (ports, settings) = (rdma::survey(), &settings.rdma);
+    for port in &ports {
         let gids: Vec<_> = port.gids.iter().map(ToString::to_string).collect();
-        let state = format!("{port} is up, MTU {}, GIDs {}", 128 << port.mtu, gids.join(", "));
-        findings.add(
-            "port",
-            Level::Note,
-            port.is_active.then_some(state).ok_or(format!("{port} is down")),
-        );
+        let state = match port.gids.first() {
+            _ if !port.is_active => Err(format!("{port} is down")),
+            None => Err(format!("{port} has no GID")),
+            Some(gid) => try_opening(settings, (port, *gid))
+                .map(|mtu| {
+                    format!("{port} is up, {}, MTU {mtu}, GIDs {}", port.rate, gids.join(", "))
+                })
+                .map_err(|cause| format!("{port} is skipped: {cause}")),
+        };
+        findings.add("port", Level::Note, state);
     }
-    let chosen = ports.and_then(|ports| {
-        settings
-            .rdma
-            .choose(&ports, None)
-            .map(|(port, gid)| format!("the default is {port}, GID {gid}"))
+    let chosen = settings.candidates(&ports, Route::default()).and_then(|all| {
+        let opened = all.into_iter().map(|(port, gid)| {
+            try_opening(settings, (port, gid)).map(|_| format!("the default is {port}, GID {gid}"))
+        });
+        opened.reduce(|first, next| first.clone().or(next).or(first)).unwrap_or(Ok(String::new()))
     });
     findings.add("RDMA", if_bad, chosen);
     let memlock = match getrlimit(Resource::Memlock).current {
@@ -132,7 +149,7 @@ fn check_agent(findings: &mut Findings, settings: &HostSettings, agent: &str) {
     findings.add("operation", Level::Fault, try_operation(agent));
 }
 
-pub fn main() -> Result<ExitCode> {
+pub fn examine() -> Result<Findings> {
     let (settings, mut findings) = (HostSettings::load()?, Findings::default());
     let mut agents = settings.agents.clone();
     if agents.is_empty() {
@@ -141,12 +158,5 @@ pub fn main() -> Result<ExitCode> {
     let needs_rdma = agents.iter().any(|agent| matches!(agent.parse(), Ok(HostAddress::Remote(_))));
     check_rdma(&mut findings, &settings, if needs_rdma { Level::Fault } else { Level::Note });
     agents.iter().for_each(|agent| check_agent(&mut findings, &settings, agent));
-    for (level, subject, text) in &findings.0 {
-        writeln!(std::io::stdout(), "{level:<6}{subject:<10}{text}")?;
-    }
-    Ok(if findings.0.iter().any(|finding| finding.0 == Level::Fault) {
-        ExitCode::FAILURE
-    } else {
-        ExitCode::SUCCESS
-    })
+    Ok(findings)
 }
