@@ -118,6 +118,16 @@ impl<W: Deref<Target = [AtomicU64]>> Board<W> {
         self.slot(receipt.slot)[0].load(Acquire) as u32 == receipt.serial
     }
 
+    /// Host: like `is_complete`, though the slot may have been used again since.
+    pub fn has_passed(&self, receipt: Receipt) -> bool {
+        (self.slot(receipt.slot)[0].load(Acquire) as u32).wrapping_sub(receipt.serial) as i32 >= 0
+    }
+
+    /// Host: its memory, and where a slot's serial is in that, for a device to watch.
+    pub fn locate(&self, slot: u32) -> (&W, usize) {
+        (&self.words, self.geometry.slot_offset(slot % self.geometry.slots))
+    }
+
     /// Host: copies out a completion, if it has arrived.
     pub fn completion(&self, receipt: Receipt) -> Option<Completion> {
         let slot = self.slot(receipt.slot);

@@ -1,7 +1,7 @@
 //! One rank's arguments to one operation, and the part of its buffers that they cover.
 
 use crate::limits::MAX_BUFFER_BYTES;
-use crate::types::{DataType, Kind, Op, Rank};
+use crate::types::{DataType, Kind, Op, Rank, Wire};
 use crate::{Result, ensure, error};
 use bytemuck::{Pod, Zeroable};
 use std::sync::Arc;
@@ -62,6 +62,7 @@ pub struct Call {
     pub count: u64,
     /// There is one buffer, passed as the output.
     pub in_place: bool,
+    pub wire: Wire,
     pub input_blocks: Option<Arc<[Block]>>,
     pub output_blocks: Option<Arc<[Block]>>,
 }
@@ -83,9 +84,17 @@ impl Call {
             root,
             count,
             in_place: false,
+            wire: Wire::Exact,
             input_blocks: None,
             output_blocks: None,
         }
+    }
+
+    pub fn is_compressible(&self) -> bool {
+        self.kind.reduces()
+            && !self.kind.scans()
+            && self.dtype == DataType::F32
+            && matches!(self.op, Op::Sum | Op::Average)
     }
 
     fn divisions(&self, rank: Rank) -> (Division, Division) {
@@ -199,6 +208,12 @@ impl Call {
             "{op} is not defined on {dtype}"
         );
         ensure!(!(kind.scans() && op == Op::Average), InvalidArgument, "{kind} has no {op}");
+        ensure!(
+            self.wire == Wire::Exact || self.is_compressible(),
+            InvalidArgument,
+            "only a sum or an average of f32, in an allreduce, a reduce or a reduce-scatter, can travel as {}",
+            self.wire
+        );
         ensure!(root.0 < size, InvalidArgument, "there is no {root} in a team of {size}");
         let (input, output) = self.divisions(rank);
         let input_bytes = self.side_bytes("input", input, &self.input_blocks, size)?;

@@ -1,7 +1,7 @@
 //! What a host posts, and what it gets back.
 
 use crate::call::{Block, Call};
-use crate::types::{DataType, Kind, Op, Rank};
+use crate::types::{DataType, Kind, Op, Rank, Wire};
 use crate::{Error, ErrorKind, Result, ensure, error};
 use bytemuck::{Pod, Zeroable};
 
@@ -181,6 +181,8 @@ impl Descriptor {
     /// The trigger is no trigger. The agent raises that word to its value before it starts the operation,
     /// and if the word is beyond that, the ranks have done the work: it then answers [`Self::DECLINED`].
     pub const CONTESTED: u32 = 4;
+    /// The flags' second byte is the [`Wire`].
+    const WIRE: u32 = 0xff00;
     pub const DECLINED: u64 = u64::MAX;
     /// A hint: unless the result is inline, the completion holds the operation's time in nanoseconds.
     pub const TIMED: u64 = 1;
@@ -196,7 +198,7 @@ impl Descriptor {
             kind: call.kind as u8,
             dtype: call.dtype as u8,
             op: call.op as u8,
-            flags: if call.in_place { Self::IN_PLACE } else { 0 },
+            flags: (call.wire as u32) << 8 | if call.in_place { Self::IN_PLACE } else { 0 },
             root: call.root,
             count: call.count,
             ..Self::new(Verb::Operate, team)
@@ -207,7 +209,8 @@ impl Descriptor {
     pub fn call(&self, side: &[u8], rank: Rank, size: u32) -> Result<Call> {
         let unknown =
             |what, code| error!(Protocol, "this agent knows no {what} {code}; upgrade it");
-        let known_flags = self.flags & !(Self::IN_PLACE | Self::CHAINED | Self::CONTESTED) == 0;
+        let known_flags =
+            self.flags & !(Self::IN_PLACE | Self::CHAINED | Self::CONTESTED | Self::WIRE) == 0;
         ensure!(
             known_flags,
             Protocol,
@@ -218,6 +221,8 @@ impl Descriptor {
         let dtype = DataType::from_repr(self.dtype).ok_or_else(|| unknown("type", self.dtype))?;
         let mut call = Call::new(kind, dtype, self.count);
         call.op = Op::from_repr(self.op).ok_or_else(|| unknown("operator", self.op))?;
+        let wire = (self.flags >> 8) as u8;
+        call.wire = Wire::from_repr(wire).ok_or_else(|| unknown("compression", wire))?;
         call.root = self.root;
         call.in_place = self.flags & Self::IN_PLACE != 0;
 

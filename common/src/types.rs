@@ -62,6 +62,10 @@ pub enum DataType {
     F64Loc = 14,
     /// An `i64` value and an `i64` index.
     I64Loc = 15,
+    /// torch's `float8_e4m3fn`. It has no infinity, so a result beyond ±448 is ±448.
+    E4m3 = 16,
+    /// torch's `float8_e5m2`.
+    E5m2 = 17,
     // The rest are for the MPI layer.
     #[doc(hidden)]
     I128 = 128,
@@ -92,7 +96,7 @@ impl DataType {
     /// Bytes in one element.
     pub fn size(self) -> usize {
         match self {
-            Self::U8 | Self::I8 => 1,
+            Self::U8 | Self::I8 | Self::E4m3 | Self::E5m2 => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::Bf16 => 2,
             Self::U32 | Self::I32 | Self::F32 | Self::F16Complex => 4,
             Self::U64 | Self::I64 | Self::F64 | Self::F32Loc | Self::I32Loc | Self::F32Complex => 8,
@@ -114,7 +118,7 @@ impl DataType {
         match self {
             F32Loc | I32Loc | F64Loc | I64Loc | F80Loc | F128Loc => locates,
             F16Complex | F32Complex | F64Complex | F80Complex | F128Complex => op == Op::Product,
-            F16 | Bf16 | F32 | F64 => is_arithmetic || op == Op::Average,
+            E4m3 | E5m2 | F16 | Bf16 | F32 | F64 => is_arithmetic || op == Op::Average,
             I128 | F80 | F128 => is_arithmetic,
             U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64 => !locates,
         }
@@ -172,6 +176,24 @@ pub enum Op {
     /// The greatest value, as `Max` finds it, with the lowest index that it came with.
     #[strum(to_string = "maxloc")]
     MaxLoc = 12,
+}
+
+/// How a sum or an average of `f32` travels between nodes. It is still added up in `f32`, and every rank still
+/// gets the same bits. `docs/api.md` has the error bounds.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Display, EnumString, FromRepr, VariantArray,
+)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum Wire {
+    /// As it is.
+    #[default]
+    Exact = 0,
+    /// In half the bytes.
+    Bf16 = 1,
+    /// In 8-bit floats, with a scale for every 32.
+    Fp8 = 2,
 }
 
 /// Which collective a call is. The numbers are the C API's.

@@ -1,6 +1,6 @@
 //! What an operation does, apart from its buffers.
 
-use crate::{Block, Op};
+use crate::{Block, Op, Wire};
 use dpucoll_common::descriptor::Descriptor;
 use dpucoll_common::types::Kind;
 use std::sync::Arc;
@@ -18,6 +18,7 @@ pub struct Collective {
     pub(crate) input_blocks: Option<Arc<[Block]>>,
     pub(crate) output_blocks: Option<Arc<[Block]>>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) wire: Option<Wire>,
     pub(crate) hints: u64,
 }
 
@@ -31,6 +32,7 @@ impl Collective {
             input_blocks: None,
             output_blocks: None,
             timeout: None,
+            wire: None,
             hints: 0,
         }
     }
@@ -163,6 +165,12 @@ impl Collective {
     /// The other end of a [`send`](Self::send).
     pub fn receive(from: u32, tag: u64) -> Self {
         Self { root: from, tag, ..Self::of(Kind::Receive) }
+    }
+
+    /// Chooses how this operation travels between nodes, in place of [its team's choice](crate::Team::set_wire).
+    /// All ranks must choose alike.
+    pub fn wire(self, wire: Wire) -> Self {
+        Self { wire: Some(wire), ..self }
     }
 
     /// Fails the team, naming the ranks that have not arrived, if the operation has not finished

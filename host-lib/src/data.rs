@@ -2,6 +2,7 @@
 
 use crate::operation::Operation;
 use crate::{Buffer, Collective, DataType};
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 pub(crate) mod sealed {
@@ -50,7 +51,7 @@ macro_rules! elements {
     )*};
 }
 elements!(u8 = U8, i8 = I8, u16 = U16, i16 = I16, u32 = U32, i32 = I32, u64 = U64, i64 = I64);
-elements!(f16 = F16, bf16 = Bf16, f32 = F32, f64 = F64);
+elements!(F8E4M3 = E4m3, F8E5M2 = E5m2, f16 = F16, bf16 = Bf16, f32 = F32, f64 = F64);
 elements!(Located<f32, i32> = F32Loc, Located<i32, i32> = I32Loc, Located<f64, i64> = F64Loc, Located<i64, i64> = I64Loc);
 
 /// An operation's buffers. Their lengths give its counts.

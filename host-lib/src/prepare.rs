@@ -7,7 +7,7 @@ use crate::operation::{Operation, Slice};
 use crate::queue::Queue;
 use dpucoll_common::call::{Block, Call, Extent};
 use dpucoll_common::descriptor::{Area, Descriptor, Edges, INLINE_BYTES, Lane, Space};
-use dpucoll_common::types::{Kind, Rank};
+use dpucoll_common::types::{Kind, Rank, Wire};
 use dpucoll_common::{Result, ensure};
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +21,7 @@ pub struct Target<'a> {
     pub size: u32,
     pub ordinary_lane: Lane,
     pub timeout: Option<Duration>,
+    pub wire: Wire,
 }
 
 #[derive(Clone)]
@@ -117,6 +118,7 @@ fn interpret(operation: &Operation, rank: Rank, size: u32) -> Result<(Call, Exte
     let mut call = Call {
         op: collective.op,
         root: Rank(collective.root),
+        wire: collective.wire.unwrap_or_default(),
         ..Call::new(collective.kind, *dtype, 0)
     };
     let (lists_input, lists_output) = call.lists(rank);
@@ -183,7 +185,10 @@ impl Prepared {
     fn build(team: &Target<'_>, operation: &Operation, timing: Timing) -> Result<Self> {
         let (queue, rank, collective) = (team.queue, team.rank, &operation.collective);
         queue.connection.owner.check()?;
-        let (call, extent, [input, output]) = interpret(operation, rank, team.size)?;
+        let (mut call, extent, [input, output]) = interpret(operation, rank, team.size)?;
+        if collective.wire.is_none() && call.is_compressible() {
+            call.wire = team.wire;
+        }
         let is_null = |slice: Slice, bytes| slice.address == 0 && bytes > 0;
         ensure!(
             !is_null(input, extent.input) && !is_null(output, extent.output),

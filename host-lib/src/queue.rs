@@ -3,7 +3,7 @@
 use crate::allocator::Allocator;
 use crate::connection::Connection;
 use crate::heap::Blocks;
-use crate::link::Link;
+use crate::link::{Guard, Link};
 use crate::notifier::{Completions, Notifier};
 use dpucoll_common::descriptor::{Completion, Descriptor, Receipt};
 use dpucoll_common::limits::MAX_IN_FLIGHT;
@@ -40,6 +40,8 @@ pub struct Queue {
     pub allocator: Arc<Allocator>,
     pub blocks: Option<Blocks>,
     pub notifier: Arc<Notifier>,
+    /// Set once a GPU can see the board.
+    pub board_pin: Mutex<Option<Guard>>,
     slots: Mutex<Slots>,
     orphans: Mutex<VecDeque<Orphan>>,
     orphan_count: AtomicUsize,
@@ -59,6 +61,7 @@ impl Queue {
             connection,
             link,
             notifier: Arc::default(),
+            board_pin: Mutex::default(),
             slots: Mutex::new(Slots { free: Vec::with_capacity(MAX_IN_FLIGHT as usize), fresh: 0 }),
             orphans: Mutex::default(),
             orphan_count: AtomicUsize::new(0),
@@ -170,6 +173,25 @@ impl Queue {
             }
         }
         self.sleep_until(|| self.is_settled(receipts), deadline)
+    }
+
+    /// For whoever does not own the receipt: sleeps until the board shows that it has completed. If the agent
+    /// goes, it is completed here, since a device may be watching it.
+    pub fn see_through(&self, receipt: Receipt) {
+        let has_passed = || self.link.board().has_passed(receipt);
+        let is_over = || {
+            self.link.collect();
+            has_passed() || self.is_dead.load(Acquire)
+        };
+        if !is_over() {
+            self.sleep_until(is_over, None);
+        }
+        let _one_at_a_time = lock(&self.slots);
+        if !has_passed() {
+            self.link
+                .board()
+                .complete(receipt.slot, &Completion::new(receipt.serial, Err(&self.death())));
+        }
     }
 
     pub fn sleep_until(&self, is_done: impl Fn() -> bool, deadline: Option<Instant>) -> bool {

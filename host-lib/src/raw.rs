@@ -41,6 +41,11 @@ pub unsafe fn post_chain(operations: &[(&Team, Operation)]) -> Result<Request<()
 }
 
 pub(crate) fn submit_chain(operations: &[(&Team, Operation)]) -> Result<Request<()>> {
+    submit_all(operations, true)
+}
+
+/// Posts all of them, or none.
+pub(crate) fn submit_all(operations: &[(&Team, Operation)], is_chain: bool) -> Result<Request<()>> {
     let Some((last, _)) = operations.last() else {
         return Err(dpucoll_common::error!(InvalidArgument, "the chain is empty"));
     };
@@ -59,7 +64,7 @@ pub(crate) fn submit_chain(operations: &[(&Team, Operation)]) -> Result<Request<
     for (index, ((team, _), link)) in operations.iter().zip(&links).enumerate() {
         let mut descriptor = Descriptor { receipt: receipts[index], ..link.descriptor };
         descriptor.id.sequence = team.next_sequence(link);
-        if let Some(previous) = index.checked_sub(1) {
+        if let Some(previous) = index.checked_sub(1).filter(|_| is_chain) {
             descriptor.flags |= Descriptor::CHAINED;
             descriptor.after = receipts[previous].slot;
         }

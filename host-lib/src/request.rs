@@ -5,6 +5,7 @@ use crate::link::Guard;
 use crate::prepare::Prepared;
 use crate::queue::{Queue, Receipts};
 use crate::{Error, Result};
+use dpucoll_common::descriptor::Receipt;
 use dpucoll_common::types::Kind;
 use smallvec::SmallVec;
 use std::fmt;
@@ -164,6 +165,10 @@ impl Request<()> {
             is_awaited: false,
         };
         Request { pending, data: Some(data) }
+    }
+
+    pub(crate) fn receipts(&self) -> &[Receipt] {
+        &self.pending.receipts
     }
 
     /// Makes `guard` live as long as the operation.

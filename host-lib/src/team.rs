@@ -5,7 +5,7 @@ use crate::operation::Operation;
 use crate::prepare::{Prepared, Target, Timing};
 use crate::queue::Queue;
 use crate::request::{Label, holding};
-use crate::{Collective, Data, Failure, JoinOptions, Owned, Request, Result};
+use crate::{Collective, Data, Failure, JoinOptions, Owned, Request, Result, Wire};
 use dpucoll_common::auth::Key;
 use dpucoll_common::descriptor::{Completion, Descriptor, Lane, Verb};
 use dpucoll_common::error::Context;
@@ -15,7 +15,7 @@ use dpucoll_common::{ErrorKind, error, lock};
 use foldhash::HashMap;
 use smallvec::smallvec;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -34,6 +34,7 @@ struct Member {
     nodes: OnceLock<u32>,
     /// In milliseconds, or zero.
     timeout: AtomicU64,
+    wire: AtomicU8,
     ordinary_posts: AtomicU64,
     /// By kind too, since a rank may be at both ends of a lane.
     transfers: Mutex<HashMap<(Lane, Kind), u64>>,
@@ -89,6 +90,7 @@ impl Team {
             first_tag: first_tag.unwrap_or(0),
             nodes: OnceLock::new(),
             timeout: AtomicU64::new(0),
+            wire: AtomicU8::new(Wire::Exact as u8),
             ordinary_posts: AtomicU64::new(0),
             transfers: Mutex::default(),
             persistent_lanes: AtomicU64::new(0),
@@ -186,18 +188,29 @@ impl Team {
         );
     }
 
+    /// Compresses later sums and averages of `f32` between nodes, in allreduce, reduce and reduce-scatter. All
+    /// ranks must call it at the same point in the team's order.
+    pub fn set_wire(&self, wire: Wire) {
+        self.0.wire.store(wire as u8, Relaxed);
+    }
+
+    fn wire(&self) -> Wire {
+        Wire::from_repr(self.0.wire.load(Relaxed)).unwrap_or_default()
+    }
+
     /// Fails the team on every rank, which ends all its operations.
     pub fn abort(&self) -> Result<()> {
         self.command(Verb::Abort)?.outcome().map(|_| ())
     }
 
-    /// Joins a team that takes this one's algorithms and timeout.
+    /// Joins a team that takes this one's algorithms, timeout and wire.
     pub(crate) fn join_from(&self, origin: Origin, options: JoinOptions) -> Result<Team> {
         let child = Self::join(
             self.0.queue.clone(),
             options.algorithms(&self.0.algorithms).request(origin),
         )?;
         child.set_timeout(self.timeout());
+        child.set_wire(self.wire());
         Ok(child)
     }
 
@@ -269,6 +282,7 @@ impl Team {
             size: *size,
             ordinary_lane,
             timeout,
+            wire: self.wire(),
         }
     }
 

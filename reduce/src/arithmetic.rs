@@ -50,7 +50,7 @@ impl<T: Copy> Stored<T> for T {
 
 /// `array::map` is not always inlined, and would then lose the caller's vector instructions.
 #[inline(always)]
-fn each<T: Copy, U: Copy + Default, const N: usize>(
+pub fn each<T: Copy, U: Copy + Default, const N: usize>(
     values: [T; N],
     convert: impl Fn(T) -> U,
 ) -> [U; N] {

@@ -2,13 +2,17 @@
 #![deny(clippy::unwrap_used, clippy::expect_used)]
 
 mod arithmetic;
+mod codec;
 mod exotic;
 mod kernel;
+mod minifloat;
+mod packing;
 
 pub use kernel::Kernel;
+pub use packing::{pack, unpack};
 
 use arithmetic::*;
-use dpucoll_common::types::{DataType, Op};
+use dpucoll_common::types::{DataType, Op, Wire};
 use exotic::{ComplexProduct, Extended, Half, Quad};
 use half::{bf16, f16};
 
@@ -19,6 +23,8 @@ pub enum Form {
     Element,
     /// The combination of some ranks' inputs.
     Partial,
+    /// Either of them, compressed for the wire.
+    Packed,
 }
 
 /// The forms that one reduce step takes and gives.
@@ -34,16 +40,26 @@ pub struct Reducer {
     pub dtype: DataType,
     pub op: Op,
     pub ranks: u32,
-    /// Keeps 16-bit floats' partials in f32, for algorithms that combine them more than once.
+    /// Keeps narrower floats' partials in f32, for algorithms that combine them more than once.
     pub wide: bool,
+    pub wire: Wire,
 }
 
 impl Reducer {
-    /// Bytes in one value.
+    pub fn bytes(&self, form: Form, count: usize) -> usize {
+        match form {
+            Form::Packed => packing::packed_bytes(self.wire, count),
+            _ => count * self.width(form),
+        }
+    }
+
+    /// Bytes in one value that is not packed.
     pub fn width(&self, form: Form) -> usize {
         use DataType::*;
         match (form, self.dtype, self.op) {
-            (Form::Partial, F16 | Bf16, _) if self.wide => 4,
+            (Form::Partial, E4m3 | E5m2 | F16 | Bf16, _) if self.wide => 4,
+            // Divided by the ranks, an 8-bit float would be lost below its range.
+            (Form::Partial, E4m3 | E5m2, Op::Average) => 4,
             (Form::Partial, U8 | I8, Op::Average) => 4,
             (Form::Partial, U16 | I16 | U32 | I32, Op::Average) => 8,
             (Form::Partial, U64 | I64, Op::Average) => 16,
@@ -68,8 +84,10 @@ impl Reducer {
             I32 => self.integer::<i32, u32, i64>(stage),
             U64 => self.integer::<u64, u64, i128>(stage),
             I64 => self.integer::<i64, u64, i128>(stage),
-            F16 => self.half::<f16>(stage),
-            Bf16 => self.half::<bf16>(stage),
+            E4m3 => self.narrow::<minifloat::E4m3>(stage),
+            E5m2 => self.narrow::<minifloat::E5m2>(stage),
+            F16 => self.narrow::<f16>(stage),
+            Bf16 => self.narrow::<bf16>(stage),
             F32 => self.float::<f32, f32, f32>(stage),
             F64 => self.float::<f64, f64, f64>(stage),
             F32Loc => self.located::<f32, i32>(stage),
@@ -143,17 +161,17 @@ impl Reducer {
                 (Form::Partial, Form::Element) => {
                     Kernel::new::<Wide, Wide, T, ExactMean>(self.ranks, stage)
                 }
-                (Form::Partial, Form::Partial) => self.uniform::<Wide, ExactMean>(stage),
+                _ => self.uniform::<Wide, ExactMean>(stage),
             },
             _ => return None,
         })
     }
 
-    fn half<T: Stored<f32>>(&self, stage: Stage) -> Option<Kernel> {
+    fn narrow<T: Stored<f32>>(&self, stage: Stage) -> Option<Kernel> {
         match (self.width(stage.from), self.width(stage.to)) {
-            (2, 2) => self.float::<T, f32, T>(stage),
-            (2, _) => self.float::<T, f32, f32>(stage),
-            (_, 2) => self.float::<f32, f32, T>(stage),
+            (..4, ..4) => self.float::<T, f32, T>(stage),
+            (..4, _) => self.float::<T, f32, f32>(stage),
+            (_, ..4) => self.float::<f32, f32, T>(stage),
             _ => self.float::<f32, f32, f32>(stage),
         }
     }

@@ -16,7 +16,7 @@ fn reduced<T: Pod>(dtype: DataType, op: Op, values: &[T]) -> Vec<u8> {
         input.write(bytemuck::cast_slice(&[*value; COUNT]));
     }
     let outputs = [window(0), window(1)];
-    let reducer = Reducer { dtype, op, ranks: values.len() as u32, wide: false };
+    let reducer = Reducer { dtype, op, ranks: values.len() as u32, wide: false, wire: Wire::Exact };
     reducer.kernel(WHOLE).unwrap().apply(&inputs, &outputs, 2);
     let mut all = Vec::new();
     outputs.iter().for_each(|output| output.append_to(&mut all));
@@ -33,7 +33,7 @@ fn check<T: Pod>(dtype: DataType, op: Op, values: &[T], expected: T) {
 fn a_kernel_exists_exactly_where_the_operator_is_defined() {
     for &dtype in DataType::VARIANTS {
         for &op in Op::VARIANTS {
-            let reducer = Reducer { dtype, op, ranks: 2, wide: true };
+            let reducer = Reducer { dtype, op, ranks: 2, wide: true, wire: Wire::Exact };
             assert_eq!(reducer.kernel(WHOLE).is_some(), dtype.supports(op), "{dtype} {op}");
         }
     }
@@ -109,7 +109,8 @@ fn a_streamed_sum_of_many_pages_has_every_element_in_its_place() {
         let (inputs, outputs) = (offsets.map(window), offsets.map(window));
         inputs[0].write(bytemuck::cast_slice(&numbers(1)));
         inputs[1].write(bytemuck::cast_slice(&numbers(2)));
-        let reducer = Reducer { dtype: DataType::U32, op: Op::Sum, ranks: 2, wide: false };
+        let reducer =
+            Reducer { dtype: DataType::U32, op: Op::Sum, ranks: 2, wide: false, wire: Wire::Exact };
         reducer.kernel(WHOLE).unwrap().apply(&inputs, &outputs, 2);
         for output in outputs {
             let mut got = Vec::new();
@@ -117,4 +118,27 @@ fn a_streamed_sum_of_many_pages_has_every_element_in_its_place() {
             assert!(got == bytemuck::cast_slice::<_, u8>(&numbers(3)), "{count} at {offsets:?}");
         }
     }
+}
+
+#[test]
+fn eight_bit_floats_round_to_the_nearest_and_ties_to_even() {
+    fn check_all<T: Stored<f32>>(from_bits: fn(u8) -> T, most: u8, largest: f32, least: f32) {
+        let value = |code| T::widen([from_bits(code)])[0];
+        let rounded = |exact: f32| T::widen(T::narrow([exact]))[0];
+        assert_eq!(
+            [value(0), value(1), value(most), value(most | 0x80)],
+            [0.0, least, largest, -largest]
+        );
+        for code in 0..most {
+            let (low, high) = (value(code), value(code + 1));
+            let (middle, even) = (low.midpoint(high), if code % 2 == 0 { low } else { high });
+            let near = [low, middle.next_down(), middle, middle.next_up(), -high];
+            assert_eq!(near.map(rounded), [low, low, even, high, -high]);
+        }
+        assert!(rounded(f32::NAN).is_nan());
+    }
+    check_all(minifloat::E4m3::from_bits, 0x7e, 448.0, 0.5f32.powi(9));
+    check_all(minifloat::E5m2::from_bits, 0x7b, 57344.0, 0.5f32.powi(16));
+    check(DataType::E4m3, Op::Sum, &[0x7eu8, 0x7e], 0x7e);
+    check(DataType::E5m2, Op::Sum, &[0x7bu8, 0x7b], 0x7c);
 }

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import applications, examples, native, scale, sweep, unmodified
+from . import applications, examples, native, scale, sweep, training, unmodified
 from .report import Report
 
 NATIVE = (
@@ -14,6 +14,8 @@ NATIVE = (
     native.collectives,
     native.aggregator,
     native.growth,
+    training.compression,
+    training.opencl,
     scale.plan,
     scale.agents,
     scale.simulated,

@@ -72,8 +72,9 @@ def across_nodes(layout: Layout) -> str:
     return f"{OPEN_MPI_4.launch(layout)} env"
 
 
-def ours(case: Case) -> Figures:
+def ours(case: Case, options: str = "") -> Figures:
     line = f"{quoted(DPUCOLL)} perf {case.collective} --sizes {case.size} --memory {case.memory} --iterations {case.iterations} --json"
+    line += f" {options}"
     line += f" --compute {case.steps}" * bool(case.steps)
     return figures(case, f"{line} -n {case.ranks}" if case.nodes == 1 else f"{across_nodes(case)} {line}")
 

@@ -34,6 +34,15 @@ for dtype in torch.float32, torch.bfloat16, torch.int64, torch.complex64:
     for op, wanted in (dist.ReduceOp.SUM, 3 * of(1, dtype)), (dist.ReduceOp.AVG, of(1, dtype)):
         dist.all_reduce(tensor := 3 * of(rank, dtype), op)
         same(tensor, 3 * wanted) if dtype != torch.bfloat16 else torch.testing.assert_close(tensor, 3 * wanted)
+for dtype in torch.float8_e4m3fn, torch.float8_e5m2:
+    codes = torch.arange(1 << 16)
+    operands = [part.to(torch.uint8).view(dtype) for part in (codes % 256, codes // 256)]
+    first_two = dist.new_group([0, 1])
+    if rank < 2:
+        dist.all_reduce(tensor := operands[rank].clone(), group=first_two)
+        exact = operands[0].float() + operands[1].float()
+        wanted = (exact.clamp(-448, 448) if dtype == torch.float8_e4m3fn else exact).to(dtype).float()
+        torch.testing.assert_close(tensor.float(), wanted, rtol=0, atol=0, equal_nan=True)
 dist.all_reduce(flags := torch.tensor([rank == 1, False, True]))
 same(flags, torch.tensor([True, False, True]))
 future = dist.all_reduce(of(rank), dist.ReduceOp.MAX, async_op=True).get_future()

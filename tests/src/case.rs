@@ -184,7 +184,7 @@ impl Case {
         })
     }
 
-    fn collective(&self, rank: usize) -> Collective {
+    pub fn collective(&self, rank: usize) -> Collective {
         let (op, root, input, output) =
             (self.op, self.root as u32, self.blocks(rank, true), self.blocks(rank, false));
         match self.kind {
@@ -210,12 +210,12 @@ impl Case {
         }
     }
 
-    fn is_in_place(&self, rank: usize) -> bool {
+    pub fn is_in_place(&self, rank: usize) -> bool {
         self.in_place && self.sources(rank).is_some()
     }
 
     /// The output before the operation.
-    fn initial_output(&self, rank: usize, input: &[u8]) -> Vec<u8> {
+    pub fn initial_output(&self, rank: usize, input: &[u8]) -> Vec<u8> {
         let (blocks, width): (Vec<_>, _) = (
             self.sources(rank).iter().flatten().map(|source| source.0).collect(),
             self.dtype.size(),

@@ -2,7 +2,7 @@
 //! code with the agent's kernels.
 
 use dpucoll::DataType::{self, *};
-use dpucoll::{Op, bf16, f16};
+use dpucoll::{F8E4M3, F8E5M2, Op, bf16, f16};
 use fastrand::Rng;
 
 /// The types of a located pair's value and index.
@@ -18,12 +18,16 @@ fn pair(dtype: DataType) -> Option<(DataType, DataType)> {
 
 /// The most that one rounding changes a value by, relatively. `None` for integers.
 fn roundoff(dtype: DataType) -> Option<f64> {
-    let bits = [(F16, 11), (Bf16, 8), (F32, 24), (F64, 53)];
+    let bits = [(E4m3, 4), (E5m2, 3), (F16, 11), (Bf16, 8), (F32, 24), (F64, 53)];
     bits.iter().find(|(float, _)| *float == dtype).map(|(_, bits)| 0.5f64.powi(*bits))
 }
 
 fn float_bytes(dtype: DataType, value: f64) -> Vec<u8> {
     match dtype {
+        E4m3 | E5m2 if value.is_nan() => vec![if dtype == E4m3 { 0x7f } else { 0x7e }],
+        E5m2 if value.is_infinite() => vec![if value > 0.0 { 0x7c } else { 0xfc }],
+        E4m3 => vec![F8E4M3::from_f64(value).to_bits()],
+        E5m2 => vec![F8E5M2::from_f64(value).to_bits()],
         F16 => f16::from_f64(value).to_le_bytes().into(),
         Bf16 => bf16::from_f64(value).to_le_bytes().into(),
         F32 => (value as f32).to_le_bytes().into(),
@@ -33,6 +37,8 @@ fn float_bytes(dtype: DataType, value: f64) -> Vec<u8> {
 
 fn float(dtype: DataType, bytes: &[u8]) -> f64 {
     match dtype {
+        E4m3 => F8E4M3::from_bits(bytes[0]).to_f64(),
+        E5m2 => f16::from_bits(u16::from(bytes[0]) << 8).to_f64(),
         F16 => bytemuck::pod_read_unaligned::<f16>(bytes).to_f64(),
         Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f64(),
         F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
@@ -67,7 +73,7 @@ fn push_random(dtype: DataType, index: usize, rng: &mut Rng, bytes: &mut Vec<u8>
         let value = match rng.u8(..40) {
             _ if is_narrow => 0.0,
             0 => f64::from_bits(f64::NAN.to_bits() | rng.u64(..1 << 51)),
-            1 => f64::INFINITY,
+            1 if dtype != E4m3 => f64::INFINITY,
             2 => 0.0,
             _ => 0.5 + 1.5 * rng.f64(),
         };
@@ -122,8 +128,14 @@ fn is_float_reduction(
 ) -> bool {
     let (all, ranks) = (operands.iter().map(|bytes| float(dtype, bytes)), operands.len() as f64);
     let magnitude: f64 = all.clone().map(f64::abs).sum();
-    // A 16-bit float rounds at most twice, beside the far smaller error of its f32 sums.
-    let roundings = if dtype.size() == 2 { 2.01 } else { 2.0 * ranks };
+    // A narrower float rounds at most twice, beside the far smaller error of its f32 sums.
+    let roundings = if dtype.size() == 1 {
+        2.01 + roundoff
+    } else if dtype.size() == 2 {
+        2.01
+    } else {
+        2.0 * ranks
+    };
     let (exact, slack) = match op {
         _ if all.clone().any(f64::is_nan) => (f64::NAN, 0.0),
         Op::Min => (all.min_by(f64::total_cmp).unwrap(), 0.0),

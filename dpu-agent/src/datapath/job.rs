@@ -6,7 +6,7 @@ use crate::sessions::Buffers;
 use crate::transfer::WorkId;
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Result, error};
-use dpucoll_reduce::{Form, Kernel};
+use dpucoll_reduce::{Form, Kernel, pack, unpack};
 use smallvec::SmallVec;
 use std::ops::Range;
 use std::sync::Arc;
@@ -72,7 +72,8 @@ impl Chunk<'_> {
 
     pub fn window(&self, place: &Place, form: Form) -> Result<Window> {
         let count = self.elements.end - self.elements.start;
-        let len = self.instruction.count.unwrap_or(count) as usize * self.binding.width(form);
+        let reducer = &self.binding.program.choice.reducer;
+        let len = reducer.bytes(form, self.instruction.count.unwrap_or(count) as usize);
         let window = match place {
             Place::Slot(slot) => {
                 self.slots.and_then(|slots| slots.get(slot * self.binding.slot_bytes(count), len))
@@ -134,6 +135,18 @@ impl Chunk<'_> {
             Action::Store { from, to } => self.copy(Direction::ToHost, to, from),
             Action::Copy { from, to } => {
                 self.apply(Kernel::copy(), (&[*from], Form::Element), (to, Form::Element))
+            }
+            Action::Reduce { stage, inputs, outputs }
+                if [stage.from, stage.to].contains(&Form::Packed) =>
+            {
+                let (wire, input) = (self.binding.program.choice.reducer.wire, &inputs[0]);
+                let (input, outputs) =
+                    (self.window(input, stage.from)?, self.windows(outputs, stage.to)?);
+                match stage.to {
+                    Form::Packed => outputs.iter().for_each(|packed| pack(wire, &input, packed)),
+                    _ => unpack(wire, &input, &outputs),
+                }
+                Ok(())
             }
             Action::Reduce { stage, inputs, outputs } => {
                 let kernel = self.binding.program.choice.reducer.kernel(*stage);

@@ -143,7 +143,7 @@ impl<'a> Builder<'a, '_> {
 }
 
 impl Flow<'_> {
-    fn push(&mut self, step: Step, count: u64) -> Value {
+    pub(super) fn push(&mut self, step: Step, count: u64) -> Value {
         self.steps.push(step);
         self.counts.push(count);
         Value(self.steps.len() - 1)

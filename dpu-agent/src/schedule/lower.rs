@@ -252,7 +252,8 @@ impl Lowering<'_> {
             })
         };
         // A reduction's result can come back only once this node's part in it has been read.
-        let is_result = operands.is_empty()
+        let is_unpacked = matches!(&self.flow.steps[value.0], Step::Reduce(_, stage) if stage.from == Form::Packed);
+        let is_result = (operands.is_empty() || is_unpacked)
             && matches!(self.flow.site.shared().kind, Kind::Allreduce | Kind::Reduce);
         let is_free = |span: &&Span| {
             let is_in_place = self.flow.site.calls[span.local].in_place;

@@ -8,6 +8,7 @@
 mod algorithms;
 mod builder;
 mod climbing;
+mod compression;
 pub mod cost;
 mod hardware;
 mod helpers;

@@ -113,14 +113,15 @@ impl Instruction {
 
     /// What it reads and writes of this agent's machine's memory, for a chunk of this many elements.
     pub fn memory_bytes(&self, reducer: &Reducer, elements: u64) -> u64 {
-        let width = match &self.action {
-            Action::Fetch { .. } | Action::Store { .. } => reducer.width(Form::Element),
-            Action::Copy { to, .. } => reducer.width(Form::Element) * (1 + to.len()),
+        let bytes = |form| reducer.bytes(form, self.count.unwrap_or(elements) as usize);
+        let total = match &self.action {
+            Action::Fetch { .. } | Action::Store { .. } => bytes(Form::Element),
+            Action::Copy { to, .. } => bytes(Form::Element) * (1 + to.len()),
             Action::Reduce { stage, inputs, outputs } => {
-                reducer.width(stage.from) * inputs.len() + reducer.width(stage.to) * outputs.len()
+                bytes(stage.from) * inputs.len() + bytes(stage.to) * outputs.len()
             }
-            Action::Send { form, .. } | Action::Receive { form, .. } => reducer.width(*form),
+            Action::Send { form, .. } | Action::Receive { form, .. } => bytes(*form),
         };
-        self.count.unwrap_or(elements) * width as u64
+        total as u64
     }
 }

@@ -2,13 +2,14 @@
 
 use super::algorithms::{self, Algorithm};
 use super::builder::{Builder, Flow, Site};
+use super::compression::compress;
 use super::helpers::Helpers;
 use super::levels::{CIRCLE, FEW_NODES};
 use super::striping::{Striping, WINDOW_BYTES};
 use super::topology::{NodeId, Topology};
 pub use crate::wire::{Overrides, Tuning};
 use dpucoll_common::call::{Block, Call};
-use dpucoll_common::types::Kind;
+use dpucoll_common::types::{Kind, Wire};
 use dpucoll_common::{Error, Result, error};
 use dpucoll_reduce::{Form, Reducer};
 use std::str::FromStr;
@@ -16,6 +17,8 @@ use std::sync::Arc;
 
 /// An operation that moves no more than this through a node may be sent without waiting for credit.
 pub const EAGER_BYTES: u64 = 64 << 10;
+/// A smaller one would gain nothing, and is often a loss or a count that its program wants exact.
+const LEAST_COMPRESSED_BYTES: u64 = 4 << 10;
 const MIN_CHUNK_BYTES: usize = 4 << 10;
 /// Where a flow has two ends, this many chunks in flight keep a node's link busy.
 const ENOUGH_CHUNKS: usize = 48;
@@ -94,12 +97,15 @@ impl Tuning {
 
     pub fn choose(&self, topology: &Topology, call: &Call) -> Choice {
         let (dtype, op, kind) = (call.dtype, call.op, call.kind);
-        let mut reducer = Reducer { dtype, op, ranks: topology.size(), wide: true };
+        let mut reducer =
+            Reducer { dtype, op, ranks: topology.size(), wide: true, wire: Wire::Exact };
         let form = if kind.reduces() { Form::Partial } else { Form::Element };
         let bytes = volume(topology, call).saturating_mul(reducer.width(form) as u64);
         let (algorithm, family) = self.algorithm(topology, call, bytes);
         let (eager, is_alone) = (bytes <= EAGER_BYTES, topology.node_count() == 1);
         reducer.wide = kind.scans() || family.combines_often(topology);
+        reducer.wire =
+            if is_alone || bytes < LEAST_COMPRESSED_BYTES { Wire::Exact } else { call.wire };
         let widest = reducer.width(form);
         let shards =
             if eager || is_alone || family == Family::Aggregators { 0 } else { self.shards };
@@ -230,6 +236,9 @@ impl Choice {
         let Self { reducer, chunk, .. } = *self;
         let site = Site { topology, node, calls, reducer, chunk, uses_cards };
         if self.uses_helpers || !topology.is_helper(node) {
+            let consume = &mut |flow| {
+                consume(if reducer.wire == Wire::Exact { flow } else { compress(flow) })
+            };
             (self.algorithm.describe)(&mut Builder { site, only, consume });
         }
     }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use dpucoll_common::auth::Key;
 use dpucoll_common::call::Call;
-use dpucoll_common::types::{DataType, Kind, Op, Rank};
+use dpucoll_common::types::{DataType, Kind, Op, Rank, Wire};
 use dpucoll_common::{Result, error};
 use std::fmt;
 
@@ -17,7 +17,8 @@ struct Arguments {
     kind: u8,
     dtype: u8,
     op: u8,
-    in_place: u8,
+    /// The `Wire`, above a bit for an alltoall in place.
+    modes: u8,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -44,8 +45,8 @@ impl Signature {
         }
         arguments.root = if kind.has_root() { call.root } else { Rank(0) };
         arguments.op = if kind.reduces() { call.op as u8 } else { 0 };
-        arguments.in_place =
-            (matches!(kind, Kind::Alltoall | Kind::Alltoallv) && call.in_place).into();
+        let swaps = matches!(kind, Kind::Alltoall | Kind::Alltoallv) && call.in_place;
+        arguments.modes = (call.wire as u8) << 1 | u8::from(swaps);
         Self { arguments, rank: rank.0.into() }
     }
 
@@ -59,13 +60,14 @@ impl Signature {
 
     /// The call as a helper takes part in it: a barrier, unless the data passes through it.
     pub fn call_at_helper(&self, size: u32) -> Result<Call> {
-        let Arguments { count, root, kind, dtype, op, .. } = self.arguments;
+        let Arguments { count, root, kind, dtype, op, modes, .. } = self.arguments;
+        let wire = Wire::from_repr(modes >> 1).unwrap_or_default();
         let call = match (Kind::from_repr(kind), DataType::from_repr(dtype), Op::from_repr(op)) {
             (
                 Some(kind @ (Kind::Allreduce | Kind::Reduce | Kind::Broadcast)),
                 Some(dtype),
                 Some(op),
-            ) => Call { op, root, ..Call::new(kind, dtype, count) },
+            ) => Call { op, root, wire, ..Call::new(kind, dtype, count) },
             (Some(_), Some(_), Some(_)) => Call::new(Kind::Barrier, DataType::U8, 0),
             _ => {
                 return Err(error!(
@@ -91,7 +93,7 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Arguments { count, root, kind, dtype, op, in_place, .. } = self.arguments;
+        let Arguments { count, root, kind, dtype, op, modes, .. } = self.arguments;
         write!(f, "rank {} passed ", self.rank)?;
         let (Some(kind), Some(dtype), Some(op)) =
             (Kind::from_repr(kind), DataType::from_repr(dtype), Op::from_repr(op))
@@ -110,6 +112,9 @@ impl fmt::Display for Signature {
         if kind.has_root() {
             write!(f, " rooted at {root}")?;
         }
-        f.write_str(if in_place == 0 { "" } else { " in place" })
+        if let Some(wire) = Wire::from_repr(modes >> 1).filter(|wire| *wire != Wire::Exact) {
+            write!(f, " as {wire}")?;
+        }
+        f.write_str(if modes & 1 == 0 { "" } else { " in place" })
     }
 }

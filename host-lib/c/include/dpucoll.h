@@ -74,7 +74,18 @@ enum {
   DPUCOLL_F32_LOC = 12, /* struct { float value; int32_t index; } */
   DPUCOLL_I32_LOC = 13, /* struct { int32_t value; int32_t index; } */
   DPUCOLL_F64_LOC = 14, /* struct { double value; int64_t index; } */
-  DPUCOLL_I64_LOC = 15  /* struct { int64_t value; int64_t index; } */
+  DPUCOLL_I64_LOC = 15, /* struct { int64_t value; int64_t index; } */
+  DPUCOLL_E4M3 = 16,    /* torch's float8_e4m3fn */
+  DPUCOLL_E5M2 = 17
+};
+
+/* How a sum or an average of F32 travels between nodes, in an allreduce, a reduce or a reduce-scatter. */
+typedef int32_t dpucoll_wire;
+enum {
+  DPUCOLL_WIRE_TEAM = 0, /* as the team says, which at first is exactly */
+  DPUCOLL_WIRE_EXACT = 1,
+  DPUCOLL_WIRE_BF16 = 2,
+  DPUCOLL_WIRE_FP8 = 3
 };
 
 typedef int32_t dpucoll_op;
@@ -104,6 +115,7 @@ typedef struct dpucoll_team dpucoll_team;
 typedef struct dpucoll_request dpucoll_request;
 typedef struct dpucoll_persistent dpucoll_persistent;
 typedef struct dpucoll_registration dpucoll_registration;
+typedef struct dpucoll_stream dpucoll_stream;
 
 /* The part of a buffer that goes to, or comes from, one rank, in elements. */
 typedef struct dpucoll_block {
@@ -130,11 +142,15 @@ typedef struct dpucoll_args {
   uint64_t tag;
   const uint64_t *trigger; /* if set, the operation starts once this word is at least trigger_value */
   uint64_t trigger_value;
+  dpucoll_wire wire;
+  uint32_t reserved;     /* 0 */
+  uint64_t input_offset; /* only for an OpenCL stream: bytes into the cl_mem that is the input */
+  uint64_t output_offset;
 } dpucoll_args;
 
 static inline dpucoll_args dpucoll_args_new(dpucoll_collective collective, dpucoll_dtype dtype) {
   dpucoll_args args = {sizeof args, collective, dtype, DPUCOLL_SUM, 0, 0, 0, NULL, 0, NULL, 0,
-                       NULL, NULL, 0, NULL, 0};
+                       NULL, NULL, 0, NULL, 0, DPUCOLL_WIRE_TEAM, 0, 0, 0};
   return args;
 }
 
@@ -173,6 +189,8 @@ uint32_t dpucoll_team_rank(const dpucoll_team *team);
 uint32_t dpucoll_team_size(const dpucoll_team *team);
 /* For later operations that have no timeout of their own. 0: none. */
 dpucoll_status dpucoll_team_set_timeout(dpucoll_team *team, uint32_t timeout_ms);
+/* For later operations that can be compressed. All ranks call it at the same point. */
+dpucoll_status dpucoll_team_set_wire(dpucoll_team *team, dpucoll_wire wire);
 /* Fails the team on every rank. */
 dpucoll_status dpucoll_team_abort(dpucoll_team *team);
 /* After a loss, every rank that is left calls this or frees the team. They get a new team, in their old
@@ -196,6 +214,16 @@ dpucoll_status dpucoll_persistent_new(dpucoll_team *team, const dpucoll_args *ar
                                       dpucoll_persistent **persistent);
 dpucoll_status dpucoll_persistent_start(dpucoll_persistent *persistent, dpucoll_request **request);
 void dpucoll_persistent_free(dpucoll_persistent *persistent);
+
+/* queue is a cl_command_queue. CUDA has not run on a GPU yet, and needs DPUCOLL_CUDA=1; its CUstream must outlive
+ * the result. A stream is for one thread at a time, and freeing it waits for its collectives. */
+dpucoll_status dpucoll_stream_opencl(void *queue, dpucoll_stream **stream);
+dpucoll_status dpucoll_stream_cuda(void *cuda_stream, dpucoll_stream **stream);
+void dpucoll_stream_free(dpucoll_stream *stream);
+/* The buffers are cl_mems or CUDA pointers, and every rank enqueues. The collective starts after the stream's
+ * earlier work, and its later work sees the result. On an error the stream goes on, and the request reports it. */
+dpucoll_status dpucoll_enqueue(dpucoll_stream *stream, dpucoll_team *team, const dpucoll_args *args,
+                               dpucoll_request **request);
 
 /* Returns 1 if dpucoll_wait() would return at once, waiting up to timeout_ms for that; else 0. */
 int dpucoll_test(const dpucoll_request *request, uint32_t timeout_ms);

@@ -2,8 +2,9 @@
 
 use crate::{given, list};
 use bytemuck::{Pod, Zeroable};
+use dpucoll::device::Memory;
 use dpucoll::raw::Operation;
-use dpucoll::{Block, Collective, DataType, Op, Result, Team};
+use dpucoll::{Block, Collective, DataType, Op, Result, Team, Wire};
 use dpucoll_common::call::Call;
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{ensure, error};
@@ -33,6 +34,10 @@ pub struct Args {
     tag: u64,
     trigger: usize,
     trigger_value: u64,
+    wire: i32,
+    reserved: u32,
+    input_offset: usize,
+    output_offset: usize,
 }
 
 fn named<T>(code: i32, from: fn(u8) -> Option<T>, what: &str) -> Result<T> {
@@ -56,7 +61,8 @@ unsafe fn read(args: *const Args) -> Result<Args> {
     let (known, newer) = bytes.split_at(size.min(size_of::<Args>()));
     let mut args = Args::zeroed();
     bytemuck::bytes_of_mut(&mut args)[..known.len()].copy_from_slice(known);
-    let is_understood = newer.iter().all(|byte| *byte == 0) && args.flags & !IN_PLACE == 0;
+    let is_understood =
+        newer.iter().all(|byte| *byte == 0) && args.flags & !IN_PLACE == 0 && args.reserved == 0;
     ensure!(
         is_understood,
         InvalidArgument,
@@ -65,10 +71,14 @@ unsafe fn read(args: *const Args) -> Result<Args> {
     Ok(args)
 }
 
-/// `args` must be null or as the header describes it.
-pub unsafe fn operation(team: &Team, args: *const Args) -> Result<Operation> {
-    // SAFETY: by this function's contract.
-    let args = unsafe { read(args) }?;
+/// `None` for the team's.
+pub fn wire(code: i32) -> Result<Option<Wire>> {
+    let from = |code: u8| Wire::from_repr(code - 1);
+    (code != 0).then(|| named(code, from, "wire")).transpose()
+}
+
+/// The lists in `args` must be as the header describes them.
+unsafe fn collective(team: &Team, args: &Args) -> Result<(Collective, DataType)> {
     let kind = named(args.collective, Kind::from_repr, "collective")?;
     let call = Call { root: Rank(args.root), ..Call::new(kind, DataType::U8, 0) };
     let (lists_input, lists_output) = call.lists(Rank(team.rank()));
@@ -89,7 +99,37 @@ pub unsafe fn operation(team: &Team, args: *const Args) -> Result<Operation> {
     if args.timeout_ms > 0 {
         collective = collective.timeout(Duration::from_millis(args.timeout_ms.into()));
     }
-    let mut operation = Operation::new(collective, named(args.dtype, DataType::from_repr, "type")?);
+    let collective = wire(args.wire)?.into_iter().fold(collective, Collective::wire);
+    Ok((collective, named(args.dtype, DataType::from_repr, "type")?))
+}
+
+/// `args` must be null or as the header describes it.
+pub unsafe fn on_device(
+    team: &Team,
+    args: *const Args,
+) -> Result<(Collective, DataType, [Memory; 2])> {
+    // SAFETY: by this function's contract.
+    let (args, (collective, dtype)) =
+        unsafe { read(args).and_then(|args| Ok((args, collective(team, &args)?))) }?;
+    ensure!(args.trigger == 0, InvalidArgument, "a stream is its own trigger");
+    let memory =
+        |handle, offset, len| Memory::opencl(with_exposed_provenance_mut(handle), offset, len);
+    let output = memory(args.output, args.output_offset, args.output_count);
+    let input = memory(args.input, args.input_offset, args.input_count);
+    Ok((collective, dtype, [if args.flags == IN_PLACE { output } else { input }, output]))
+}
+
+/// `args` must be null or as the header describes it.
+pub unsafe fn operation(team: &Team, args: *const Args) -> Result<Operation> {
+    // SAFETY: by this function's contract.
+    let (args, (collective, dtype)) =
+        unsafe { read(args).and_then(|args| Ok((args, collective(team, &args)?))) }?;
+    ensure!(
+        args.input_offset | args.output_offset == 0,
+        InvalidArgument,
+        "offsets are only for a stream"
+    );
+    let mut operation = Operation::new(collective, dtype);
     if args.trigger != 0 {
         operation = operation.trigger(with_exposed_provenance(args.trigger), args.trigger_value);
     }

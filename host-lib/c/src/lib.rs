@@ -8,6 +8,7 @@ mod args;
 mod operations;
 mod sessions;
 mod status;
+mod streams;
 mod teams;
 
 use dpucoll::Result;

@@ -27,8 +27,11 @@ pub unsafe extern "C" fn dpucoll_post(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dpucoll_run(team: Option<&Team>, args: *const Args) -> Status {
-    // SAFETY: as in `post`.
-    status(|| Ok(unsafe { post(team, args) }?.wait()?))
+    status(|| {
+        let team = given(team, "team")?;
+        // SAFETY: as in `post`.
+        Ok(unsafe { operation(team, args)?.awaited(true).post(team) }?.wait()?)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -118,3 +118,11 @@ pub unsafe extern "C" fn dpucoll_team_shrink(
         Ok(shrunk.team)
     })
 }
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_set_wire(team: Option<&Team>, wire: i32) -> Status {
+    status(|| {
+        given(team, "team")?.set_wire(crate::args::wire(wire)?.unwrap_or_default());
+        Ok(())
+    })
+}

@@ -21,7 +21,7 @@ mod core {
         interrupts::count_interrupts,
         request::Request,
         session::{Memory, Session},
-        team::Team,
+        team::{CudaStream, Team},
     };
 
     #[pymodule_export]

@@ -4,15 +4,31 @@
 use crate::interrupts::interruptible;
 use crate::raise;
 use crate::request::Request;
+use dpucoll::device::{self, Memory};
 use dpucoll::raw::Operation;
 use dpucoll::{Block, Collective};
-use dpucoll_common::error;
+use dpucoll_common::{error, lock};
 use pyo3::prelude::*;
 use std::ptr::with_exposed_provenance_mut as pointer;
+use std::sync::Mutex;
 use std::time::Duration;
 
 #[pyclass(frozen)]
 pub struct Team(pub dpucoll::Team);
+
+#[pyclass(frozen)]
+pub struct CudaStream(Mutex<device::Stream>);
+
+#[pymethods]
+impl CudaStream {
+    #[new]
+    fn new(handle: usize) -> PyResult<Self> {
+        // SAFETY: it is one of torch's streams, which last as long as the process.
+        unsafe { device::Stream::cuda(pointer(handle)) }
+            .map(|stream| Self(stream.into()))
+            .map_err(raise)
+    }
+}
 
 /// An address, a number of elements and, where the call lists them, the counts of its blocks.
 type Side = (usize, usize, Option<Vec<u64>>);
@@ -39,6 +55,10 @@ impl Team {
 
     fn set_timeout(&self, seconds: Option<f64>) {
         self.0.set_timeout(duration(seconds));
+    }
+
+    fn set_wire(&self, wire: &str) -> PyResult<()> {
+        named("wire", wire).map(|wire| self.0.set_wire(wire))
     }
 
     fn abort(&self, py: Python<'_>) -> PyResult<()> {
@@ -70,16 +90,17 @@ impl Team {
         Ok(Request::new(self.0.probe(tag).map_err(raise)?, py.None()))
     }
 
-    /// `owners` keeps the memory alive. With no `input`, the operation is in place.
+    /// `owners` keeps the memory alive. With no `input`, the operation is in place. With a `stream`, it is a GPU's.
     fn post(
         &self,
-        call: (String, String, String, u32, u64),
+        call: (String, String, String, u32, u64, Option<String>),
         input: Option<Side>,
         output: Side,
         timeout: (Option<f64>, bool),
         owners: Py<PyAny>,
+        stream: Option<Bound<'_, CudaStream>>,
     ) -> PyResult<Request> {
-        let ((kind, dtype, op, root, tag), (timeout, is_patient)) = (call, timeout);
+        let ((kind, dtype, op, root, tag, wire), (timeout, is_patient)) = (call, timeout);
         let [inputs, outputs] = [input.as_ref().unwrap_or(&output), &output]
             .map(|side| side.2.clone().map(Block::packed));
         let collective = Collective::from_parts(
@@ -88,10 +109,21 @@ impl Team {
             (root, tag),
             [inputs.as_deref(), outputs.as_deref()],
         );
-        let operation = Operation::new(
-            duration(timeout).into_iter().fold(collective.patient(is_patient), Collective::timeout),
-            named("type", &dtype)?,
-        );
+        let wire = wire.map(|wire| named("wire", &wire)).transpose()?;
+        let collective = wire.into_iter().fold(collective.patient(is_patient), Collective::wire);
+        let collective = duration(timeout).into_iter().fold(collective, Collective::timeout);
+        let dtype = named("type", &dtype)?;
+        if let Some(stream) = stream {
+            let sides = [input.as_ref().unwrap_or(&output), &output];
+            let (memory, own) =
+                (sides.map(|side| Memory::cuda(side.0 as u64, side.1)), &stream.get().0);
+            // SAFETY: torch's allocator keeps a tensor's memory for the work that its stream has been given.
+            let request = stream
+                .py()
+                .detach(|| unsafe { lock(own).enqueue(&self.0, collective, dtype, memory) });
+            return Ok(Request::new(request.map_err(raise)?, stream.py().None()));
+        }
+        let operation = Operation::new(collective, dtype);
         let operation = match input {
             Some(input) => {
                 operation.input(pointer(input.0), input.1).output(pointer(output.0), output.1)

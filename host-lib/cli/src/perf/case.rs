@@ -2,11 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use super::Memory;
+use super::gpu::{Cuda, Gpu, OpenCl};
 use super::pattern::{Pattern, Values};
+use super::{Arguments, Memory};
 use crate::workload::Workload;
+use anyhow::Result;
+use dpucoll::device::Stream;
 use dpucoll::raw::Operation;
-use dpucoll::{Block, Collective, Result, Session, Team};
+use dpucoll::{Block, Collective, DataType, Session, Team, Wire};
 use dpucoll_common::types::Kind;
 use std::ops::DerefMut;
 
@@ -15,8 +18,17 @@ const ROOT: u32 = 0;
 /// A run of the output, with its pattern and the element of the source's input that it starts at.
 struct Expected(Block, Pattern, u64);
 
+/// The device that the buffers are on. The case's own then only mirror them.
+struct OnGpu {
+    /// `None` if the copies are made by hand.
+    stream: Option<Stream>,
+    gpu: Box<dyn Gpu>,
+    call: (Collective, DataType, [dpucoll::device::Memory; 2]),
+}
+
 pub struct Case {
     operation: Operation,
+    on_gpu: Option<OnGpu>,
     input: Box<dyn DerefMut<Target = [u8]>>,
     output: Box<dyn DerefMut<Target = [u8]>>,
     own: Pattern,
@@ -27,16 +39,14 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn new(
-        session: &Session,
-        team: &Team,
-        workload: &Workload,
-        (count, memory): (u64, Memory),
-    ) -> Result<Self> {
+    pub fn new(session: &Session, team: &Team, arguments: &Arguments, count: u64) -> Result<Self> {
+        let Arguments { ref workload, memory, wire, .. } = *arguments;
         let Workload { collective: kind, dtype, op, .. } = *workload;
         let (rank, ranks) = (team.rank(), team.size());
         let operands = if kind.scans() { rank + u32::from(kind == Kind::Scan) } else { ranks };
-        let values = Values { dtype, op: kind.reduces().then_some(op), ranks, operands };
+        let is_compressed = wire != Wire::Exact;
+        let values =
+            Values { dtype, op: kind.reduces().then_some(op), ranks, operands, is_compressed };
         // In the v forms, neighbours' blocks are half and one and a half times the mean.
         let is_uneven = kind.to_string().ends_with('v');
         let share = |turn: u32| match turn % ranks {
@@ -99,7 +109,8 @@ impl Case {
             Kind::Scatter => Collective::scatter(ROOT),
             Kind::Scatterv => Collective::scatterv(ROOT, &blocks),
             _ => Collective::barrier(),
-        };
+        }
+        .wire(wire);
 
         let (width, output_len) =
             (dtype.size(), runs.iter().map(|(block, ..)| block.count).sum::<u64>() as usize);
@@ -107,6 +118,18 @@ impl Case {
             allocate(session, memory, input_len as usize * width)?,
             allocate(session, memory, output_len * width)?,
         );
+        let gpu: Option<Box<dyn Gpu>> = match memory {
+            Memory::Opencl => Some(Box::new(OpenCl::new([input.len(), output.len()])?)),
+            Memory::Cuda => Some(Box::new(Cuda::new([input.len(), output.len()])?)),
+            Memory::Library | Memory::Heap => None,
+        };
+        let on_gpu = gpu.map(|gpu| -> Result<_> {
+            let source = gpu.memory(0, input_len as usize);
+            let sides = [source, if is_source { source } else { gpu.memory(1, output_len) }];
+            let stream = (!arguments.copy_by_hand).then(|| gpu.stream()).transpose()?;
+            Ok(OnGpu { stream, gpu, call: (collective.clone(), dtype, sides) })
+        });
+        let on_gpu = on_gpu.transpose()?;
         let operation = match Operation::new(collective, dtype) {
             operation if is_source => operation.in_place(input.as_mut_ptr(), input_len as usize),
             operation => operation
@@ -120,6 +143,7 @@ impl Case {
         let bytes = width as u64 * if workload.is_divided() { total } else { count };
         Ok(Self {
             operation,
+            on_gpu,
             input,
             output,
             own: values.pattern(Some(rank)),
@@ -130,19 +154,38 @@ impl Case {
     }
 
     /// Each round has other values, so that a stale result is a wrong one.
-    pub fn fill(&mut self, round: u64) {
+    pub fn fill(&mut self, round: u64) -> Result<()> {
         self.own.fill(&mut self.input, round);
+        let on_gpu = self.on_gpu.as_mut().filter(|_| !self.input.is_empty());
+        on_gpu.map_or(Ok(()), |on| on.gpu.write(0, &self.input))
     }
 
     /// Posts the operation, does `meanwhile`, and waits.
     pub fn run(&mut self, team: &Team, meanwhile: impl FnOnce()) -> Result<()> {
+        if let Some(OnGpu { stream: Some(stream), gpu, call: (collective, dtype, sides) }) =
+            &mut self.on_gpu
+        {
+            // SAFETY: the buffers are the device's, and outlive the stream.
+            let request = unsafe { stream.enqueue(team, collective.clone(), *dtype, *sides) }?;
+            meanwhile();
+            gpu.finish()?;
+            return Ok(request.wait()?);
+        }
+        if let Some(on) = self.on_gpu.as_ref().filter(|_| !self.input.is_empty()) {
+            on.gpu.read(0, &mut self.input)?;
+        }
         // SAFETY: the buffers are `self`'s, which stays borrowed until the wait has returned.
         let request = unsafe { self.operation.post(team) }?;
         meanwhile();
-        Ok(request.wait()?)
+        request.wait()?;
+        let on_gpu = self.on_gpu.as_mut().filter(|_| !self.output.is_empty());
+        on_gpu.map_or(Ok(()), |on| on.gpu.write(1, &self.output))
     }
 
-    pub fn count_wrong(&self, round: u64) -> u64 {
+    pub fn count_wrong(&mut self, round: u64) -> Result<u64> {
+        if let Some(on) = self.on_gpu.as_ref().filter(|_| !self.output.is_empty()) {
+            on.gpu.read(1, &mut self.output)?;
+        }
         let wrong = |Expected(block, pattern, start): &Expected| {
             pattern.count_wrong(
                 &self.output[block.offset as usize * self.width..]
@@ -150,7 +193,7 @@ impl Case {
                 start + round,
             )
         };
-        self.expected.iter().map(wrong).sum()
+        Ok(self.expected.iter().map(wrong).sum())
     }
 }
 
@@ -160,7 +203,7 @@ fn allocate(
     bytes: usize,
 ) -> Result<Box<dyn DerefMut<Target = [u8]>>> {
     let mut buffer: Box<dyn DerefMut<Target = [u8]>> = match memory {
-        Memory::Library => Box::new(session.alloc::<u8>(bytes)?),
+        Memory::Library | Memory::Opencl | Memory::Cuda => Box::new(session.alloc::<u8>(bytes)?),
         Memory::Heap => {
             let no_room =
                 |()| dpucoll_common::error!(LimitReached, "cannot allocate {bytes} bytes");

@@ -60,7 +60,7 @@ impl Bench {
     }
 
     fn case(&self, arguments: &Arguments, count: u64) -> Result<Case> {
-        Ok(Case::new(&self.session, &self.team, &arguments.workload, (count, arguments.memory))?)
+        Case::new(&self.session, &self.team, arguments, count)
     }
 
     /// Runs each size once, and returns how many elements were wrong on all ranks.
@@ -68,9 +68,9 @@ impl Bench {
         let mut wrong = [0];
         for count in arguments.workload.counts(self.team.size()) {
             let mut case = self.case(arguments, count)?;
-            case.fill(count);
+            case.fill(count)?;
             case.run(&self.team, || ())?;
-            wrong[0] += case.count_wrong(count);
+            wrong[0] += case.count_wrong(count)?;
         }
         self.control.run(Collective::allreduce(Op::Sum), &mut wrong)?;
         Ok(wrong[0])
@@ -138,7 +138,7 @@ impl Runs<'_> {
     fn once(&mut self, meanwhile: Meanwhile) -> Result<[f64; 2]> {
         let Bench { team, control, .. } = self.bench;
         self.round += 1;
-        self.case.fill(self.round);
+        self.case.fill(self.round)?;
         control.run(Collective::barrier(), ())?;
 
         let (cpu, start, mut away) = (cpu_us(), Instant::now(), Duration::ZERO);
@@ -159,7 +159,7 @@ impl Runs<'_> {
 
         // Ranks that finish early stay off the cores until the others have.
         control.run(Collective::barrier(), ())?;
-        self.wrong += self.case.count_wrong(self.round);
+        self.wrong += self.case.count_wrong(self.round)?;
         Ok(sample)
     }
 }

@@ -1,19 +1,21 @@
 //! `dpucoll perf`
 
 mod case;
+mod gpu;
 mod measure;
 mod pattern;
 
 use crate::launch::{self, Layout};
-use crate::units::show_size;
+use crate::units::{one_of, show_size};
 use crate::workload::Workload;
 use anyhow::Result;
-use dpucoll::Session;
+use dpucoll::{Session, Wire};
 pub use measure::Bench;
 use measure::Figures;
 use serde_json::json;
 use std::io::Write;
 use std::process::ExitCode;
+use strum::VariantArray;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Memory {
@@ -21,6 +23,10 @@ pub enum Memory {
     Library,
     /// Ordinary memory
     Heap,
+    /// OpenCL buffers
+    Opencl,
+    /// CUDA memory, with DPUCOLL_CUDA=1
+    Cuda,
 }
 
 #[derive(clap::Parser)]
@@ -31,6 +37,12 @@ pub struct Arguments {
     layout: Layout,
     #[arg(long, value_enum, default_value = "library")]
     memory: Memory,
+    /// How f32 travels between nodes, in a sum or an average
+    #[arg(long, value_parser = one_of(Wire::VARIANTS.iter().copied()), default_value = "exact")]
+    wire: Wire,
+    /// For comparison: copy a device's buffers out, run the collective, and copy them back
+    #[arg(long, hide = true)]
+    copy_by_hand: bool,
     /// Timed runs of each size [default: more for smaller sizes]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     iterations: Option<u32>,
@@ -63,11 +75,14 @@ fn rank(arguments: &Arguments) -> Result<ExitCode> {
     if prints && !arguments.json {
         let op =
             if workload.collective.reduces() { format!(" {}", workload.op) } else { String::new() };
-        let memory = if matches!(arguments.memory, Memory::Heap) {
-            "heap memory"
-        } else {
-            "library buffers"
+        let memory = match arguments.memory {
+            Memory::Library => "library buffers",
+            Memory::Heap => "heap memory",
+            Memory::Opencl => "OpenCL buffers",
+            Memory::Cuda => "CUDA memory",
         };
+        let op =
+            if arguments.wire == Wire::Exact { op } else { format!("{op} as {}", arguments.wire) };
         writeln!(
             out,
             "# {} of {}{op}, {ranks} ranks on {nodes} nodes, {memory}",

@@ -1,7 +1,7 @@
 //! The values that `perf` sends, and those that must come back. They repeat with a prime period,
 //! and are whole numbers chosen so that no order of reduction rounds.
 
-use dpucoll::{DataType, Op, bf16, f16};
+use dpucoll::{DataType, F8E4M3, F8E5M2, Op, bf16, f16};
 
 const PERIOD: usize = 1021;
 
@@ -19,6 +19,7 @@ pub struct Values {
     pub ranks: u32,
     /// How many ranks, from the first, this rank's result combines.
     pub operands: u32,
+    pub is_compressed: bool,
 }
 
 impl Values {
@@ -27,7 +28,12 @@ impl Values {
         let (k, ranks) = (k as i128, i128::from(self.ranks));
         let turn = (k + i128::from(rank)) % ranks;
         let is_half = matches!(self.dtype, DataType::F16 | DataType::Bf16);
+        let is_tiny = matches!(self.dtype, DataType::E4m3 | DataType::E5m2);
         let value = match self.op {
+            Some(Op::Sum) if is_tiny || self.is_compressed => i128::from(turn < 4) << (k % 2),
+            Some(Op::Product) if is_tiny => 1 << if turn < 2 { k % 3 } else { 0 },
+            Some(Op::Average) if is_tiny => 1 << (k % 3),
+            _ if is_tiny => (k + 37 * i128::from(rank)) % 7,
             Some(Op::Product) => {
                 if turn < 2 {
                     2 + k % 7
@@ -91,6 +97,8 @@ impl Values {
             let (value, index) =
                 source.map_or_else(|| self.reduced(k), |rank| (self.input(rank, k), rank));
             let value = match self.dtype {
+                DataType::E4m3 => F8E4M3::from_f64(value as f64).to_bits().into(),
+                DataType::E5m2 => F8E5M2::from_f64(value as f64).to_bits().into(),
                 DataType::F16 => f16::from_f64(value as f64).to_bits().into(),
                 DataType::Bf16 => bf16::from_f64(value as f64).to_bits().into(),
                 DataType::F32 | DataType::F32Loc => (value as f32).to_bits().into(),
@@ -141,8 +149,14 @@ mod tests {
 
     #[test]
     fn a_wrong_or_stale_element_is_counted() {
-        let pattern =
-            Values { dtype: DataType::F32, op: Some(Op::Sum), ranks: 3, operands: 3 }.pattern(None);
+        let pattern = Values {
+            dtype: DataType::F32,
+            op: Some(Op::Sum),
+            ranks: 3,
+            operands: 3,
+            is_compressed: false,
+        }
+        .pattern(None);
         let mut buffer = vec![0; 4 * 5000];
         pattern.fill(&mut buffer, 7);
         assert_eq!(buffer[..4], (7.0f32 + 44.0 + 81.0).to_le_bytes());

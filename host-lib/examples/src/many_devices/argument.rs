@@ -1,7 +1,7 @@
 //! A kernel's arguments, and how each travels.
 
 use bytemuck::Pod;
-use dpucoll::{Collective, Element, Op, Team};
+use dpucoll::{DataType, Element, Op};
 
 /// Only rank 0's arrays count; other ranks may pass empty ones.
 pub struct Argument<'a>(pub(crate) Role<'a>);
@@ -11,7 +11,7 @@ pub(crate) enum Role<'a> {
     Broadcast(&'a [u8]),
     Scatter(&'a [u8]),
     Gather(&'a mut [u8]),
-    Reduce(&'a mut [u8], Op, fn(&Team, Op, &mut [u8]) -> dpucoll::Result<()>),
+    Reduce(&'a mut [u8], Op, DataType),
 }
 
 impl<'a> Argument<'a> {
@@ -37,11 +37,7 @@ impl<'a> Argument<'a> {
 
     /// An array that work-items update atomically with `op`: a sum, minimum, maximum or bitwise operation.
     pub fn reduce<T: Pod + Element>(array: &'a mut [T], op: Op) -> Self {
-        Self(Role::Reduce(bytemuck::cast_slice_mut(array), op, |team, op, bytes| {
-            let mut values: Vec<T> = bytemuck::pod_collect_to_vec(bytes);
-            team.run(Collective::reduce(op, 0), &mut values)
-                .map(|()| bytes.copy_from_slice(bytemuck::cast_slice(&values)))
-        }))
+        Self(Role::Reduce(bytemuck::cast_slice_mut(array), op, T::TYPE))
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {

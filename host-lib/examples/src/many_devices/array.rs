@@ -1,9 +1,9 @@
 //! One argument's memory on a device, and its journeys. Each method does nothing for the other roles.
 
-use crate::Device;
 use crate::argument::Role;
+use crate::{Device, Lane};
 use anyhow::Result;
-use dpucoll::{Block, Collective, Op, Request, Team};
+use dpucoll::{Block, Collective, DataType, Op, Request, Team};
 use opencl3::memory::Buffer;
 use std::ops::Range;
 
@@ -15,64 +15,69 @@ pub struct Array<'a, 'b> {
     pub stride: usize,
 }
 
-/// With its input and its output.
-type Transfer = Request<(Vec<u8>, Vec<u8>)>;
+type Journey = Result<Option<Request<()>>>;
 
 impl Array<'_, '_> {
-    /// A wave's blocks, and its bytes within the whole array if this is rank 0.
-    fn layout(&self, team: &Team, parts: &[Range<usize>]) -> (Vec<Block>, Range<usize>) {
-        let wave = parts[0].start * self.stride..parts[parts.len() - 1].end * self.stride;
-        (
-            Block::packed(parts.iter().map(|part| (part.len() * self.stride) as u64)),
-            if team.rank() == 0 { wave } else { 0..0 },
-        )
+    fn whole(&self) -> (&Buffer<u8>, Range<usize>) {
+        (&self.buffer, 0..self.bytes)
     }
 
-    /// What the device starts with.
-    pub fn start_broadcast(&self, team: &Team) -> Result<Option<Request<Vec<u8>>>> {
-        let (mut whole, from) = match &*self.role {
-            Role::Broadcast(whole) => (whole.to_vec(), team.clone()),
-            // A sum's first value must be counted once, so the other devices start from zero.
-            Role::Reduce(whole, Op::Sum | Op::BitXor, _) => (
-                if team.rank() == 0 { whole.to_vec() } else { Vec::new() },
-                team.subset(&[team.rank()])?,
-            ),
-            Role::Reduce(whole, ..) => (whole.to_vec(), team.clone()),
-            _ => return Ok(None),
-        };
-        whole.resize(self.bytes, 0);
-        Ok(Some(from.post(Collective::broadcast(0), whole)?))
-    }
-
-    pub fn start_scatter(&self, team: &Team, parts: &[Range<usize>]) -> Result<Option<Transfer>> {
-        let Role::Scatter(whole) = &self.role else { return Ok(None) };
-        let (blocks, wave) = self.layout(team, parts);
-        let own = vec![0; blocks[team.rank() as usize].count as usize];
-        Ok(Some(team.post(Collective::scatterv(0, &blocks), (whole[wave].to_vec(), own))?))
-    }
-
-    pub fn start_gather(
+    /// A wave's blocks, and this rank's bytes. Rank 0 works in place on the whole array.
+    fn layout(
         &self,
         team: &Team,
-        device: &Device,
         parts: &[Range<usize>],
-    ) -> Result<Option<Transfer>> {
-        let Role::Gather(_) = self.role else { return Ok(None) };
-        let ((blocks, wave), part) = (self.layout(team, parts), &parts[team.rank() as usize]);
-        let mut own = vec![0; part.len() * self.stride];
-        device.read(&self.buffer, part.start * self.stride, &mut own)?;
-        Ok(Some(team.post(Collective::gatherv(0, &blocks), (own, vec![0; wave.len()]))?))
+    ) -> (Vec<Block>, (&Buffer<u8>, Range<usize>)) {
+        let bytes = |part: &Range<usize>| part.start * self.stride..part.end * self.stride;
+        let block =
+            |bytes: Range<usize>| Block { offset: bytes.start as u64, count: bytes.len() as u64 };
+        let own =
+            if team.rank() == 0 { 0..self.bytes } else { bytes(&parts[team.rank() as usize]) };
+        (parts.iter().map(bytes).map(block).collect(), (&self.buffer, own))
     }
 
-    pub fn reduce(&mut self, team: &Team, device: &Device) -> Result<()> {
-        if let Role::Reduce(whole, op, reduce) = self.role {
-            let mut own = vec![0; self.bytes];
-            device.read(&self.buffer, 0, &mut own)?;
-            reduce(team, *op, &mut own)?;
-            if team.rank() == 0 {
-                whole.copy_from_slice(&own);
+    /// Gives rank 0's device the program's array, and the other devices what they start with.
+    pub fn start(&mut self, team: &Team, device: &Device, lane: &mut Lane) -> Journey {
+        let (first, is_shared): (&[u8], _) = match &*self.role {
+            Role::Broadcast(whole) => (whole, true),
+            Role::Scatter(whole) => (whole, false),
+            // A sum's first value must be counted once, so the other devices start from zero.
+            Role::Reduce(_, Op::Sum | Op::BitXor, _) if team.rank() > 0 => {
+                return device.write(&mut self.buffer, 0, &vec![0; self.bytes]).map(|()| None);
             }
+            Role::Reduce(whole, op, _) => (whole, !matches!(op, Op::Sum | Op::BitXor)),
+            Role::Value(_) | Role::Gather(_) => return Ok(None),
+        };
+        device.write(&mut self.buffer, 0, if team.rank() == 0 { first } else { &[] })?;
+        let broadcast = (Collective::broadcast(0), DataType::U8);
+        is_shared.then(|| lane.enqueue(team, broadcast, [self.whole(), self.whole()])).transpose()
+    }
+
+    pub fn scatter(&self, team: &Team, lane: &mut Lane, parts: &[Range<usize>]) -> Journey {
+        let Role::Scatter(_) = self.role else { return Ok(None) };
+        let (blocks, own) = self.layout(team, parts);
+        lane.enqueue(team, (Collective::scatterv(0, &blocks), DataType::U8), [own.clone(), own])
+            .map(Some)
+    }
+
+    pub fn gather(&self, team: &Team, lane: &mut Lane, parts: &[Range<usize>]) -> Journey {
+        let Role::Gather(_) = self.role else { return Ok(None) };
+        let (blocks, own) = self.layout(team, parts);
+        lane.enqueue(team, (Collective::gatherv(0, &blocks), DataType::U8), [own.clone(), own])
+            .map(Some)
+    }
+
+    pub fn reduce(&self, team: &Team, lane: &mut Lane) -> Journey {
+        let Role::Reduce(_, op, dtype) = *self.role else { return Ok(None) };
+        lane.enqueue(team, (Collective::reduce(op, 0), dtype), [self.whole(), self.whole()])
+            .map(Some)
+    }
+
+    /// On rank 0, once every journey has ended.
+    pub fn hand_back(&mut self, device: &Device) -> Result<()> {
+        match self.role {
+            Role::Gather(whole) | Role::Reduce(whole, ..) => device.read(&self.buffer, 0, whole),
+            _ => Ok(()),
         }
-        Ok(())
     }
 }

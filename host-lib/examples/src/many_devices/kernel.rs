@@ -4,7 +4,7 @@
 use crate::argument::Role;
 use crate::array::Array;
 use crate::division::{WAVES, divide};
-use crate::{Argument, Device};
+use crate::{Argument, Device, Lane, Mark};
 use anyhow::{Result, anyhow, bail, ensure};
 use dpucoll::{Collective, Op, Request, Team};
 use opencl3::memory::ClMem;
@@ -127,64 +127,54 @@ impl Kernel {
     ) -> Result<usize> {
         let (team, grain, rank) =
             (self.team.clone(), group[group.len() - 1], self.team.rank() as usize);
-        let wholes: Vec<_> =
-            arrays.iter().map(|array| array.start_broadcast(&team)).collect::<Result<_>>()?;
-        let mut waves = divide(0..range[range.len() - 1], grain, &WAVES)
-            .into_iter()
-            .filter(|wave| !wave.is_empty());
-        let mut start_next = |speeds: &[f64], arrays: &[Array<'_, '_>]| {
-            let parts = divide(waves.next()?, grain, speeds);
-            Some(
-                arrays
-                    .iter()
-                    .map(|array| array.start_scatter(&team, &parts))
-                    .collect::<Result<Vec<_>>>()
-                    .map(|inputs| (parts, inputs)),
-            )
-        };
-        let mut next = start_next(&self.speeds, arrays);
-        for (array, whole) in arrays.iter_mut().zip(wholes) {
-            whole
-                .map_or(Ok(()), |whole| self.device.write(&mut array.buffer, 0, &whole.wait()?))?;
+        let (mut inbound, mut outbound) = (Lane::new(&self.device)?, Lane::new(&self.device)?);
+        let mut journeys = Vec::new();
+        for array in arrays.iter_mut() {
+            journeys.extend(array.start(&team, &self.device, &mut inbound)?);
         }
+        let waves = divide(0..range[range.len() - 1], grain, &WAVES);
+        let mut waves = waves.into_iter().filter(|wave| !wave.is_empty());
+        let mut start_next = |speeds: &[f64], journeys: &mut Vec<_>| -> Result<_> {
+            let Some(parts) = waves.next().map(|wave| divide(wave, grain, speeds)) else {
+                return Ok(None);
+            };
+            for array in arrays.iter() {
+                journeys.extend(array.scatter(&team, &mut inbound, &parts)?);
+            }
+            Ok(Some((parts, Mark::of(&inbound.queue)?)))
+        };
 
-        let (mut outputs, mut reports, mut taken, mut speed) =
-            (Vec::new(), VecDeque::new(), 0, 0.0);
-        while let Some((parts, inputs)) = next.transpose()? {
+        let (mut reports, mut taken, mut speed) = (VecDeque::new(), 0, 0.0);
+        let mut next = start_next(&self.speeds, &mut journeys)?;
+        while let Some((parts, arrival)) = next {
             // Speeds are two waves old, so that no rank waits for the others to report.
             if let Some(report) = (reports.len() > 1).then(|| reports.pop_front()).flatten() {
                 self.learn(report)?;
             }
-            next = start_next(&self.speeds, arrays);
-            let own = parts[rank].clone();
-            for (array, input) in arrays.iter_mut().zip(inputs) {
-                input.map_or(Ok(()), |input| {
-                    self.device.write(&mut array.buffer, own.start * array.stride, &input.wait()?.1)
-                })?;
-            }
-            speed = self.launch(range, group, own.clone())?.unwrap_or(speed);
-            for (index, array) in arrays.iter().enumerate() {
-                outputs.extend(
-                    array
-                        .start_gather(&team, &self.device, &parts)?
-                        .map(|output| (index, parts[0].start, output)),
-                );
+            next = start_next(&self.speeds, &mut journeys)?;
+            // The wait must not count against the device's speed.
+            arrival.wait()?;
+            speed = self.launch(range, group, parts[rank].clone())?.unwrap_or(speed);
+            for array in arrays.iter() {
+                journeys.extend(array.gather(&team, &mut outbound, &parts)?);
             }
             reports.push_back(
                 team.post(Collective::allgather(), (vec![speed], vec![0.0; self.speeds.len()]))?,
             );
-            taken += own.len();
+            taken += parts[rank].len();
         }
 
-        reports.into_iter().try_for_each(|report| self.learn(report))?;
-        for (index, first, output) in outputs {
-            if let (Array { role: Role::Gather(whole), stride, .. }, wave @ [_, ..]) =
-                (&mut arrays[index], &output.wait()?.1[..])
-            {
-                whole[first * *stride..][..wave.len()].copy_from_slice(wave);
-            }
+        for array in arrays.iter() {
+            journeys.extend(array.reduce(&team, &mut outbound)?);
         }
-        arrays.iter_mut().try_for_each(|array| array.reduce(&team, &self.device)).map(|()| taken)
+        reports.into_iter().try_for_each(|report| self.learn(report))?;
+        outbound.queue.finish()?;
+        journeys.into_iter().try_for_each(Request::wait)?;
+        arrays
+            .iter_mut()
+            .filter(|_| rank == 0)
+            .try_for_each(|array| array.hand_back(&self.device))?;
+        Ok(taken)
     }
 
     /// A device that has had no work yet is taken to be as fast as the fastest.

@@ -14,5 +14,5 @@ mod division;
 mod kernel;
 
 pub use argument::Argument;
-pub use device::Device;
+pub use device::{Device, Lane, Mark};
 pub use kernel::Kernel;

@@ -146,7 +146,8 @@ impl Offload {
                 0
             })?,
         }
-        let enter = |operation| {
+        let enter = |operation: Operation| {
+            let operation = operation.awaited(form == Form::Blocking);
             contest.iter().fold(operation, |operation, contest| contest.enter(operation))
         };
         let operations = builder.operations.into_iter().map(enter).collect();

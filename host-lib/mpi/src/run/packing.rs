@@ -1,5 +1,7 @@
 //! A contiguous copy of pieces that the agent cannot use where they lie. The host MPI makes it, since it
-//! knows its datatypes and, if it takes them, a GPU's addresses.
+//! knows its datatypes and, if it takes them, a GPU's addresses. With `DPUCOLL_CUDA=1`, the driver copies a
+//! GPU's contiguous pieces.
+#![allow(unsafe_code)]
 
 use crate::call::arguments::Piece;
 use crate::call::datatypes;
@@ -138,7 +140,10 @@ impl Packed {
     fn copy(&mut self, direction: Direction) -> Result<()> {
         let mut ours = self.start();
         for piece @ &Piece { address, count, datatype, bytes } in &self.pieces {
+            let by_driver = (!self.is_host_memory).then(|| copy_with_cuda(piece, ours, direction));
+            let is_copied = by_driver.flatten().transpose()?.is_some();
             let code = match direction {
+                _ if is_copied => SUCCESS,
                 _ if bytes > MOST || !self.is_host_memory => send_to_self(piece, ours, direction),
                 Direction::Pack => {
                     host!("Pack", address, count, datatype, ours, bytes, out(&mut 0i32), ABI.own)
@@ -152,6 +157,14 @@ impl Packed {
         }
         Ok(())
     }
+}
+
+fn copy_with_cuda(piece: &Piece, ours: Word, direction: Direction) -> Option<Result<()>> {
+    let offset = datatypes::run(piece.datatype, piece.count)?;
+    let theirs = piece.address.wrapping_add_signed(offset as isize);
+    let [to, from] = if direction == Direction::Pack { [ours, theirs] } else { [theirs, ours] };
+    // SAFETY: MPI has the program's buffer hold the piece, and ours was made for it.
+    unsafe { dpucoll::device::copy_with_cuda(to, from, piece.bytes as usize, theirs) }
 }
 
 /// A message has no limit of size, and may be to or from a device.

@@ -1,5 +1,6 @@
 """Where an array's or a tensor's elements lie."""
 
+import os
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -7,7 +8,9 @@ import numpy as np
 from ._error import Error
 
 Array: TypeAlias = Any
-"""A contiguous NumPy array or CPU tensor."""
+"""A contiguous NumPy array or tensor."""
+
+USES_CUDA = os.environ.get("DPUCOLL_CUDA") == "1"
 
 _REDUCIBLE = {
     **{f"int{bits}": (f"i{bits}", 1) for bits in (8, 16, 32, 64)},
@@ -15,6 +18,8 @@ _REDUCIBLE = {
     **{f"float{bits}": (f"f{bits}", 1) for bits in (16, 32, 64)},
     **{f"complex{2 * bits}": (f"f{bits}", 2) for bits in (16, 32, 64)},
     "bfloat16": ("bf16", 1),
+    "float8_e4m3fn": ("e4m3", 1),
+    "float8_e5m2": ("e5m2", 1),
     "bool": ("u8", 1),
 }
 _ON_BOOLEANS = {"sum": "max", "prod": "min"}
@@ -26,6 +31,7 @@ class Elements(NamedTuple):
     width: int
     type_name: str
     owner: object
+    gpu: int | None = None
 
 
 def elements(array: Array, *, is_written: bool) -> Elements:
@@ -41,12 +47,16 @@ def elements(array: Array, *, is_written: bool) -> Elements:
     if not array.is_contiguous() or array.is_conj() or array.is_neg():
         raise Error("dpucoll: the tensor must be contiguous, and not a lazy conjugate or negation")
     name = str(array.dtype).removeprefix("torch.")
-    return Elements(array.data_ptr(), array.numel(), array.element_size(), name, array.untyped_storage())
+    gpu = array.device.index if array.is_cuda else None
+    return Elements(array.data_ptr(), array.numel(), array.element_size(), name, array.untyped_storage(), gpu)
 
 
 def check_tensor(tensor: Array) -> None:
-    if not tensor.is_cpu:
-        raise Error(f"dpucoll: only CPU tensors are supported, not {tensor.device}; use .cpu(), or NCCL for this group")
+    if not (tensor.is_cpu or (tensor.is_cuda and USES_CUDA)):
+        raise Error(
+            f"dpucoll: only CPU tensors are supported, not {tensor.device}; use .cpu(), or NCCL for this group."
+            " DPUCOLL_CUDA=1 tries CUDA support that has not run on a GPU yet"
+        )
     if str(tensor.layout) != "torch.strided":
         raise Error("dpucoll: only torch.distributed.all_reduce takes sparse tensors; use .to_dense()")
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import _core
+from . import _core, _streams
 from ._arrays import Array, elements, reduction
 from ._error import Error, Unfinished
 
@@ -31,6 +31,8 @@ class Team:
 
     No array is copied. Without `out` a collective is in place. `counts` gives each rank's number of
     elements, where they differ. `op` is sum, prod, min, max, avg, land, lor, lxor, band, bor or bxor.
+    `wire` is exact, bf16 or fp8, in place of the team's. A collective on CUDA tensors takes its place in the
+    current stream, and its request only reports the outcome.
     """
 
     def __init__(self, core: _core.Team, _patience: float | None = None) -> None:
@@ -49,6 +51,10 @@ class Team:
     def set_timeout(self, seconds: float | None) -> None:
         """A later operation that takes longer fails the team, and names the ranks that did not arrive."""
         self._core.set_timeout(seconds)
+
+    def set_wire(self, wire: str) -> None:
+        """Later sums and averages of float32 travel between nodes as exact, bf16 or fp8. All ranks call it."""
+        self._core.set_wire(wire)
 
     def abort(self) -> None:
         """Fails the team on every rank."""
@@ -70,16 +76,16 @@ class Team:
 
     def barrier(self, *, timeout: float | None = None) -> Request:
         limit = self._timeout if timeout is None else (timeout, False)
-        return Request(self._core.post(("barrier", "u8", "sum", 0, 0), None, (0, 0, None), limit, None))
+        return Request(self._core.post(("barrier", "u8", "sum", 0, 0, None), None, (0, 0, None), limit, None, None))
 
-    def allreduce(self, data: Array, out: Array = None, *, op: str = "sum") -> Request:
-        return self._post("allreduce", data, out, op=op)
+    def allreduce(self, data: Array, out: Array = None, *, op: str = "sum", wire: str | None = None) -> Request:
+        return self._post("allreduce", data, out, op=op, wire=wire)
 
-    def reduce(self, data: Array, out: Array = None, *, root: int, op: str = "sum") -> Request:
-        return self._post("reduce", data, out, root=root, op=op, writes=root == self.rank)
+    def reduce(self, data: Array, out: Array = None, *, root: int, op: str = "sum", wire: str | None = None) -> Request:
+        return self._post("reduce", data, out, root=root, op=op, wire=wire, writes=root == self.rank)
 
-    def reduce_scatter(self, data: Array, out: Array = None, *, op: str = "sum", counts: Counts = None) -> Request:
-        return self._post("reduce-scatter" + _v(counts), data, out, op=op, counts=(counts, counts))
+    def reduce_scatter(self, data: Array, out: Array = None, *, op: str = "sum", counts: Counts = None, wire: str | None = None) -> Request:
+        return self._post("reduce-scatter" + _v(counts), data, out, op=op, wire=wire, counts=(counts, counts))
 
     def scan(self, data: Array, out: Array = None, *, op: str = "sum") -> Request:
         return self._post("scan", data, out, op=op)
@@ -123,6 +129,7 @@ class Team:
         out: Array,
         *,
         op: str | None = None,
+        wire: str | None = None,
         root: int = 0,
         tag: int = 0,
         counts: tuple[Counts, Counts] = (None, None),
@@ -133,15 +140,16 @@ class Team:
         source = elements(data, is_written=False) if is_apart else output
         if source.type_name != output.type_name:
             raise Error(f"dpucoll: the input is {source.type_name} and the output {output.type_name}")
+        if source.gpu != output.gpu:
+            raise Error("dpucoll: the input and the output are on different devices")
         dtype, parts, op = ("u8", output.width, "sum") if op is None else reduction(output.type_name, op)
         sides = [
             (side.address, side.length * parts, None if listed is None else [count * parts for count in listed])
             for side, listed in zip((source, output), counts, strict=True)
         ]
-        call = (kind, dtype, op, root, tag)
-        return Request(
-            self._core.post(call, sides[0] if is_apart else None, sides[1], self._timeout, (source.owner, output.owner))
-        )
+        call, owners = (kind, dtype, op, root, tag, wire), (source.owner, output.owner)
+        stream = None if output.gpu is None else _streams.current(output.gpu)
+        return Request(self._core.post(call, sides[0] if is_apart else None, sides[1], self._timeout, owners, stream))
 
 
 @dataclass(frozen=True)

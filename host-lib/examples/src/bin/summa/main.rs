@@ -4,11 +4,14 @@
 //!
 //!     dpucoll run -n 4 -- target/release/summa 1000 700 900 --check
 
-mod local;
+mod on_cpu;
+mod on_device;
+mod product;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use dpucoll::{Buffer, Collective, Op, Request, Session, Team};
+use dpucoll::{Collective, Op, Session, Team};
+use product::{Line, Product};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -42,18 +45,6 @@ fn b(row: usize, column: usize) -> f32 {
     ((row * 13 + column * 29) % 103) as f32 / 51.0 - 1.0
 }
 
-/// A row or a column of the grid, and this rank's block of the matrix whose panels travel along it.
-/// The block is stored with k as its slower index, so that a panel is one run of it.
-struct Line {
-    team: Team,
-    block: Vec<f32>,
-    /// The extent of the block's other index.
-    width: usize,
-    /// How much of k each rank of the line holds.
-    depth: usize,
-    spare: Vec<Buffer<f32>>,
-}
-
 fn share(length: u32, team: &Team) -> (Range<usize>, usize) {
     let (length, each) = (length as usize, length.div_ceil(team.size()) as usize);
     let start = length.min(each * team.rank() as usize);
@@ -72,24 +63,7 @@ impl Line {
             .flat_map(|k| across.clone().map(move |other| (k, other)))
             .map(|(k, other)| element(k, other))
             .collect();
-        Self { team, block, width: across.len(), depth, spare: Vec::new() }
-    }
-
-    fn broadcast(
-        &mut self,
-        session: &Session,
-        panel: &Range<usize>,
-    ) -> Result<Request<Buffer<f32>>> {
-        let (owner, len) = ((panel.start / self.depth) as u32, panel.len() * self.width);
-        let mut buffer = self
-            .spare
-            .pop()
-            .filter(|spare| spare.len() == len)
-            .map_or_else(|| session.alloc(len), Ok)?;
-        if owner == self.team.rank() {
-            buffer.copy_from_slice(&self.block[panel.start % self.depth * self.width..][..len]);
-        }
-        Ok(self.team.post(Collective::broadcast(owner), buffer)?)
+        Self { team, block, width: across.len(), depth }
     }
 }
 
@@ -112,27 +86,22 @@ fn main() -> Result<()> {
     let (row, column) = (line(world.rank() % grid_rows)?, line(world.rank() / grid_rows)?);
 
     let (rows, columns) = (share(m, &column).0, share(n, &row).0);
-    let mut lines = [Line::new(row, k, &rows, |k, i| a(i, k)), Line::new(column, k, &columns, b)];
-    let mut product = local::product(opencl, rows.len(), columns.len(), panel.min(k) as usize)?;
+    let lines = [Line::new(row, k, &rows, |k, i| a(i, k)), Line::new(column, k, &columns, b)];
+    let mut steps = panels(k as usize, [panel as usize, lines[0].depth, lines[1].depth]);
+    let mut product: Box<dyn Product> = match opencl {
+        true => Box::new(on_device::OnDevice::new(lines, panel.min(k) as usize)?),
+        false => Box::new(on_cpu::OnCpu::new(session, lines)),
+    };
 
     world.run(Collective::barrier(), ())?;
     let (started, mut waited, mut travelling) = (Instant::now(), Duration::ZERO, VecDeque::new());
-    let mut steps = panels(k as usize, [panel as usize, lines[0].depth, lines[1].depth]);
     loop {
         for panel in steps.by_ref().take(usize::from(ahead) + 1 - travelling.len()) {
-            travelling.push_back((
-                panel.len(),
-                lines[0].broadcast(&session, &panel)?,
-                lines[1].broadcast(&session, &panel)?,
-            ));
+            product.request(&panel)?;
+            travelling.push_back(panel.len());
         }
-        let Some((depth, of_a, of_b)) = travelling.pop_front() else { break };
-        let since = Instant::now();
-        let (of_a, of_b) = (of_a.wait()?, of_b.wait()?);
-        waited += since.elapsed();
-        product.add(&of_a, &of_b, depth)?;
-        lines[0].spare.push(of_a);
-        lines[1].spare.push(of_b);
+        let Some(depth) = travelling.pop_front() else { break };
+        waited += product.add(depth)?;
     }
     let (c, time) = (product.finish()?, started.elapsed());
 

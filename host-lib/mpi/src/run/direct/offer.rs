@@ -160,8 +160,13 @@ impl Offer {
             [(sends, &sent[source]), (receives, &received[peer])]
                 .map(|(is_used, part)| if is_used { part.clone() } else { 0..0 })
         };
-        let reducer =
-            Reducer { dtype: reduction.dtype, op: reduction.op, ranks: size as u32, wide: true };
+        let reducer = Reducer {
+            dtype: reduction.dtype,
+            op: reduction.op,
+            ranks: size as u32,
+            wide: true,
+            wire: Default::default(),
+        };
         let whole = Stage { from: Form::Element, to: Form::Element };
         let kernel = if kind.reduces() { Some(reducer.kernel(whole)?) } else { None };
         let slices = kernel.map(|_| sent.iter().map(Range::len).collect::<SmallVec<[_; 4]>>());

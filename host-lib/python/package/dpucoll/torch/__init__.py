@@ -1,4 +1,4 @@
-"""Importing this registers the torch.distributed backend "dpucoll", for CPU tensors."""
+"""Importing this registers the torch.distributed backend "dpucoll"."""
 
 import os
 from collections.abc import Sequence
@@ -6,13 +6,19 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from .._arrays import USES_CUDA
+from .._error import Error
+from . import _cuda
 from ._backend import create
+from ._collectives import Collectives
 from ._gloo import serve_gloo
 from ._memory import allocate
 
-__all__ = ["empty", "use_registered_memory"]
+__all__ = ["empty", "set_wire", "use_registered_memory"]
 
-dist.Backend.register_backend("dpucoll", create, devices=["cpu"])
+dist.Backend.register_backend("dpucoll", create, devices=["cpu", "cuda"] if USES_CUDA else ["cpu"])
+if USES_CUDA:
+    _cuda.enable()
 if os.environ.get("DPUCOLL_SERVE_GLOO") == "1":
     serve_gloo()
 
@@ -21,6 +27,15 @@ def empty(shape: int | Sequence[int], *, dtype: torch.dtype = torch.float32) -> 
     """A tensor in registered memory, which the agent reaches fastest."""
     size = torch.Size([shape] if isinstance(shape, int) else shape)
     return allocate(size.numel(), dtype).view(size)
+
+
+def set_wire(wire: str, group: dist.ProcessGroup | None = None) -> None:
+    """The group's later sums and averages of float32 travel between nodes as exact, bf16 or fp8. All ranks call it."""
+    group = group or dist.distributed_c10d._get_default_group()
+    backend = group._get_backend(torch.device("cpu"))
+    if not isinstance(backend, Collectives):
+        raise Error("dpucoll: that group has another backend")
+    backend.team.set_wire(wire)
 
 
 def use_registered_memory(model: torch.nn.Module) -> None:

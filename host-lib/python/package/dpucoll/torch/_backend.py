@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, Store
 
+from .._arrays import USES_CUDA
 from .._team import Team
 from ._collectives import Collectives
 from ._meeting import meet
@@ -41,7 +42,7 @@ class _Member(Collectives):
         return Backend.Options("dpucoll", self.timeout)
 
     def supports_tensor_alloc(self, device: Any) -> bool:
-        return True
+        return not USES_CUDA
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return allocate(size, dtype)
@@ -74,7 +75,7 @@ class _Group(_Member, dist.ProcessGroup):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        return [torch.device(kind) for kind in ["cpu", "cuda"][: 1 + USES_CUDA]]
 
     def getGroupName(self) -> str:
         return self._name
@@ -93,6 +94,7 @@ def create(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
     # DDP asks its backend for its buckets only when this is 0.
     os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
     team = meet(store, rank, size, timeout)
+    team.set_wire(os.environ.get("DPUCOLL_WIRE", "").strip() or "exact")
     member = _Backend(team) if IS_BACKEND else _Group(team)
     member._start(team, timeout)
     _lines.add(member.line)

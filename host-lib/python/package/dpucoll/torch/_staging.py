@@ -24,6 +24,7 @@ class Staging:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         # Whether the outputs fill only when somebody waits.
         self.needs_host = False
+        self.is_on_gpu = False
 
     def read(self, *tensors: torch.Tensor) -> torch.Tensor:
         return self._flatten(tensors, is_read=True, is_written=False)
@@ -38,12 +39,14 @@ class Staging:
         for tensor in tensors:
             check_tensor(tensor)
         first = tensors[0]
+        self.is_on_gpu = first.is_cuda
         if len(tensors) == 1 and first.is_contiguous() and not first.is_conj() and not first.is_neg():
             self.needs_host |= is_written and first.nbytes <= _INLINE_BYTES
             return first
         if any(tensor.dtype != first.dtype for tensor in tensors):
             raise _MixedTypes("dpucoll: the tensors of one call must have one dtype")
-        flat = allocate(sum(counts(tensors)), first.dtype)
+        total = sum(counts(tensors))
+        flat = first.new_empty(total) if first.is_cuda else allocate(total, first.dtype)
         with torch.inference_mode():
             for tensor, part in zip(tensors, flat.split_with_sizes(counts(tensors)), strict=True):
                 if is_read:
@@ -56,10 +59,16 @@ class Staging:
         # `data`, since a collective does not count as a change that autograd must refuse.
         self._copies += [(target.data, source) for target in targets]
         self.needs_host |= bool(targets)
+        self.is_on_gpu = source.is_cuda
 
     def after(self, steps: Iterable[Step]) -> Iterator[Step]:
-        """The steps, and then the copies to the program's tensors."""
+        """The steps, and then the copies to the program's tensors. On a GPU, the stream keeps that order."""
+        if self.is_on_gpu:
+            self._copy()
         yield from steps
+        self._copy()
+
+    def _copy(self) -> None:
         with torch.inference_mode():
             for tensor, part in self._copies:
                 tensor.copy_(part)
