@@ -36,6 +36,7 @@ def slowest(name: str, by: str) -> str:
 
 
 WAIT = f"{rate('straggler_wait_seconds_sum')} / {rate('straggler_wait_seconds_count')}"
+JOB = "instance, id, user, name"
 UP = 'up{job="dpucoll", instance=~"$instance"}'
 ERRORS = Panel("Errors", "ops", rate("errors_total", "cause"), "The agent's journal names the team and the rank.")
 OLDEST = Panel(
@@ -88,6 +89,18 @@ DASHBOARDS = {
             Panel("Staging memory", "bytes", gauge("staging_bytes")),
             Panel("RDMA work requests", "ops", rate("rdma_work_requests_total", "link")),
             QUOTAS, ERRORS,
+        ],
+    ),
+    "jobs": (
+        "dpucoll: jobs",
+        [Panel("Jobs running", "short", f"count({series('job_operations_total')})")],
+        [
+            Panel("Bytes in operations", "Bps", rate("job_bytes_total", JOB), "Names are hidden unless show_all_jobs is set."),
+            Panel("Operations", "ops", rate("job_operations_total", JOB)),
+            Panel("Agent CPU", "percentunit", rate("job_cpu_seconds_total", JOB)),
+            Panel("Time exposed", "percentunit", rate("job_exposed_seconds_total", JOB), "In which a rank only waited."),
+            Panel("Time hidden so far", "s", gauge("job_hidden_seconds", JOB), "In which operations ran beside the rank's own work."),
+            Panel("The rank that the others wait for", "short", gauge("job_slowest_rank", JOB)),
         ],
     ),
     "slow-job": (

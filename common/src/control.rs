@@ -5,15 +5,14 @@
 
 use crate::auth::{Key, Proof};
 use crate::error::Context;
+use crate::line::Line;
 use crate::rdma::{Endpoint, Gid, Remote};
 use crate::team::check_address;
 use crate::{Error, ErrorKind, Result, ensure};
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::net;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
@@ -21,7 +20,6 @@ use std::time::Duration;
 
 /// Where a system agent listens for local hosts.
 pub const SYSTEM_SOCKET: &str = "/run/dpucoll/agent.sock";
-const MAX_FILES: usize = 2;
 
 /// Where an agent listens for hosts.
 #[derive(Clone, Debug)]
@@ -80,9 +78,17 @@ pub enum Request {
     Hello {
         versions: Versions,
         nonce: Key,
+        /// The same for a job's processes on one machine.
+        #[serde(default)]
+        job: Option<Key>,
     },
-    /// Over TCP, the second message.
+    /// Over TCP, the second message. With TLS, the handshake comes before it.
     Prove(Proof),
+    /// May come before a request that opens or asks, and has no reply. The kernel vouches for a local user.
+    Introduce {
+        job_name: String,
+        user: u32,
+    },
     /// Opens a local session. The agent tries to read `probe` at `probe_address`.
     OpenLocal {
         probe_address: u64,
@@ -143,6 +149,11 @@ pub struct Welcome {
     /// Of the ports on which the agent can be reached, so that a host can choose one in their subnet.
     #[serde(default)]
     pub gids: Vec<Gid>,
+    #[serde(default)]
+    pub requires_tls: bool,
+    /// For a local host: a key that no other user is given, and whether all the cluster's agents give the same.
+    #[serde(default)]
+    pub user_key: Option<(Key, bool)>,
 }
 
 pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
@@ -151,20 +162,6 @@ pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let len = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
     bytes[..4].copy_from_slice(&len.to_le_bytes());
     Ok(bytes)
-}
-
-/// Sends some of `bytes`, and with them `files`.
-pub fn send_some(
-    socket: BorrowedFd<'_>,
-    bytes: &[u8],
-    files: &[BorrowedFd<'_>],
-) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if !files.is_empty() {
-        control.push(SendAncillaryMessage::ScmRights(files));
-    }
-    Ok(net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
 }
 
 /// Assembles one message. It never reads past its end, so the socket can change hands after it.
@@ -181,12 +178,17 @@ impl Inbox {
     }
 
     /// Reads until the message is whole. After `WouldBlock` it can be called again.
-    pub fn read<T: DeserializeOwned>(
-        &mut self,
-        socket: BorrowedFd<'_>,
-    ) -> io::Result<(T, Vec<OwnedFd>)> {
+    pub fn read<T: DeserializeOwned>(&mut self, line: &Line) -> io::Result<(T, Vec<OwnedFd>)> {
         while self.filled < self.bytes.len() {
-            self.read_some(socket)?;
+            match line.receive(&mut self.bytes[self.filled..], &mut self.files)? {
+                0 => {
+                    return Err(io::Error::new(
+                        io::ErrorKind::UnexpectedEof,
+                        "the connection closed",
+                    ));
+                }
+                read => self.filled += read,
+            }
             if let Ok(header) = <[u8; 4]>::try_from(&self.bytes[..self.filled]) {
                 let len = u32::from_le_bytes(header) as usize;
                 if len > self.limit {
@@ -199,26 +201,6 @@ impl Inbox {
             }
         }
         Ok((serde_json::from_slice(&self.bytes[4..])?, std::mem::take(&mut self.files)))
-    }
-
-    fn read_some(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let mut into = [IoSliceMut::new(&mut self.bytes[self.filled..])];
-        let read = rustix::io::retry_on_intr(|| {
-            net::recvmsg(socket, &mut into, &mut control, RecvFlags::CMSG_CLOEXEC)
-        })?;
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(files) = message {
-                self.files.extend(files);
-                self.files.truncate(MAX_FILES);
-            }
-        }
-        self.filled += read.bytes;
-        match read.bytes {
-            0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed")),
-            _ => Ok(()),
-        }
     }
 }
 

@@ -188,6 +188,8 @@ impl Descriptor {
     pub const TIMED: u64 = 1;
     /// A hint: the timeout runs only while a rank is missing, and starts anew when a collective finishes.
     pub const PATIENT: u64 = 2;
+    /// The hints' high half is how many microseconds the host has waited for operations since its last descriptor.
+    pub const WAITED_SHIFT: u32 = 32;
 
     pub fn new(verb: Verb, team: u32) -> Self {
         Self { verb: verb as u8, team, ..Self::zeroed() }

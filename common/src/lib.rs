@@ -14,11 +14,14 @@ pub mod error;
 pub mod heap;
 pub mod launcher;
 pub mod limits;
+pub mod line;
 pub mod memory;
 pub mod rdma;
 pub mod team;
+pub mod tls;
 pub mod types;
 pub mod values;
+pub mod variables;
 
 pub use error::{Error, ErrorKind, Result};
 

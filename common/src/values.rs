@@ -1,4 +1,4 @@
-//! Settings' sizes, durations and permissions, as people write them.
+//! Settings' sizes, durations, rates and permissions, as people write them.
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -71,4 +71,41 @@ pub fn named<'de, D: Deserializer<'de>, T: serde::de::DeserializeOwned>(
     T::deserialize(serde::de::value::StringDeserializer::new(
         String::deserialize(deserializer)?.trim().to_lowercase(),
     ))
+}
+
+/// Bytes per second, from `200gbit`, `200Gb/s` or `25GB/s`.
+pub fn rate(text: &str) -> Result<f64, String> {
+    let expected = || "expected a rate such as 200gbit or 25GB/s".to_owned();
+    let amount = text.trim().trim_end_matches("/s").trim_end_matches("ps");
+    let bits = ["bit", "Bit", "b"]
+        .iter()
+        .find_map(|unit| amount.strip_suffix(unit))
+        .map(|bits| (bits, 8.0));
+    let (amount, per_byte) =
+        bits.or(amount.strip_suffix('B').map(|bytes| (bytes, 1.0))).ok_or_else(expected)?;
+    parse_size::parse_size(amount)
+        .ok()
+        .filter(|amount| *amount > 0)
+        .map(|amount| amount as f64 / per_byte)
+        .ok_or_else(expected)
+}
+
+pub fn some_rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    rate(&text)
+        .map(Some)
+        .map_err(|expected| D::Error::custom(format!("{expected}, found {text:?}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_says_whether_it_counts_bits_or_bytes() {
+        for text in ["200gbit", "200Gbit/s", "200 Gbps", "25GB/s", "25000 MB/s"] {
+            assert_eq!(rate(text), Ok(25e9), "{text}");
+        }
+        assert!(rate("200G").is_err() && rate("0gbit").is_err());
+    }
 }

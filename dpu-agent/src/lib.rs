@@ -1,6 +1,6 @@
 //! The dpucoll agent. This library exists for the `dpucoll` command and has no stable interface.
 
-#![deny(clippy::unwrap_used, clippy::expect_used)]
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout, clippy::print_stderr)]
 
 mod control;
 mod datapath;
@@ -17,10 +17,12 @@ mod telemetry;
 mod transfer;
 mod wire;
 
-pub use protocol::Status;
+pub use protocol::{JobStatus, Status};
 
+use dpucoll_common::variables::complain;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use settings::Settings;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -45,21 +47,33 @@ pub fn main(arguments: Arguments) -> ExitCode {
     match run(arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("dpucoll-agent: {error:#}");
+            complain(format_args!("dpucoll-agent: {error:#}"));
             ExitCode::FAILURE
         }
     }
 }
 
 fn run(Arguments { config, check_config, keeper }: Arguments) -> anyhow::Result<()> {
+    if control::succession::detach()? {
+        return Ok(());
+    }
     let default =
         Some(PathBuf::from(DEFAULT_CONFIG)).filter(|path| keeper.is_none() && path.exists());
-    let settings = Settings::load(config.or(default).as_deref())?;
+    let mut settings = Settings::load(config.or(default).as_deref())?;
     if check_config {
-        println!("{settings:#?}");
+        settings
+            .warnings()
+            .iter()
+            .for_each(|warning| complain(format_args!("dpucoll-agent: {warning}")));
+        // A reader such as `head` may have seen enough.
+        let _ = writeln!(std::io::stdout(), "{settings:#?}");
         return Ok(());
     }
     telemetry::logs::start(&settings.log);
+    if keeper.is_none() {
+        settings.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        settings.serve_many_jobs();
+    }
     // With one thread gone, hosts would wait for ever. With the process gone, they get an error.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

@@ -15,7 +15,6 @@ use dpucoll_common::team::{JoinRequest, TeamId};
 use dpucoll_common::types::{Kind, Rank};
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 /// No more than a socket holds unread.
@@ -77,7 +76,9 @@ pub fn control(bytes: &[u8]) -> std::io::Result<bool> {
         let (mut writer, reader) = UnixStream::pair()?;
         writer.write_all(&bytes[..bytes.len().min(MOST_BYTES)])?;
         drop(writer);
-        Ok(Inbox::new(MAX_REQUEST_BYTES).read::<T>(reader.as_fd()).is_ok())
+        Ok(Inbox::new(MAX_REQUEST_BYTES)
+            .read::<T>(&std::os::fd::OwnedFd::from(reader).into())
+            .is_ok())
     }
     let joins = serde_json::from_slice::<JoinRequest>(bytes).is_ok_and(|request| {
         request.check().is_ok() && request.algorithms.parse::<crate::schedule::Overrides>().is_ok()
@@ -92,7 +93,7 @@ pub fn control(bytes: &[u8]) -> std::io::Result<bool> {
 pub fn frames(bytes: &[u8]) -> anyhow::Result<bool> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let mut writer = TcpStream::connect(listener.local_addr()?)?;
-    let mut link = TcpLink::new(listener.accept()?.0)?;
+    let mut link = TcpLink::new(std::os::fd::OwnedFd::from(listener.accept()?.0).into())?;
     let bytes = &bytes[..bytes.len().min(MOST_BYTES)];
     writer.write_all(bytes)?;
     // A reset leaves no port waiting.

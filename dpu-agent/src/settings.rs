@@ -11,15 +11,21 @@ use dpucoll_common::team::check_address;
 use dpucoll_common::values;
 use serde::Deserialize;
 use std::fmt::Debug;
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
+
+/// In the secrets of the samples and the manual.
+const PLACEHOLDERS: [&str; 2] = ["at least 16", "random text"];
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     #[serde(deserialize_with = "values::named")]
     pub role: Role,
+    pub tls: bool,
+    pub show_all_jobs: bool,
     pub host: Host,
     pub fabric: Fabric,
     pub rdma: dpucoll_common::rdma::Settings,
@@ -156,6 +162,9 @@ pub struct Limits {
     pub aggregated_teams: usize,
     #[serde(deserialize_with = "values::size")]
     pub registered_per_session: usize,
+    /// In bytes per second.
+    #[serde(deserialize_with = "values::some_rate")]
+    pub fabric_rate_per_user: Option<f64>,
     #[serde(deserialize_with = "values::duration")]
     pub join_timeout: Duration,
     #[serde(deserialize_with = "values::duration")]
@@ -171,6 +180,7 @@ impl Default for Limits {
             aggregated_teams: 256,
             operations_per_session: MAX_IN_FLIGHT as usize,
             registered_per_session: 64 << 30,
+            fabric_rate_per_user: None,
             join_timeout: Duration::from_secs(600),
             drain_timeout: Duration::from_secs(20),
         }
@@ -205,9 +215,10 @@ impl Settings {
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };
-        let variables = std::env::vars_os()
-            .filter_map(text)
-            .filter(|(name, _)| name.contains("__") || name == "DPUCOLL_ROLE");
+        let variables = std::env::vars_os().filter_map(text).filter(|(name, _)| {
+            name.contains("__")
+                || ["DPUCOLL_ROLE", "DPUCOLL_TLS", "DPUCOLL_SHOW_ALL_JOBS"].contains(&name.as_str())
+        });
         let environment = Environment::with_prefix("DPUCOLL")
             .prefix_separator("_")
             .separator("__")
@@ -227,6 +238,15 @@ impl Settings {
             if settings.role == Role::Aggregator && settings.host.listen == SYSTEM_SOCKET {
                 settings.host.listen = format!("@dpucoll-aggregator-{}", std::process::id());
             }
+            if settings.http.listen.trim().eq_ignore_ascii_case("off") {
+                settings.http.listen = "off".into();
+            }
+            // With no port, it is the one that is listened on.
+            if let Some(host) =
+                settings.fabric.advertise.as_mut().filter(|host| !host.contains(':'))
+            {
+                host.push_str(":0");
+            }
             settings.rdma.timeout.get_or_insert(settings.fabric.timeout);
             settings.check().map(|()| settings)
         };
@@ -236,9 +256,45 @@ impl Settings {
         })
     }
 
+    /// What is allowed, and almost surely a mistake.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = dpucoll_common::variables::unread();
+        for (key, secret) in
+            [("host.secret", &self.host.secret), ("fabric.secret", &self.fabric.secret)]
+        {
+            if secret
+                .as_ref()
+                .is_some_and(|secret| PLACEHOLDERS.iter().any(|words| secret.0.contains(words)))
+            {
+                warnings.push(format!(
+                    "{key} is a placeholder that anyone can read; use `openssl rand -hex 32`"
+                ));
+            }
+        }
+        let advertised =
+            self.fabric.advertise.iter().filter_map(|own| own.parse::<SocketAddr>().ok());
+        warnings.extend(advertised.filter(|own| own.ip().is_unspecified()).map(|own| {
+            format!(
+                "fabric.advertise is {}, at which no other machine can reach this one; unset it",
+                own.ip()
+            )
+        }));
+        warnings
+    }
+
     /// Its hosts are other computers.
     pub fn is_on_card(&self) -> bool {
         matches!(self.host.listen.parse(), Ok(HostAddress::Remote(_)))
+    }
+
+    /// An agent that serves many jobs keeps large transfers away from its main thread and its main connections,
+    /// where they would hold up other jobs' small operations.
+    pub fn serve_many_jobs(&mut self) {
+        if self.shards() == 0 && self.role == Role::Node {
+            self.engine
+                .shards
+                .get_or_insert((self.engine.threads / 2).clamp(1, ShardId::MOST.into()));
+        }
     }
 
     /// A card's cores are the agent's, and a host's are mostly its ranks'.

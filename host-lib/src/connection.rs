@@ -6,6 +6,8 @@ use dpucoll_common::auth::{Challenge, Key, Role};
 use dpucoll_common::control::{self, HostAddress, Inbox, Reply, Request, Versions, Welcome};
 use dpucoll_common::error::Context;
 use dpucoll_common::limits::MAX_REPLY_BYTES;
+use dpucoll_common::line::Line;
+use dpucoll_common::tls::Side;
 use dpucoll_common::{Error, ErrorKind, Result, ensure, error, lock};
 use rustix::net::sockopt::{self, Timeout};
 use std::io;
@@ -19,7 +21,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(30);
 
 pub struct Connection {
     _uninherited: Uninherited,
-    pub(crate) socket: OwnedFd,
+    pub(crate) socket: Line,
     /// Held from a request to its reply.
     turn: Mutex<()>,
     pub(crate) owner: Owner,
@@ -57,20 +59,16 @@ fn dial(address: &HostAddress, patience: Duration) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-fn send(socket: BorrowedFd<'_>, request: &Request, mut files: &[BorrowedFd<'_>]) -> io::Result<()> {
+fn send(socket: &Line, request: &Request, mut files: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut rest = &control::encode(request)?[..];
     while !rest.is_empty() {
-        match control::send_some(socket, rest, files) {
-            Ok(sent) => (rest, files) = (&rest[sent..], &[]),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
+        (rest, files) = (&rest[socket.send(rest, files)?..], &[]);
     }
-    Ok(())
+    socket.flush()
 }
 
 fn exchange(
-    socket: BorrowedFd<'_>,
+    socket: &Line,
     address: &str,
     request: &Request,
     files: &[BorrowedFd<'_>],
@@ -97,14 +95,14 @@ impl Connection {
     pub fn open(address: &str, settings: &HostSettings) -> Result<Self> {
         let parsed = address.parse()?;
         let hint = "start dpucoll-agent there, or use `dpucoll run`, which starts one";
-        let socket = dial(&parsed, settings.rdma.patience()).map_err(|cause| {
+        let socket = dial(&parsed, settings.rdma.patience()).map(Line::from).map_err(|cause| {
             error!(AgentUnavailable, "cannot reach an agent at {address}: {cause}; {hint}")
         })?;
         let nonce = Key::random()?;
         let (Reply::Welcome(welcome), _) = exchange(
-            socket.as_fd(),
+            &socket,
             address,
-            &Request::Hello { versions: Versions::HOST, nonce },
+            &Request::Hello { versions: Versions::HOST, nonce, job: *crate::job::KEY },
             &[],
         )?
         else {
@@ -126,10 +124,13 @@ impl Connection {
                 ErrorKind::Denied,
                 format_args!("the agent at {address} needs a secret"),
             )?;
-            let challenge = Challenge {
-                secret: secret.0.as_bytes(),
-                nonces: [nonce, connection.welcome.nonce],
-            };
+            let encrypt = || connection.socket.encrypt(Side::Client);
+            let binding = connection.welcome.requires_tls.then(encrypt).transpose();
+            let binding = binding
+                .or_fail(ErrorKind::AgentUnavailable, format_args!("no TLS with {address}"))?;
+            let secret = [binding.as_slice().as_flattened(), secret.0.as_bytes()].concat();
+            let challenge =
+                Challenge { secret: &secret, nonces: [nonce, connection.welcome.nonce] };
             let reply = connection.ask(&Request::Prove(challenge.prove(Role::Host)), &[])?.0;
             let is_genuine = matches!(reply, Reply::Proved(proof) if challenge.accepts(Role::HostsAgent, &proof));
             ensure!(
@@ -137,6 +138,10 @@ impl Connection {
                 Denied,
                 "the agent at {address} did not prove that it holds the secret"
             );
+        }
+        if connection.welcome.version >= 2 {
+            let user = rustix::process::geteuid().as_raw();
+            connection.tell(&Request::Introduce { job_name: crate::job::name(), user });
         }
         Ok(connection)
     }
@@ -148,14 +153,14 @@ impl Connection {
     ) -> Result<(Reply, Vec<OwnedFd>)> {
         self.owner.check()?;
         let _turn = lock(&self.turn);
-        exchange(self.socket.as_fd(), &self.address, request, files)
+        exchange(&self.socket, &self.address, request, files)
     }
 
     /// Sends a request that has no reply, and that does not matter if the agent has gone.
     pub(crate) fn tell(&self, request: &Request) {
         if self.owner.is_this_process() {
             let _turn = lock(&self.turn);
-            let _ = send(self.socket.as_fd(), request, &[]);
+            let _ = send(&self.socket, request, &[]);
         }
     }
 
@@ -163,7 +168,7 @@ impl Connection {
     #[cfg(feature = "verbs")]
     pub(crate) fn last_words(&self) -> Option<Error> {
         rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Read).ok()?;
-        match Inbox::new(MAX_REPLY_BYTES).read(self.socket.as_fd()) {
+        match Inbox::new(MAX_REPLY_BYTES).read(&self.socket) {
             Ok((Reply::Refused(cause), _)) => Some(cause),
             _ => None,
         }

@@ -37,6 +37,7 @@ pub mod device;
 mod exchange;
 mod fork;
 mod heap;
+mod job;
 mod join_options;
 mod link;
 mod notifier;

@@ -13,7 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -48,6 +48,8 @@ pub struct Queue {
     /// One waiting thread watches the bell, and wakes the others.
     has_watcher: Mutex<bool>,
     news: Condvar,
+    /// For the agent's accounts: time in waits that it has not been told of.
+    waited_ns: AtomicU64,
     is_dead: AtomicBool,
     cause_of_death: OnceLock<Option<Error>>,
     last_liveness_ms: AtomicI64,
@@ -67,6 +69,7 @@ impl Queue {
             orphan_count: AtomicUsize::new(0),
             has_watcher: Mutex::new(false),
             news: Condvar::new(),
+            waited_ns: AtomicU64::new(0),
             is_dead: AtomicBool::new(false),
             cause_of_death: OnceLock::new(),
             last_liveness_ms: AtomicI64::new(0),
@@ -100,7 +103,9 @@ impl Queue {
     /// Waits while the ring is full, which the agent never leaves it for long. If the agent has
     /// gone, the descriptor's receipt says so.
     pub fn push(&self, descriptor: &Descriptor) {
-        let mut attempts = 0u32;
+        let waited_us = (self.waited_ns.swap(0, Relaxed) + 500) / 1000;
+        let hints = descriptor.hints | waited_us.min(u32::MAX.into()) << Descriptor::WAITED_SHIFT;
+        let (descriptor, mut attempts) = (&Descriptor { hints, ..*descriptor }, 0u32);
         while !self.is_dead.load(Relaxed) {
             match self.link.push(descriptor) {
                 Ok(true) => return,
@@ -156,6 +161,10 @@ impl Queue {
                 "the agent at {address} has ended, or has ended this session; see its log"
             ),
         }
+    }
+
+    pub fn note_waiting(&self, time: Duration) {
+        self.waited_ns.fetch_add(time.as_nanos() as u64, Relaxed);
     }
 
     /// Returns whether the operations settled before the deadline.

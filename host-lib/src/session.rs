@@ -102,8 +102,17 @@ impl Session {
             }
             let has_one_agent = placement.is_one_machine && HostSettings::load()?.agents.len() <= 1;
             let own = has_one_agent.then_some(self.welcome().fabric_address.as_str());
-            if let Some(agent) = own.or(self.rendezvous.as_deref()) {
-                return Ok((TeamId { token: placement.job, agent: agent.into() }, size));
+            // Slurm's job ids count up, so anyone could guess one. Its users are the same on every node.
+            let is_slurm = variable("SLURM_JOB_ID").is_some();
+            let key = self
+                .welcome()
+                .user_key
+                .filter(|(_, is_shared)| is_slurm && (has_one_agent || *is_shared));
+            let must_exchange = is_slurm && key.is_none() && placement.speaks_pmi;
+            if let Some(agent) = own.or(self.rendezvous.as_deref()).filter(|_| !must_exchange) {
+                let token =
+                    key.map_or(placement.job, |(key, _)| key.derive("job", &placement.job.0));
+                return Ok((TeamId { token, agent: agent.into() }, size));
             }
         }
         static EXCHANGED: OnceLock<Option<(String, u32)>> = OnceLock::new();

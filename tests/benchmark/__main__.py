@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import applications, examples, native, scale, sweep, training, unmodified
+from . import applications, examples, native, scale, site, sweep, training, unmodified
 from .report import Report
 
 NATIVE = (
@@ -16,6 +16,9 @@ NATIVE = (
     native.growth,
     training.compression,
     training.opencl,
+    site.fairness,
+    site.tls,
+    site.upgrade,
     scale.plan,
     scale.agents,
     scale.simulated,

@@ -24,5 +24,5 @@ def test_the_dashboards_are_what_grafanas_sdk_builds(tmp_path):
     built, kept = (
         {path.name: path.read_text() for path in folder.glob("*.json")} for folder in (tmp_path, ROOT / "dashboards")
     )
-    assert len(built) == 3
+    assert len(built) == 4
     assert built == kept

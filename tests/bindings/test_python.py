@@ -45,6 +45,11 @@ def test_torchrun_across_two_nodes(tools):
     assert in_lab(Layout(nodes=2), line).count("all right") == 3
 
 
+def test_the_kubernetes_example_trains(tools):
+    line = f"{tools} {torchrun(2)} {quoted(ROOT / 'deploy/kubernetes/train.py')}"
+    assert in_lab(Layout(), line).count("ends with a loss") == 2
+
+
 def test_every_call_of_torch_distributed(tools):
     assert in_lab(Layout(), f"{tools} {torchrun(3)} {PROGRAMS}/torch_calls.py").count("all right") == 3
 

@@ -42,6 +42,34 @@ sleep 6
 returns_after STOP
 journalctl -u dpucoll-agent | grep -q 'Watchdog timeout'
 
+echo "== a reload, and then a package upgrade, end no job"
+printf '[Service]\nWatchdogSec=30\n' >/etc/systemd/system/dpucoll-agent.service.d/test.conf
+systemctl daemon-reload
+systemctl restart dpucoll-agent
+mkfifo /run/stop
+exec 3<>/run/stop
+dpucoll run -n 2 -- /opt/test-rank steady 1 20000 <&3 >/run/steady &
+steady=$!
+until grep -q running /run/steady; do sleep 1; done
+first=$(show MainPID)
+sed -i 's/^#level = .*/level = "info"/' /etc/dpucoll/agent.toml
+for change in 'systemctl reload dpucoll-agent' 'dpkg -i --force-confdef /later.deb'; do
+  before=$(show MainPID)
+  $change >/dev/null 2>&1
+  for _ in {1..60}; do [[ $(show MainPID) != "$before" ]] || sleep 1; done
+  [[ $(show MainPID) != "$before" && $(show SubState) == running ]]
+  job
+done
+grep -q '^level' /etc/dpucoll/agent.toml
+kill -0 "$first"
+echo stop >&3
+wait "$steady"
+tail -1 /run/steady
+for _ in {1..60}; do [[ $(show TasksCurrent) -le $(find "/proc/$(show MainPID)/task" -mindepth 1 -maxdepth 1 | wc -l) ]] || sleep 1; done
+[[ ! -e /proc/$first && $(show NRestarts) == 0 ]]
+journalctl -u dpucoll-agent | grep -q 'job ended.*test-rank'
+returns_after KILL
+
 echo "== it keeps trying until its port and its address have come, and the sandbox allows RDMA"
 sed -i 's|^#listen = "/run.*|listen = "198.18.0.1:7461"\nsecret = "a-secret-for-the-lab-alone"|' /etc/dpucoll/agent.toml
 systemctl restart dpucoll-agent 2>/dev/null && false
@@ -57,10 +85,6 @@ ip link set net1 up
 rdma link add rxe0 type rxe netdev net0
 for _ in {1..30}; do [[ $(show SubState) == running ]] || sleep 1; done
 [[ $(show SubState) == running ]]
-
-echo "== an upgrade keeps the settings"
-dpkg -i --force-confdef /later.deb >/dev/null 2>&1
-grep -q '^secret' /etc/dpucoll/agent.toml
 ulimit -l unlimited 2>/dev/null
 job DPUCOLL_AGENT=198.18.0.1:7461 DPUCOLL_HOST__SECRET=a-secret-for-the-lab-alone
 

@@ -114,6 +114,20 @@ static void mistakes(void) {
 
   dpucoll_team *team;
   OK(dpucoll_team_duplicate(world, &team));
+  REFUSED(dpucoll_team_set_wire(team, 9), "no wire 9");
+  OK(dpucoll_team_set_wire(team, DPUCOLL_WIRE_BF16));
+  for (dpucoll_wire wire = DPUCOLL_WIRE_TEAM; wire <= DPUCOLL_WIRE_EXACT; wire++) {
+    float values[2000] = {rank == 0 ? 1.001f : 0};
+    args = dpucoll_args_new(DPUCOLL_ALLREDUCE, DPUCOLL_F32);
+    args.flags = DPUCOLL_IN_PLACE, args.output = values, args.output_count = 2000, args.wire = wire;
+    OK(dpucoll_run(team, &args));
+    assert(values[0] == (wire == DPUCOLL_WIRE_TEAM ? 1 : 1.001f));
+  }
+  dpucoll_team_free(team);
+  dpucoll_stream *stream;
+  REFUSED(dpucoll_stream_opencl(NULL, &stream), "null pointer");
+  REFUSED(dpucoll_stream_cuda(NULL, &stream), "DPUCOLL_CUDA=1");
+  OK(dpucoll_team_duplicate(world, &team));
   OK(dpucoll_team_set_timeout(team, 100000));
   args = dpucoll_args_new(DPUCOLL_BARRIER, DPUCOLL_U8);
   OK(dpucoll_run(team, &args));

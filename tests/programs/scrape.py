@@ -49,6 +49,10 @@ unanswered, deadline = (
     {*queries, "count(dpucoll_operations_total and on(instance) up == 1) > 3"},
     time.monotonic() + 120,
 )
+subprocess.Popen(
+    [ROOT / "target/release/dpucoll", "run", "-n", "2", ROOT / "target/release/test-rank", "repeat", "1000000"],
+    env={"DPUCOLL_HOST_CONFIG": folder / "host.toml"},
+)
 while unanswered and time.monotonic() < deadline:
     time.sleep(0.2)
     load = "perf allreduce -n 4 --sizes 8,1M --iterations 20".split()

@@ -60,6 +60,40 @@ fn repeat(Rank { team, .. }: &Rank, len: usize) -> Result<()> {
     Ok(())
 }
 
+/// Runs checked allreduces of these lengths by turns, until rank 0's input ends or gives a line. It prints their
+/// times, of which the longest is the longest pause.
+fn steady(Rank { session, team }: &Rank, lens: &[&str]) -> Result<()> {
+    let (mut times, word) =
+        (Vec::new(), (team.rank() == 0).then(|| std::thread::spawn(await_word)));
+    let mut buffers: Vec<_> =
+        lens.iter().map(|len| session.alloc::<u64>(len.parse().unwrap()).unwrap()).collect();
+    for round in 0u64.. {
+        let values = &mut buffers[round as usize % lens.len()];
+        values.fill(round);
+        values[0] += u64::from(word.as_ref().is_some_and(|word| word.is_finished()));
+        let since = std::time::Instant::now();
+        team.run(Collective::allreduce(Op::Sum), &mut *values)?;
+        times.extend((round >= 2 * lens.len() as u64).then(|| since.elapsed().as_micros()));
+        let sum = round * u64::from(team.size());
+        assert!(
+            values[1..].iter().all(|value| *value == sum) && (sum..=sum + 1).contains(&values[0])
+        );
+        if round == 0 {
+            println!("running {}", std::process::id());
+        } else if values[0] > sum && !times.is_empty() {
+            break;
+        }
+    }
+    times.sort_unstable();
+    let [median, p99, longest] =
+        [50, 99, 100].map(|percent| times[(times.len() - 1) * percent / 100]);
+    println!(
+        r#"{{"time_us": {median}, "p99_us": {p99}, "longest_us": {longest}, "count": {}}}"#,
+        times.len()
+    );
+    Ok(())
+}
+
 /// Runs seeded collectives of every kind, and checks each against the reference, until one fails.
 fn mixed(rank: &Rank, seed: u64) -> Result<()> {
     let (rng, own) = (&mut fastrand::Rng::with_seed(seed), rank.team.rank() as usize);
@@ -238,6 +272,7 @@ fn run(arguments: &[&str]) -> Result<()> {
             await_word();
             rank.team.duplicate()?.ready()
         }
+        ["steady", lens @ ..] => steady(&rank, lens),
         ["repeat", len] => repeat(&rank, len.parse().unwrap()),
         _ => panic!("no scenario {arguments:?}"),
     }

@@ -1,6 +1,5 @@
 //! The C API, installed and used as its header says.
 
-use crate::command_line::dpucoll;
 use dpucoll::{DataType, ErrorKind, Op};
 use dpucoll_tests::case::Kind;
 use dpucoll_tests::process::{assert_says, built, source, success};
@@ -18,7 +17,8 @@ fn compile_and_run(compile: &str, file: &str) -> String {
         .arg(source(file));
     success(shell.current_dir(&prefix).env("PKG_CONFIG_PATH", "lib/pkgconfig"));
     success(
-        dpucoll("run -n 3 --nodes 2 -- ./program")
+        Command::new(prefix.path().join("bin/dpucoll"))
+            .args("run -n 3 --nodes 2 -- ./program".split(' '))
             .current_dir(&prefix)
             .env("LD_LIBRARY_PATH", "lib"),
     )
@@ -30,7 +30,7 @@ fn the_example_runs_as_c_and_as_cpp_and_linked_statically() {
     for compile in [
         &format!("cc -std=c99 \"$1\" $(pkg-config --cflags --libs 'dpucoll = {version}')"),
         "c++ -std=c++11 -x c++ \"$1\" $(pkg-config --cflags --libs dpucoll)",
-        "rm lib/libdpucoll.so && cc \"$1\" $(pkg-config --static --cflags --libs dpucoll)",
+        "rm lib/libdpucoll.so* && cc \"$1\" $(pkg-config --static --cflags --libs dpucoll)",
     ] {
         assert_eq!(
             compile_and_run(compile, "host-lib/c/example.c").matches("the sum is 6\n").count(),
@@ -66,4 +66,109 @@ fn the_headers_numbers_are_the_librarys() {
     check(&DataType::documented().collect::<Vec<_>>(), |dtype| dtype as u16);
     check(Op::VARIANTS, |op| op as u16);
     check(ErrorKind::VARIANTS, |kind| kind as u16);
+}
+
+#[test]
+fn cmake_finds_the_installed_library_and_the_command_finds_its_layers() {
+    let folder = tempfile::tempdir().unwrap();
+    success(
+        Command::new(source("host-lib/c/install")).arg(folder.path().join("usr")).arg(built("")),
+    );
+    let project = format!(
+        "cmake_minimum_required(VERSION 3.16)\nproject(sum C)\nfind_package(dpucoll {} EXACT REQUIRED)\n\
+         add_executable(sum {:?})\ntarget_link_libraries(sum PRIVATE dpucoll::dpucoll)\n",
+        env!("CARGO_PKG_VERSION"),
+        source("host-lib/c/example.c")
+    );
+    std::fs::write(folder.path().join("CMakeLists.txt"), project).unwrap();
+    let line = "cmake -B build -DCMAKE_PREFIX_PATH=$PWD/usr && cmake --build build && readelf -d build/sum && \
+        usr/bin/dpucoll run -n 3 -- build/sum && usr/bin/dpucoll run --mpi -- printenv LD_PRELOAD";
+    assert_says(
+        success(Command::new("sh").args(["-c", line]).current_dir(&folder)),
+        &[
+            "[libdpucoll.so.0]",
+            "the sum is 6",
+            "lib/dpucoll/libdpucoll_mpi.so",
+            "lib/dpucoll/libdpucoll_heap.so",
+        ],
+    );
+}
+
+/// How a C++ compiler is to name the class of a Rust type, for the calling convention.
+fn class_of(rust: &str) -> &'static str {
+    match rust.trim() {
+        "" => "void",
+        "Status" | "i32" => "int32_t",
+        "u32" => "uint32_t",
+        "i64" => "int64_t",
+        "u64" | "usize" => "uint64_t",
+        other => {
+            assert!(
+                ["*", "Option<&", "Option<Box<", "Out<"]
+                    .iter()
+                    .any(|start| other.starts_with(start)),
+                "{other}"
+            );
+            "void *"
+        }
+    }
+}
+
+#[test]
+fn the_headers_functions_and_arguments_are_those_of_the_source() {
+    let files = std::fs::read_dir(source("host-lib/c/src")).unwrap();
+    let rust: String =
+        files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
+    let mut checks = String::from(
+        "#include <dpucoll.h>\n#include <type_traits>\n\
+         template <class T> using Class = std::conditional_t<std::is_pointer_v<T>, void *, T>;\n\
+         template <class R, class... A> auto shape(R (*)(A...)) -> Class<R> (*)(Class<A>...);\n",
+    );
+    let functions: Vec<_> =
+        rust.split("extern \"C\" fn ").skip(1).map(|rest| rest.split_once('(').unwrap()).collect();
+    for (name, rest) in &functions {
+        let (parameters, result) = rest.split_once('{').unwrap().0.rsplit_once(')').unwrap();
+        let types =
+            parameters.split(": ").skip(1).map(|own| class_of(own.split(',').next().unwrap()));
+        let (result, types) =
+            (class_of(&result.replace("->", "")), types.collect::<Vec<_>>().join(", "));
+        checks += &format!(
+            "static_assert(std::is_same_v<decltype(shape({name})), {result} (*)({types})>);\n"
+        );
+    }
+    let mut offset = 0;
+    for field in rust
+        .split_once("pub struct Args {")
+        .unwrap()
+        .1
+        .split('}')
+        .next()
+        .unwrap()
+        .split_terminator(",\n")
+    {
+        let (name, bytes) = field
+            .split_once(": ")
+            .map(|(name, own)| (name, if own.ends_with("32") { 4 } else { 8 }))
+            .unwrap();
+        checks += &format!(
+            "static_assert(offsetof(dpucoll_args, {name}) == {offset} && sizeof(dpucoll_args::{name}) == {bytes});\n"
+        );
+        offset += bytes;
+    }
+    let file = tempfile::Builder::new().suffix(".cpp").tempfile().unwrap();
+    std::fs::write(&file, format!("{checks}static_assert(sizeof(dpucoll_args) == {offset});"))
+        .unwrap();
+    success(
+        Command::new("c++")
+            .args(["-std=c++17", "-fsyntax-only", "-I"])
+            .arg(source("host-lib/c/include"))
+            .arg(file.path()),
+    );
+
+    let header = std::fs::read_to_string(source("host-lib/c/include/dpucoll.h")).unwrap();
+    let declared = header.split('(').filter_map(|before| before.rsplit([' ', '*']).next());
+    for name in declared.filter(|name| name.starts_with("dpucoll_") && *name != "dpucoll_args_new")
+    {
+        assert!(functions.iter().any(|function| function.0 == name), "nothing defines {name}");
+    }
 }

@@ -119,9 +119,8 @@ fn every_algorithm_keeps_the_bound_and_gives_every_rank_the_same_bits() {
 fn the_fabric_carries_a_half_or_a_quarter_and_by_default_all() {
     const LEN: usize = 1 << 20;
     let cluster = Cluster::new(2, &[]);
-    let (ranks, sent) = (cluster.team(&[0, 1]), || {
-        cluster.agents[0].metric("fabric_sent_bytes_total")
-    });
+    let (ranks, sent) =
+        (cluster.team(&[0, 1]), || cluster.agents[0].metric("fabric_sent_bytes_total"));
     for (wire, share) in [(None, 1.0), (Some(Wire::Bf16), 0.5), (Some(Wire::Fp8), 33.0 / 128.0)] {
         let (before, sum) =
             (sent(), wire.into_iter().fold(Collective::allreduce(Op::Sum), Collective::wire));

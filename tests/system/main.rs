@@ -1,5 +1,6 @@
 //! Whole-system tests, in one binary so that it links once.
 
+mod accounts;
 mod aggregator;
 mod arm_dpu;
 mod bad_input;
@@ -12,6 +13,7 @@ mod compression;
 mod deaths;
 mod devices;
 mod disagreement;
+mod encryption;
 mod faults;
 mod frozen;
 mod hostile;
@@ -30,4 +32,5 @@ mod shape;
 mod shrink;
 mod teams;
 mod tenants;
+mod upgrade;
 mod wire;

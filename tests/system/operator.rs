@@ -153,6 +153,72 @@ fn a_wrong_setting_is_refused_with_the_file_the_key_and_what_was_expected() {
     );
 }
 
+#[test]
+fn settings_are_taken_as_people_type_them_and_likely_mistakes_are_named() {
+    let clean = check_config(
+        b"[host]\nsocket_mode = \"0660\"\n[fabric]\ntimeout = \"8s\"\n[http]\nlisten = \"off\"",
+    );
+    for mode in ["0o660", "\"0o660\"", "660"] {
+        let typed = format!(
+            "[host]\nsocket_mode = {mode}\n[fabric]\ntimeout = \"8S\"\n[http]\nlisten = \"OFF\""
+        );
+        assert_eq!(check_config(typed.as_bytes()), clean);
+    }
+    for (text, words) in [
+        ("secret = \"at least 16 other characters\"", "fabric.secret is a placeholder"),
+        ("advertise = \"0.0.0.0\"", "fabric.advertise is 0.0.0.0"),
+        ("advertise = \"[::]:7460\"", "fabric.advertise is ::"),
+    ] {
+        let (is_accepted, printed) = check_config(format!("[fabric]\n{text}").as_bytes());
+        assert!(is_accepted && printed.contains(words), "{printed}");
+    }
+    for mut command in
+        [dpucoll("agent --check-config"), dpucoll("run -n 2 -- true"), dpucoll("plan barrier")]
+    {
+        command
+            .env("DPUCOLL_FABRIC_SECRET", "not-to-be-shown")
+            .env("DPUCOLL_HAEP", "off")
+            .env("DPUCOLL_HEAP", "off");
+        let printed = dpucoll_tests::process::outcome(&mut command).1;
+        assert_says(
+            &printed,
+            &["nothing reads DPUCOLL_FABRIC_SECRET", "DPUCOLL_FABRIC__SECRET", "DPUCOLL_HAEP"],
+        );
+        assert!(
+            printed.matches("nothing reads").count() == 2 && !printed.contains("not-to-be-shown"),
+            "{printed}"
+        );
+    }
+}
+
+#[test]
+fn no_command_panics_on_a_closed_pipe() {
+    let cluster = Cluster::new(1, &[]);
+    let lines = [
+        "agent --check-config",
+        "--help",
+        "completions bash",
+        "doctor",
+        "plan allreduce",
+        "status",
+        "trace",
+    ];
+    for line in lines.into_iter().chain([
+        "top --interval 0s",
+        "perf barrier -n 1",
+        "run -n 1 -- false",
+        "status --agent /none",
+    ]) {
+        let closed = || std::io::pipe().unwrap().1;
+        let status = dpucoll(line)
+            .env("DPUCOLL_AGENT", &cluster.agents[0].host)
+            .stdout(closed())
+            .stderr(closed())
+            .status();
+        assert!(matches!(status.unwrap().code(), Some(0 | 1)), "{line}");
+    }
+}
+
 /// The first column of a page's tables.
 fn documented(page: &str) -> BTreeSet<String> {
     let text = std::fs::read_to_string(source(page)).unwrap();
@@ -198,7 +264,8 @@ fn the_reference_page_and_the_sample_list_every_setting_with_its_default() {
 #[test]
 fn the_reference_page_lists_every_metric() {
     let cluster = Cluster::new(1, &[]);
-    Case::new(Kind::Allreduce, 1, 1).run(&cluster.team(&[0]));
+    let ranks = cluster.team(&[0]);
+    Case::new(Kind::Allreduce, 1, 1).run(&ranks);
     let page = cluster.agents[0].get("/metrics").1;
     let served = page
         .lines()

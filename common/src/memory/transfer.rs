@@ -23,6 +23,20 @@ impl<'a> Part<'a> {
     }
 }
 
+/// Replaces `bytes` with the first `most` of the parts'.
+pub fn gather(parts: &[Part<'_>], most: usize, bytes: &mut Vec<u8>) {
+    bytes.clear();
+    bytes.reserve(most);
+    for Part(part, _) in parts {
+        let len = part.iov_len.min(most - bytes.len());
+        // SAFETY: the part is live memory, and the room has been reserved.
+        unsafe {
+            bytes.as_mut_ptr().add(bytes.len()).copy_from(part.iov_base.cast(), len);
+            bytes.set_len(bytes.len() + len);
+        }
+    }
+}
+
 fn checked(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }

@@ -3,20 +3,23 @@
 use dpucoll_common::control::{self, Inbox};
 use dpucoll_common::error::Context;
 use dpucoll_common::limits::MAX_REQUEST_BYTES;
+use dpucoll_common::line::Line;
+use dpucoll_common::tls::Side;
 use dpucoll_common::{ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-pub struct Channel(AsyncFd<OwnedFd>);
+pub struct Channel(AsyncFd<Line>);
 
 impl Channel {
     /// The socket must be non-blocking.
     pub fn new(socket: impl Into<OwnedFd>) -> io::Result<Self> {
-        super::reactor::watch(socket.into(), Interest::READABLE | Interest::WRITABLE).map(Self)
+        super::reactor::watch(Line::from(socket.into()), Interest::READABLE | Interest::WRITABLE)
+            .map(Self)
     }
 
     #[cfg(feature = "verbs")]
@@ -29,14 +32,27 @@ impl Channel {
             .or_fail(ErrorKind::System, "cannot set up a socket")
     }
 
-    pub fn into_socket(self) -> OwnedFd {
+    /// Returns what proofs must be bound to, which without TLS is nothing.
+    pub async fn encrypt(&self, side: Option<Side>) -> Result<Vec<u8>> {
+        let Some(side) = side else { return Ok(Vec::new()) };
+        // A handshake's messages fit in a new socket's buffer.
+        let binding = self.0.async_io(Interest::READABLE, |line| line.encrypt(side)).await;
+        binding
+            .map(Vec::from)
+            .or_fail(ErrorKind::Denied, "the TLS handshake failed; `tls` needs hosts that have it")
+    }
+
+    pub fn line(&self) -> &Line {
+        self.0.get_ref()
+    }
+
+    pub fn into_line(self) -> Line {
         self.0.into_inner()
     }
 
     pub async fn receive_with_files<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
         let mut inbox = Inbox::new(MAX_REQUEST_BYTES);
-        let message =
-            self.0.async_io(Interest::READABLE, |socket| inbox.read(socket.as_fd())).await;
+        let message = self.0.async_io(Interest::READABLE, |line| inbox.read(line)).await;
         message.or_fail(ErrorKind::NodeLost, "cannot read a control message")
     }
 
@@ -49,14 +65,9 @@ impl Channel {
         let bytes = control::encode(message).or_fail(ErrorKind::Protocol, failed)?;
         let mut rest = &bytes[..];
         while !rest.is_empty() {
-            let sent = self
-                .0
-                .async_io(Interest::WRITABLE, |socket| {
-                    control::send_some(socket.as_fd(), rest, files)
-                })
-                .await;
+            let sent = self.0.async_io(Interest::WRITABLE, |line| line.send(rest, files)).await;
             (rest, files) = (&rest[sent.or_fail(ErrorKind::NodeLost, failed)?..], &[]);
         }
-        Ok(())
+        self.0.async_io(Interest::WRITABLE, Line::flush).await.or_fail(ErrorKind::NodeLost, failed)
     }
 }

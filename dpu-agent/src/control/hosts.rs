@@ -7,41 +7,25 @@ use super::{Agent, HANDSHAKE_WITHIN};
 use crate::driver::Command;
 use crate::host::{HostLink, LateLink, LocalLink};
 use crate::protocol::SessionId;
-use crate::telemetry::timeline;
+use crate::telemetry::{Tenant, Viewer, timeline};
 use crate::wire::Transport;
 use dpucoll_common::auth::{Challenge, Key, Role};
 use dpucoll_common::board::Geometry;
 use dpucoll_common::control::{Reply, Request, Versions, Welcome};
 use dpucoll_common::error::Context;
+use dpucoll_common::limits::MAX_NAME_BYTES;
 use dpucoll_common::memory::{Mapping, ProcessMemory, Window};
-use dpucoll_common::{Error, ErrorKind, Result, ensure, error, lock};
+use dpucoll_common::tls::Side;
+use dpucoll_common::{Error, ErrorKind, Result, ensure, error};
 use rustix::process::Pid;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use tokio::net::unix::UCred;
 use tokio::sync::oneshot;
 
 /// Mappings are a resource of the whole agent, so one session may not take them all.
 const MAX_SHARED_FILES: usize = 4096;
-
-/// Open local sessions, by user.
-#[derive(Default)]
-pub struct Tenants(Mutex<HashMap<u32, Arc<()>>>);
-
-impl Tenants {
-    /// The session counts for as long as the result is kept.
-    fn admit(&self, user: u32, most: usize) -> Result<Arc<()>> {
-        let mut users = lock(&self.0);
-        let sessions = users.entry(user).or_default();
-        ensure!(
-            Arc::strong_count(sessions) <= most,
-            LimitReached,
-            "user {user} has {most} sessions (limits.sessions_per_user)"
-        );
-        Ok(sessions.clone())
-    }
-}
 
 /// A session that the driver has taken.
 struct Opened {
@@ -54,7 +38,23 @@ struct Opened {
 }
 
 pub async fn serve(agent: Arc<Agent>, channel: Channel, caller: Caller) {
-    let opened = tokio::time::timeout(HANDSHAKE_WITHIN, open(&agent, &channel, caller)).await;
+    if let Ok(Ok(hello)) = tokio::time::timeout(HANDSHAKE_WITHIN, channel.receive()).await {
+        greeted(agent, channel, caller, hello).await
+    }
+}
+
+pub async fn greeted(agent: Arc<Agent>, channel: Channel, caller: Caller, hello: Request) {
+    let user = if let Caller::Local(user) = caller { Some(user.uid()) } else { None };
+    let key = if let Request::Hello { job, .. } = hello { job } else { None };
+    let Ok(key) = key.map_or_else(Key::random, Ok) else { return };
+    if agent.elders.pass_host((user, key), &channel, &hello).await {
+        return;
+    }
+    let (_is_served_here, tenant) =
+        (agent.tenants.note((user, key)), Tenant { job: (user, key), name: String::new() });
+    let opened =
+        tokio::time::timeout(HANDSHAKE_WITHIN, open(&agent, &channel, (caller, hello), tenant))
+            .await;
     match opened {
         Ok(Ok(Some(session))) => attend(&agent, &channel, session).await,
         Ok(Err(error)) if error.kind() != ErrorKind::NodeLost => {
@@ -68,8 +68,8 @@ pub async fn serve(agent: Arc<Agent>, channel: Channel, caller: Caller) {
     }
 }
 
-async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
-    let Request::Hello { versions, nonce: theirs } = channel.receive().await? else {
+async fn greet(agent: &Agent, channel: &Channel, caller: Caller, hello: Request) -> Result<()> {
+    let Request::Hello { versions, nonce: theirs, .. } = hello else {
         return Err(error!(Protocol, "expected a greeting"));
     };
     let (settings, limits, nonce) = (&agent.settings.host, &agent.settings.limits, Key::random()?);
@@ -81,8 +81,23 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
     } else {
         channel.notice_silence(agent.settings.rdma.patience())?;
     }
+    let (version, requires_tls) = (
+        Versions::HOST.agree(versions)?,
+        agent.settings.tls && matches!(caller, Caller::Remote(_)),
+    );
+    ensure!(
+        version >= 2 || !requires_tls,
+        Denied,
+        "this agent requires TLS; upgrade the host's library"
+    );
     let welcome = Welcome {
-        version: Versions::HOST.agree(versions)?,
+        version,
+        requires_tls,
+        user_key: if let Caller::Local(user) = caller {
+            Some(agent.tenants.key_of(user.uid()))
+        } else {
+            None
+        },
         release: env!("CARGO_PKG_VERSION").into(),
         nonce,
         fabric_address: agent.address.to_string(),
@@ -93,7 +108,9 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
     };
     channel.send(&Reply::Welcome(welcome), &[]).await?;
     if let (Caller::Remote(_), Some(secret)) = (caller, &settings.secret) {
-        let challenge = Challenge { secret: secret.0.as_bytes(), nonces: [theirs, nonce] };
+        let session = channel.encrypt(requires_tls.then_some(Side::Server)).await?;
+        let secret = [&session, secret.0.as_bytes()].concat();
+        let challenge = Challenge { secret: &secret, nonces: [theirs, nonce] };
         let is_proved = matches!(channel.receive().await?, Request::Prove(proof) if challenge.accepts(Role::Host, &proof));
         ensure!(is_proved, Denied, "the host's secret is not the agent's host.secret");
         channel.send(&Reply::Proved(challenge.prove(Role::HostsAgent)), &[]).await?;
@@ -102,17 +119,31 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller) -> Result<()> {
 }
 
 /// `None` for a connection that only asks something.
-async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option<Opened>> {
-    greet(agent, channel, caller).await?;
-    let reply = match (channel.receive().await?, caller) {
+async fn open(
+    agent: &Agent,
+    channel: &Channel,
+    (caller, hello): (Caller, Request),
+    mut tenant: Tenant,
+) -> Result<Option<Opened>> {
+    greet(agent, channel, caller, hello).await?;
+    let mut request = channel.receive().await?;
+    if let Request::Introduce { job_name, user } = request {
+        tenant.name = job_name[..job_name.floor_char_boundary(MAX_NAME_BYTES)].into();
+        tenant.job.0.get_or_insert(user);
+        request = channel.receive().await?;
+    }
+    let viewer = Viewer::of(tenant.job.0, agent.settings.show_all_jobs);
+    let reply = match (request, caller) {
         (Request::OpenLocal { probe_address, probe }, Caller::Local(user)) => {
-            return open_local(agent, channel, user, (probe_address, probe)).await.map(Some);
+            return open_local(agent, channel, (user, tenant), (probe_address, probe))
+                .await
+                .map(Some);
         }
         #[cfg(feature = "verbs")]
         (Request::OpenRemote { endpoint, board }, Caller::Remote(address)) => {
             let (link, fault) = super::rdma::host_link(agent, channel, endpoint, board).await?;
             let (id, ended) =
-                hand_over(agent, link, format!("a process on {}", address.ip())).await?;
+                hand_over(agent, link, tenant, format!("a process on {}", address.ip())).await?;
             return Ok(Some(Opened { id, ended, process: None, _quota: None, fault }));
         }
         (Request::Keep, Caller::Local(user)) => {
@@ -126,10 +157,14 @@ async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option
             Reply::Done
         }
         (Request::Status, _) => {
-            let status = serde_json::to_value(agent.driver.ask(Command::Status).await?);
+            let status = serde_json::to_value(
+                agent.driver.ask(|reply| Command::Status(viewer, reply)).await?,
+            );
             Reply::Report(status.or_fail(ErrorKind::System, "cannot describe the agent")?)
         }
-        (Request::Trace, _) => Reply::Report(timeline(&agent.driver.ask(Command::Records).await?)),
+        (Request::Trace, _) => Reply::Report(timeline(
+            &agent.driver.ask(|reply| Command::Records(viewer, reply)).await?,
+        )),
         _ => return Err(error!(Protocol, "this agent cannot serve that request on this socket")),
     };
     channel.send(&reply, &[]).await.map(|()| None)
@@ -138,7 +173,7 @@ async fn open(agent: &Agent, channel: &Channel, caller: Caller) -> Result<Option
 async fn open_local(
     agent: &Agent,
     channel: &Channel,
-    user: UCred,
+    (user, tenant): (UCred, Tenant),
     probe: (u64, Key),
 ) -> Result<Opened> {
     let (settings, pid) = (&agent.settings.host, user.pid().unwrap_or(0));
@@ -172,17 +207,29 @@ async fn open_local(
         Some(seed) => Box::new(LateLink::new(link, seed)),
         None => Box::new(link),
     };
-    let (id, ended) = hand_over(agent, link, format!("process {pid}")).await?;
+    let (id, ended) = hand_over(agent, link, tenant, format!("process {pid}")).await?;
     Ok(Opened { id, ended, process, _quota: Some(quota), fault: Arc::default() })
 }
 
 async fn hand_over(
     agent: &Agent,
     link: Box<dyn HostLink + Send>,
+    tenant: Tenant,
     host: String,
 ) -> Result<(SessionId, oneshot::Receiver<()>)> {
     let (ended, has_ended) = oneshot::channel();
-    Ok((agent.driver.ask(|opened| Command::Open { link, host, opened, ended }).await??, has_ended))
+    let throttle = agent
+        .settings
+        .limits
+        .fabric_rate_per_user
+        .map(|rate| agent.tenants.throttle(tenant.job.0, rate));
+    Ok((
+        agent
+            .driver
+            .ask(|opened| Command::Open { link, host, tenant, throttle, opened, ended })
+            .await??,
+        has_ended,
+    ))
 }
 
 fn reads_back(memory: &ProcessMemory, (address, probe): (u64, Key)) -> bool {

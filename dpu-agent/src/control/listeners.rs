@@ -2,13 +2,14 @@
 
 use super::Agent;
 use super::channel::Channel;
-use crate::settings;
+use crate::settings::{self, Settings};
 use crate::wire::Peer;
 use anyhow::{Context, Result, ensure};
 use dpucoll_common::control::HostAddress;
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -23,6 +24,72 @@ pub enum Caller {
     Local(UCred),
     #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     Remote(SocketAddr),
+}
+
+impl Caller {
+    pub fn of(socket: OwnedFd) -> io::Result<(Channel, Self)> {
+        if let Ok(address) = SocketAddr::try_from(rustix::net::getsockname(&socket)?) {
+            let stream = std::net::TcpStream::from(socket);
+            let caller = Self::Remote(stream.peer_addr().unwrap_or(address));
+            return Ok((Channel::new(stream)?, caller));
+        }
+        let stream = tokio::net::UnixStream::from_std(socket.into())?;
+        let caller = Self::Local(stream.peer_cred()?);
+        Ok((Channel::new(stream.into_std()?)?, caller))
+    }
+}
+
+pub struct Sockets {
+    pub hosts: HostListener,
+    pub peers: TcpListener,
+    pub http: Option<TcpListener>,
+}
+
+impl Sockets {
+    pub async fn bind(settings: &Settings) -> Result<Self> {
+        let bind = async |address: &str, key| {
+            TcpListener::bind(address)
+                .await
+                .with_context(|| format!("cannot listen at {address} ({key})"))
+        };
+        let hosts = HostListener::bind(&settings.host)
+            .await
+            .with_context(|| format!("cannot listen for hosts at {}", settings.host.listen))?;
+        let (peers, http) =
+            (bind(&settings.fabric.listen, "fabric.listen").await?, &settings.http.listen);
+        let http = if http == "off" { None } else { Some(bind(http, "http.listen").await?) };
+        Ok(Self { hosts, peers, http })
+    }
+
+    /// From a predecessor's `files`. The socket's file stays the predecessor's to remove, until `own_file`.
+    pub fn inherit(files: Vec<OwnedFd>, settings: &Settings) -> Result<Self> {
+        let (mut files, tcp) =
+            (files.into_iter(), |file: OwnedFd| TcpListener::from_std(file.into()));
+        let (hosts, peers) = files.next().zip(files.next()).context("no sockets were passed")?;
+        let hosts = match settings.host.listen.parse()? {
+            HostAddress::Remote(_) => HostListener::Remote(tcp(hosts)?),
+            HostAddress::Local(_) => {
+                HostListener::Local(UnixListener::from_std(hosts.into())?, None)
+            }
+        };
+        Ok(Self { hosts, peers: tcp(peers)?, http: files.next().map(tcp).transpose()? })
+    }
+
+    /// Whether the socket's file is to be removed with it.
+    pub fn own_file(&mut self, is_owned: bool) {
+        if let HostListener::Local(listener, path) = &mut self.hosts {
+            let address = listener.local_addr().ok().filter(|_| is_owned);
+            *path = address.and_then(|address| address.as_pathname().map(PathBuf::from));
+        }
+    }
+
+    pub fn files(&self) -> Vec<BorrowedFd<'_>> {
+        let hosts = match &self.hosts {
+            HostListener::Local(listener, _) => listener.as_fd(),
+            HostListener::Remote(listener) => listener.as_fd(),
+        };
+        [hosts, self.peers.as_fd()].into_iter().chain(self.http.as_ref().map(AsFd::as_fd)).collect()
+    }
 }
 
 pub trait Listener {
@@ -44,7 +111,7 @@ pub enum HostListener {
 }
 
 impl HostListener {
-    pub async fn bind(settings: &settings::Host) -> Result<Self> {
+    async fn bind(settings: &settings::Host) -> Result<Self> {
         let address = match settings.listen.parse()? {
             HostAddress::Remote(address) => {
                 return Ok(Self::Remote(TcpListener::bind(address).await?));
@@ -81,11 +148,7 @@ impl Listener for HostListener {
     async fn next(&self) -> io::Result<(Channel, Caller)> {
         match self {
             Self::Remote(listener) => listener.next().await,
-            Self::Local(listener, _) => {
-                let stream = listener.accept().await?.0;
-                let caller = Caller::Local(stream.peer_cred()?);
-                Ok((Channel::new(stream.into_std()?)?, caller))
-            }
+            Self::Local(listener, _) => Caller::of(listener.accept().await?.0.into_std()?.into()),
         }
     }
 }
@@ -101,7 +164,7 @@ impl Drop for HostListener {
 /// Gives each connection a task of its own, so that a slow one stalls nobody.
 pub async fn accept_each<F>(
     agent: Arc<Agent>,
-    listener: impl Listener,
+    listener: &impl Listener,
     serve: fn(Arc<Agent>, Channel, Caller) -> F,
 ) where
     F: Future<Output = ()> + Send + 'static,

@@ -4,28 +4,32 @@
 mod cards;
 mod channel;
 mod cores;
+mod elders;
 mod hosts;
 mod http;
 mod keepers;
+mod lifecycle;
 mod listeners;
 mod peers;
 #[cfg(feature = "verbs")]
 mod rdma;
 mod reactor;
+pub mod succession;
 mod systemd;
+mod tenants;
 
 use crate::driver::{self, Command, Handle, Surroundings};
 use crate::fabric::Directory;
 use crate::settings::{Role, Settings};
 use crate::telemetry::Metrics;
 use crate::wire::Peer;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use elders::Elders;
 use keepers::Keepers;
-use listeners::{HostListener, accept_each};
+use listeners::Sockets;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
+use succession::Estate;
 use tokio::sync::{mpsc, watch};
 
 /// A connection that has not said who it is by then is dropped.
@@ -41,7 +45,8 @@ struct Agent {
     keepers: Keepers,
     /// `None` for a service, whose cores are its operator's choice.
     cores: Option<cores::Cores>,
-    tenants: hosts::Tenants,
+    tenants: tenants::Tenants,
+    elders: Elders,
     #[cfg(feature = "verbs")]
     cards: Option<Arc<cards::Cards>>,
 }
@@ -57,8 +62,7 @@ impl Agent {
 
 /// Serves until a signal comes, or until the last `keeper` has ended if there is one.
 pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let signals = lifecycle::Signals::new(keeper.is_none())?;
     let fault = watch::Sender::new(None);
     #[cfg(feature = "verbs")]
     let cards = settings.uses_rdma().then(|| cards::Cards::open(&settings)).transpose()?;
@@ -66,11 +70,16 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     cards.iter().for_each(|cards| drop(tokio::spawn(cards.clone().watch(fault.clone()))));
     ensure!(cfg!(feature = "verbs") || !settings.uses_rdma(), dpucoll_common::rdma::not_built());
     let (settings, metrics) = (Arc::new(settings), Arc::new(Metrics::new()?));
-    let hosts = HostListener::bind(&settings.host)
-        .await
-        .with_context(|| format!("cannot listen for hosts at {}", settings.host.listen))?;
-    let peers = bind(&settings.fabric.listen, "fabric.listen").await?;
-    let is_open = settings.fabric.secret.is_none() && !peers.local_addr()?.ip().is_loopback();
+    let estate = Estate::claim(&settings).await?;
+    let generation = estate.as_ref().map_or(0, Estate::generation);
+    let (mut sockets, elders, predecessor) = match estate {
+        Some(Estate { sockets, elders, predecessor }) => {
+            (Sockets::inherit(sockets, &settings)?, elders, Some(predecessor))
+        }
+        None => (Sockets::bind(&settings).await?, Elders::default(), None),
+    };
+    let bound = sockets.peers.local_addr()?;
+    let is_open = settings.fabric.secret.is_none() && !bound.ip().is_loopback();
     ensure!(
         !(is_open && settings.role == Role::Aggregator),
         "an aggregator that listens beyond loopback needs fabric.secret"
@@ -80,7 +89,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
             "fabric.secret is not set, so any user who can join a team here can act as an agent"
         );
     }
-    let address = listeners::advertised(&settings.fabric, peers.local_addr()?)?;
+    let address = elders::name(&listeners::advertised(&settings.fabric, bound)?, generation);
 
     let (dials, mut dial_requests) = mpsc::unbounded_channel();
     let directory = Arc::<Directory>::default();
@@ -92,64 +101,43 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
         dials,
     })?;
     let (draining, is_draining) = watch::channel(false);
-    let mut http_address = settings.http.listen.clone();
-    if http_address != "off" {
-        let listener = bind(&settings.http.listen, "http.listen").await?;
-        http_address = listener.local_addr()?.to_string();
-        let routes = http::routes(http::Subject {
-            driver: driver.clone(),
-            metrics: metrics.clone(),
-            is_draining,
-            fault: fault.subscribe(),
-        });
-        tokio::spawn(http::serve(listener, routes));
-    }
+    let routes = http::routes(http::Subject {
+        driver: driver.clone(),
+        metrics: metrics.clone(),
+        is_draining,
+        fault: fault.subscribe(),
+        shows_all_jobs: settings.show_all_jobs,
+    });
     let keepers = Keepers::new(keeper)?;
     let agent = Arc::new(Agent {
         cores: keeper.map(|_| cores::Cores::new(settings.engine.threads)),
+        tenants: tenants::Tenants::new(&settings)?,
         settings,
         driver,
         metrics,
         directory,
         address,
         keepers,
-        tenants: Default::default(),
+        elders,
         #[cfg(feature = "verbs")]
         cards,
     });
-    tokio::spawn(accept_each(agent.clone(), peers, peers::answer));
     let dialler = agent.clone();
     tokio::spawn(async move {
         while let Some(dial) = dial_requests.recv().await {
             tokio::spawn(peers::dial(dialler.clone(), dial));
         }
     });
-    tracing::info!(host = hosts.address()?, fabric = &*agent.address, http = http_address, "ready");
-
-    tokio::spawn(systemd::attend(agent.driver.clone()));
-    let mut serving = Box::pin(accept_each(agent.clone(), hosts, hosts::serve));
-    let was_signalled = tokio::select! {
-        () = &mut serving => false,
-        () = agent.keepers.all_gone() => false,
-        _ = terminate.recv() => true,
-        _ = interrupt.recv() => true,
-    };
-    if was_signalled {
-        tracing::info!("draining");
-        systemd::stopping();
-        draining.send_replace(true);
-        tokio::select! {
-            () = &mut serving => {}
-            _ = tokio::time::timeout(agent.settings.limits.drain_timeout, agent.driver.ask(Command::Drain)) => {}
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+    if let Some(predecessor) = predecessor {
+        predecessor.send(&(), &[]).await?;
+        sockets.own_file(true);
     }
-    drop(serving);
+    let http = sockets.http.as_ref().map(|listener| listener.local_addr()).transpose()?;
+    let (http, pid) =
+        (http.map_or("off".into(), |address| address.to_string()), std::process::id());
+    tracing::info!(host = sockets.hosts.address()?, fabric = &*agent.address, http, pid, "ready");
+
+    lifecycle::live(&agent, sockets, (routes, draining), signals).await?;
     let _ = agent.driver.ask(Command::Stop).await;
     Ok(())
-}
-
-async fn bind(address: &str, key: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen at {address} ({key})"))
 }

@@ -1,6 +1,7 @@
 //! Connecting to other agents. Each side proves the cluster's secret or, without one, a team's token.
 
 use super::channel::Channel;
+use super::elders::Addressee;
 use super::listeners::Caller;
 use super::{Agent, HANDSHAKE_WITHIN};
 use crate::driver::Command;
@@ -12,6 +13,7 @@ use dpucoll_common::auth::{Challenge, Key, Role};
 use dpucoll_common::control::Versions;
 use dpucoll_common::error::Context;
 use dpucoll_common::team::check_address;
+use dpucoll_common::tls::Side;
 use dpucoll_common::{Error, ErrorKind, Result, ensure, error, lock};
 use std::collections::BTreeMap;
 use std::io;
@@ -128,6 +130,7 @@ async fn call(agent: &Agent, (peer, shard): &(Peer, ShardId), credential: &Key) 
         is_to_aggregator: settings.aggregator.as_deref() == Some(peer),
         shard: *shard,
         transport: settings.transport,
+        tls: agent.settings.tls,
         timeout: settings.timeout,
         fingerprint,
     };
@@ -144,7 +147,9 @@ async fn call(agent: &Agent, (peer, shard): &(Peer, ShardId), credential: &Key) 
         other => return put_off(other),
     };
     VERSIONS.agree(Versions { oldest: version, newest: version })?;
-    let challenge = Challenge { secret: &hello.bind(version, secret), nonces: [nonce, theirs] };
+    let session = channel.encrypt(hello.tls.then_some(Side::Client)).await?;
+    let challenge =
+        Challenge { secret: &hello.bind(version, &session, secret), nonces: [nonce, theirs] };
     channel.send(&challenge.prove(Role::Caller), &[]).await?;
     match channel.receive().await? {
         Answer::Accepted(proof, timeout) if challenge.accepts(Role::Callee, &proof) => {
@@ -158,8 +163,20 @@ async fn call(agent: &Agent, (peer, shard): &(Peer, ShardId), credential: &Key) 
 }
 
 pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
+    match timeout(HANDSHAKE_WITHIN, channel.receive::<Hello>()).await {
+        Ok(Ok(hello)) => greeted(agent, channel, hello).await,
+        _ => tracing::debug!("a caller sent no greeting"),
+    }
+}
+
+pub async fn greeted(agent: Arc<Agent>, channel: Channel, hello: Hello) {
     let converse = async {
-        match admit(&agent, &channel).await {
+        let admitted = match agent.elders.pass_peer(&agent.address, &channel, &hello).await {
+            Addressee::Elder => return Ok(()),
+            Addressee::Coming => Ok(Err(Answer::Crossed)),
+            Addressee::Own => admit(&agent, &channel, hello).await,
+        };
+        match admitted {
             Ok(Ok((claim, terms))) => {
                 let link = link(&agent, channel, (claim.end().1, Role::Callee)).await?;
                 hand_over(&agent, claim, link, terms)
@@ -180,8 +197,12 @@ pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
 }
 
 /// The inner error is an answer that tells the caller to try again.
-async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Terms), Answer>> {
-    let (hello, settings): (Hello, _) = (channel.receive().await?, &agent.settings.fabric);
+async fn admit(
+    agent: &Agent,
+    channel: &Channel,
+    hello: Hello,
+) -> Result<Result<(Claim, Terms), Answer>> {
+    let settings = &agent.settings.fabric;
     let version = VERSIONS.agree(hello.versions)?;
     check_address(&hello.from)?;
     let is_aggregator = agent.settings.role == settings::Role::Aggregator;
@@ -195,9 +216,16 @@ async fn admit(agent: &Agent, channel: &Channel) -> Result<Result<(Claim, Terms)
         },
         _ => return Err(error!(Denied, "fabric.secret is set on only one of the two agents")),
     };
-    let (secret, nonce) = (hello.bind(version, &secret), Key::random()?);
-    let challenge = Challenge { secret: &secret, nonces: [hello.nonce, nonce] };
+    ensure!(
+        hello.tls == agent.settings.tls,
+        InvalidArgument,
+        "`tls` is set on only one of the two agents"
+    );
+    let nonce = Key::random()?;
     channel.send(&Answer::Challenge { nonce, version }, &[]).await?;
+    let secret =
+        hello.bind(version, &channel.encrypt(hello.tls.then_some(Side::Server)).await?, &secret);
+    let challenge = Challenge { secret: &secret, nonces: [hello.nonce, nonce] };
     ensure!(
         challenge.accepts(Role::Caller, &channel.receive().await?),
         Denied,
@@ -237,7 +265,7 @@ async fn link(
         #[cfg(not(feature = "verbs"))]
         Transport::Verbs => Err(dpucoll_common::rdma::not_built()),
         Transport::Tcp => {
-            let link: io::Result<_> = TcpLink::new(channel.into_socket().into());
+            let link: io::Result<_> = TcpLink::new(channel.into_line());
             Ok(Box::new(link.or_fail(ErrorKind::System, "cannot set up a connection")?))
         }
     }

@@ -94,5 +94,5 @@ pub async fn fabric_link(
     channel.send(&connected, &[]).await?;
     let has_second = connected.and(channel.receive::<Result<bool>>().await?)?;
     let (second, counters) = (second.filter(|_| has_second), agent.metrics.rdma("fabric"));
-    Ok(Box::new(fabric::VerbsLink::new(first, second, channel.into_socket(), counters)))
+    Ok(Box::new(fabric::VerbsLink::new(first, second, channel.into_line(), counters)))
 }

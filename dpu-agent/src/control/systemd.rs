@@ -1,14 +1,16 @@
 //! Tells systemd how the agent is. Without systemd, each call does nothing.
 
 use crate::driver::{Command, Handle};
+use dpucoll_common::launcher::variable;
 use sd_notify::{NotifyState, notify};
 
 /// Reports readiness, and then feeds the watchdog for as long as the driver goes round its loop and
 /// its workers finish their jobs.
 pub async fn attend(driver: Handle) {
     let _ = notify(false, &[NotifyState::Ready]);
-    let mut micros = 0;
-    while sd_notify::watchdog_enabled(false, &mut micros) {
+    // The crate would not take a successor for the process that is watched.
+    let period = variable("WATCHDOG_USEC").and_then(|micros| micros.parse::<u64>().ok());
+    while let Some(micros) = period {
         if driver.ask(Command::Ping).await == Ok(true) {
             let _ = notify(false, &[NotifyState::Watchdog]);
         }
@@ -18,4 +20,8 @@ pub async fn attend(driver: Handle) {
 
 pub fn stopping() {
     let _ = notify(false, &[NotifyState::Stopping]);
+}
+
+pub fn hand_over(successor: u32) {
+    let _ = notify(false, &[NotifyState::MainPid(successor)]);
 }

@@ -19,6 +19,7 @@ use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Instant;
 
 /// An operation, or one stripe of it, as it starts.
 #[derive(Clone)]
@@ -41,6 +42,10 @@ pub struct Execution {
     stripe: u8,
     /// Its earliest chunk must not overtake another stripe's, and nothing will say when that has finished.
     pub is_fenced_off: bool,
+    /// Its user's share of the fabric lets it start no chunk before then.
+    not_before: Option<Instant>,
+    /// Set while that holds it back.
+    pub resumes_at: Option<Instant>,
     is_early: bool,
     pace: Pace,
     cursor: Cursor,
@@ -82,6 +87,8 @@ impl Execution {
             binding,
             stripe,
             is_fenced_off: false,
+            not_before: None,
+            resumes_at: None,
             tasks: VecDeque::new(),
             retired: 0,
             stirred: Vec::new(),
@@ -224,6 +231,7 @@ impl Execution {
 
     fn admit(&mut self, io: &mut Io<'_>) -> Result<()> {
         let mut senders = SmallVec::new();
+        self.resumes_at = None;
         while let Some((routine, chunk)) = self.cursor.peek() {
             let is_full = self.room_bytes <= 0
                 || self.tasks.len() >= MOST_CHUNKS
@@ -237,6 +245,13 @@ impl Execution {
                 Pace::Credited(Precedence::Following) => Need::Speculative,
                 _ => break,
             };
+            if let Some(throttle) = &self.binding.throttle {
+                let due = *self.not_before.get_or_insert_with(|| throttle.book(0, io.now));
+                self.resumes_at = Some(due).filter(|due| io.now < *due);
+                if self.resumes_at.is_some() {
+                    break;
+                }
+            }
             let Some(task) =
                 Task::new(&self.binding, routine, chunk, |bytes| io.staging.lease(bytes, need))?
             else {
@@ -244,6 +259,9 @@ impl Execution {
             };
             if !self.is_early {
                 senders.extend(task.senders(&self.binding));
+            }
+            if let Some(throttle) = &self.binding.throttle {
+                self.not_before = Some(throttle.book(task.sent_bytes(&self.binding), io.now));
             }
             self.room_bytes -= task.weight as isize;
             match task.is_local {

@@ -3,7 +3,7 @@
 use crate::host::{Direction, Region};
 use crate::schedule::{Action, Instruction, Place, Program, Routine, Side, Span};
 use crate::sessions::Buffers;
-use crate::transfer::WorkId;
+use crate::transfer::{Throttle, WorkId};
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Result, error};
 use dpucoll_reduce::{Form, Kernel, pack, unpack};
@@ -26,6 +26,7 @@ pub struct Binding {
     pub streams: bool,
     /// By stripe, how far it has come. Empty unless some chunk must wait for all before it.
     pub frontiers: Vec<AtomicU64>,
+    pub throttle: Option<Arc<Throttle>>,
 }
 
 impl Binding {

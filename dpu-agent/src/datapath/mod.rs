@@ -31,6 +31,7 @@ use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::time::Instant;
 
 /// Results of at least this much on a node would only push other data out of the cache.
 const STREAMING_BYTES: u64 = 8 << 20;
@@ -57,6 +58,8 @@ pub struct DataPath {
     /// Those that may be able to advance.
     runnable: VecDeque<usize>,
     progress: VecDeque<(OperationKey, Progress)>,
+    /// When the first of those that are throttled may go on.
+    pub resumes_at: Option<Instant>,
     /// What finished operations have read and written of this machine's memory, for the driver to take.
     pub memory_bytes: u64,
 }
@@ -83,7 +86,9 @@ pub fn bind(start: Start, sessions: &mut Sessions) -> Option<Run> {
     let fenced = Some(program.choice.striping.stripes)
         .filter(|count| *count > 1 && instructions.any(|own| own.fenced));
     let frontiers = (0..fenced.unwrap_or(0)).map(|_| 0.into()).collect();
-    let binding = Arc::new(Binding { program, locals, streams, frontiers });
+    let sender = locals.first().filter(|_| group.topology.node_count() > 1 && !is_early);
+    let throttle = sender.and_then(|local| sessions.throttle(local.session)?.clone());
+    let binding = Arc::new(Binding { program, locals, streams, frontiers, throttle });
     Some(Run { key, group, binding, stripe: 0, is_early, pace })
 }
 
@@ -184,6 +189,14 @@ impl DataPath {
 
     /// Gives one operation its turn. Returns false if none needs one.
     pub fn advance(&mut self, io: &mut Io<'_>) -> bool {
+        if self.resumes_at.take_if(|due| *due <= io.now).is_some() {
+            let held =
+                self.entries.iter().filter(|(_, entry)| entry.execution.resumes_at.is_some());
+            held.map(|(index, _)| index)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|index| _ = self.stir(index));
+        }
         let Some(index) = self.runnable.pop_front() else { return false };
         let Entry { execution, state, is_queued } = &mut self.entries[index];
         *is_queued = false;
@@ -196,6 +209,9 @@ impl DataPath {
             State::Cancelled => Ok(execution.is_idle().then_some(Progress::Drained)),
         };
         match outcome {
+            Ok(None) if *state == State::Running => {
+                self.resumes_at = self.resumes_at.into_iter().chain(execution.resumes_at).min()
+            }
             Ok(None) => {}
             Ok(Some(progress)) => {
                 execution.give_back(io.staging);

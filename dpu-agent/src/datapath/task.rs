@@ -168,6 +168,16 @@ impl Task {
         self.instructions(binding).iter().map(|own| own.memory_bytes(reducer, count)).sum()
     }
 
+    pub fn sent_bytes(&self, binding: &Binding) -> usize {
+        let (reducer, count) =
+            (&binding.program.choice.reducer, self.elements.end - self.elements.start);
+        let sends = self
+            .instructions(binding)
+            .iter()
+            .filter(|own| matches!(own.action, Action::Send { .. }));
+        sends.map(|send| send.memory_bytes(reducer, count) as usize).sum()
+    }
+
     pub fn is_finished(&self) -> bool {
         self.unfinished == 0
     }

@@ -3,9 +3,10 @@
 use super::poller::Alarm;
 use crate::fabric::{Dial, Directory, Link, Linked};
 use crate::host::HostLink;
-use crate::protocol::{Record, SessionId, Status};
+use crate::protocol::{JobStatus, Record, SessionId, Status};
 use crate::settings::Settings;
-use crate::telemetry::Metrics;
+use crate::telemetry::{Metrics, Tenant, Viewer};
+use crate::transfer::Throttle;
 use crate::wire::{Peer, ShardId, TeamKey};
 use dpucoll_common::error::Context;
 use dpucoll_common::memory::Window;
@@ -29,6 +30,8 @@ pub enum Command {
     Open {
         link: Box<dyn HostLink + Send>,
         host: String,
+        tenant: Tenant,
+        throttle: Option<Arc<Throttle>>,
         opened: oneshot::Sender<Result<SessionId>>,
         ended: oneshot::Sender<()>,
     },
@@ -46,8 +49,11 @@ pub enum Command {
     Unreachable(Dial, Vec<TeamKey>, Error),
     /// Answers whether the workers are making progress too.
     Ping(oneshot::Sender<bool>),
-    Status(oneshot::Sender<Status>),
-    Records(oneshot::Sender<Vec<Record>>),
+    Status(Viewer, oneshot::Sender<Status>),
+    Jobs(Viewer, oneshot::Sender<Vec<JobStatus>>),
+    Records(Viewer, oneshot::Sender<Vec<Record>>),
+    /// Answers whether it has no session, no team and none that meets here.
+    IsIdle(oneshot::Sender<bool>),
     /// Answers once no operation is in flight. No team forms from then on.
     Drain(oneshot::Sender<()>),
     /// Answers when the process may exit.

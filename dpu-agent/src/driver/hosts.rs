@@ -35,14 +35,16 @@ impl Hosts {
         self.0.entry(session).and_modify(|host| host.is_released = true);
     }
 
-    /// The node must have settled.
-    pub fn reap(&mut self, sessions: &mut Sessions) {
+    /// The node must have settled. Returns the sessions that are over, for the caller to remove.
+    pub fn reap(&mut self, sessions: &Sessions) -> Vec<SessionId> {
+        let mut over = Vec::new();
         self.0.retain(|session, host| {
             let is_drained = sessions.is_drained(*session);
             host.ended.take_if(|_| is_drained);
             let is_over = is_drained && host.is_released;
-            is_over.then(|| sessions.remove(*session));
+            over.extend(is_over.then_some(*session));
             !is_over
         });
+        over
     }
 }

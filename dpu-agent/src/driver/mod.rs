@@ -164,7 +164,8 @@ impl Driver {
                 std::thread::yield_now();
                 self.listen(Duration::ZERO);
             } else {
-                self.sleep(next_tick - self.now, idle);
+                let due = self.node.datapath.resumes_at.unwrap_or(next_tick).min(next_tick);
+                self.sleep(due - self.now, idle);
             }
         }
     }
@@ -178,7 +179,7 @@ impl Driver {
             worked |= self.node.settle();
         }
         if worked {
-            self.hosts.reap(&mut self.node.parts.sessions);
+            self.reap();
         }
         while let Some(dial) = self.node.parts.fabric.new.dials.pop() {
             let _ = self.dials.send(dial);
@@ -190,6 +191,14 @@ impl Driver {
         }
         self.has_uncounted = worked;
         worked
+    }
+
+    fn reap(&mut self) {
+        for session in self.hosts.reap(&self.node.parts.sessions) {
+            self.reporter.settle_accounts(&mut self.node);
+            self.reporter.close_account(session, self.now);
+            self.node.parts.sessions.remove(session);
+        }
     }
 
     fn stir_shards(&mut self) {
@@ -214,10 +223,10 @@ impl Driver {
     fn tick(&mut self, busy: Duration) {
         self.node.tick();
         self.node.settle();
-        self.reporter.take_news(&mut self.node);
+        self.reporter.settle_accounts(&mut self.node);
         self.workers.tick();
         self.shards.tick();
-        self.hosts.reap(&mut self.node.parts.sessions);
+        self.reap();
         self.reporter.set_gauges(
             &self.node,
             &self.settings,
@@ -304,9 +313,15 @@ impl Driver {
         self.reporter.take_news(&mut self.node);
         let node = &mut self.node;
         match command {
-            Command::Open { link, host, opened, ended } => {
-                let session = self.open_session(link, host);
-                _ = opened.send(session.inspect(|session| self.hosts.insert(*session, ended)));
+            Command::Open { link, host, tenant, throttle, opened, ended } => {
+                let session = self.open_session(link, host).inspect(|session| {
+                    self.hosts.insert(*session, ended);
+                    self.reporter.jobs.open(*session, tenant, self.now);
+                    if let Some(own) = self.node.parts.sessions.throttle(*session) {
+                        *own = throttle;
+                    }
+                });
+                _ = opened.send(session);
             }
             Command::Share { session, key, window, total, done } => {
                 self.hosts.set_registered(session, total);
@@ -319,7 +334,7 @@ impl Driver {
             Command::Close(session) => {
                 node.close_session(session, "has ended");
                 self.hosts.release(session);
-                self.hosts.reap(&mut node.parts.sessions);
+                self.reap();
             }
             Command::Linked(ShardId::MAIN, link, terms) => {
                 match self.poller.watch_link(&*link, node.parts.fabric.next_index()) {
@@ -337,8 +352,19 @@ impl Driver {
             Command::Ping(reply) => {
                 _ = reply.send(!(self.workers.is_stuck() || self.shards.is_stuck()))
             }
-            Command::Status(reply) => _ = reply.send(self.reporter.status(node)),
-            Command::Records(reply) => _ = reply.send(self.reporter.records()),
+            Command::Status(viewer, reply) => {
+                self.reporter.settle_accounts(node);
+                _ = reply.send(self.reporter.status(node, viewer, self.now));
+            }
+            Command::Jobs(viewer, reply) => {
+                self.reporter.settle_accounts(node);
+                _ = reply.send(self.reporter.jobs(viewer, self.now));
+            }
+            Command::Records(viewer, reply) => _ = reply.send(self.reporter.records(viewer)),
+            Command::IsIdle(reply) => {
+                let usage = node.usage();
+                _ = reply.send(node.parts.sessions.len() + usage.teams + usage.meetings == 0);
+            }
             Command::Drain(drained) => {
                 node.handle(Event::Draining);
                 self.life = Life::Draining(Some(drained));

@@ -1,9 +1,9 @@
 //! From what a node has done to logs, metrics and the flight recorder.
 
 use super::node::Node;
-use crate::protocol::{News, Record, Status};
+use crate::protocol::{JobStatus, News, Record, SessionId, Status};
 use crate::settings::Settings;
-use crate::telemetry::{Metrics, Recorder};
+use crate::telemetry::{Jobs, Metrics, Recorder, Viewer};
 use crate::wire::Peer;
 use rustix::time::{ClockId, clock_gettime};
 use std::sync::Arc;
@@ -13,11 +13,16 @@ pub struct Reporter {
     address: Peer,
     metrics: Arc<Metrics>,
     recorder: Recorder,
+    pub jobs: Jobs,
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 impl Reporter {
     pub fn new(address: Peer, metrics: Arc<Metrics>) -> Self {
-        Self { address, metrics, recorder: Recorder::default() }
+        Self { address, metrics, recorder: Recorder::default(), jobs: Jobs::default() }
     }
 
     pub fn take_news(&mut self, node: &mut Node) {
@@ -25,7 +30,12 @@ impl Reporter {
         self.metrics.count_traffic(&mut node.parts.fabric.new, &mut node.datapath.memory_bytes);
         for news in node.news.drain(..) {
             match news {
-                News::Finished(record) => self.recorder.add(record, &self.metrics),
+                News::Finished(record) => {
+                    let owner =
+                        record.sessions.first().and_then(|session| self.jobs.user_of(*session));
+                    self.jobs.add(&record);
+                    self.recorder.add(record, owner, &self.metrics);
+                }
                 News::TeamFailed(team, fault) => {
                     tracing::warn!(?team, error = ?fault.to_string(), "team failed");
                     self.metrics.count_error(fault.kind());
@@ -39,6 +49,42 @@ impl Reporter {
                 }
             }
         }
+    }
+
+    pub fn settle_accounts(&mut self, node: &mut Node) {
+        self.take_news(node);
+        node.parts
+            .sessions
+            .take_waits()
+            .for_each(|(session, time)| self.jobs.note_waiting(session, time));
+        self.jobs.share_out(cpu_time(), node.is_running() || !node.striped.is_empty());
+    }
+
+    /// The accounts must have been settled.
+    pub fn close_account(&mut self, session: SessionId, now: Instant) {
+        let has_worked = |job: &JobStatus| job.operations + job.failed > 0;
+        let Some(job) = self.jobs.close(session, now).filter(has_worked) else { return };
+        let JobStatus { id, user, name, seconds, operations, failed, bytes, cpu_seconds, .. } = job;
+        tracing::info!(
+            id,
+            user,
+            name,
+            seconds,
+            operations,
+            failed,
+            bytes,
+            cpu_seconds,
+            hidden_seconds = job.hidden_seconds,
+            exposed_seconds = job.exposed_seconds,
+            slowest_rank = job.slowest_rank.map(|(rank, _)| rank.0),
+            "job ended"
+        );
+    }
+
+    pub fn jobs(&self, viewer: Viewer, now: Instant) -> Vec<JobStatus> {
+        let mut jobs = self.jobs.status(now);
+        jobs.iter_mut().for_each(|job| viewer.redact_job(job));
+        jobs
     }
 
     /// `registered` is what the session that shares the most memory does, and `in_shards` their staging in use.
@@ -75,18 +121,22 @@ impl Reporter {
         }
     }
 
-    pub fn records(&self) -> Vec<Record> {
-        self.recorder.records()
+    pub fn records(&self, viewer: Viewer) -> Vec<Record> {
+        self.recorder.records(viewer)
     }
 
-    pub fn status(&self, node: &Node) -> Status {
-        let cpu = clock_gettime(ClockId::ProcessCPUTime);
+    pub fn status(&self, node: &Node, viewer: Viewer, now: Instant) -> Status {
+        let mut teams = node.parts.protocol.status();
+        for team in &mut teams {
+            viewer.redact_team(team, team.session.and_then(|session| self.jobs.user_of(session)));
+        }
         Status {
             address: self.address.to_string(),
             release: env!("CARGO_PKG_VERSION").into(),
-            cpu_seconds: cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9,
+            cpu_seconds: cpu_time().as_secs_f64(),
             sessions: node.parts.sessions.len(),
-            teams: node.parts.protocol.status(),
+            teams,
+            jobs: self.jobs(viewer, now),
             peers: node.parts.fabric.versions(),
         }
     }

@@ -140,7 +140,8 @@ impl Thread {
                     true => (now - last_work) / 8 + Duration::from_micros(20),
                     false => TICK,
                 };
-                self.listen(if is_busy { Duration::ZERO } else { longest.min(next_tick - now) });
+                let due = self.shard.datapath.resumes_at.unwrap_or(next_tick).min(next_tick);
+                self.listen(if is_busy { Duration::ZERO } else { longest.min(due - now) });
                 self.poller.alarm.clear();
             }
         }

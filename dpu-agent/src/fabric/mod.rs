@@ -5,6 +5,7 @@ mod directory;
 mod link;
 #[cfg(feature = "verbs")]
 mod rails;
+mod stream;
 mod tcp;
 #[cfg(feature = "verbs")]
 mod verbs;

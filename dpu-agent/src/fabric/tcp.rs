@@ -1,15 +1,16 @@
-//! Frames over a TCP stream. Bulk bodies go from and to their windows with no copy of ours.
+//! Frames over a TCP stream. Without TLS, bulk bodies go from and to their windows with no copy of ours.
 
 use super::link::{Inbound, Link, check_backlog, closed_by_peer};
+use super::stream::Stream;
 use crate::transfer::{Finished, Readiness, WorkId};
 use crate::wire::{FrameKind, HEADER_BYTES, Header, Message};
 use dpucoll_common::error::Context;
-use dpucoll_common::memory::{Part, Window, send_parts, set_low_water};
+use dpucoll_common::line::Line;
+use dpucoll_common::memory::{Part, Window};
 use dpucoll_common::{ErrorKind, Result, error};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
-use std::io::{self, Read};
-use std::net::{Shutdown, TcpStream};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 /// Small, because a bulk body that is read ahead into it is copied twice.
@@ -40,7 +41,7 @@ enum Writing {
 }
 
 pub struct TcpLink {
-    stream: TcpStream,
+    stream: Stream,
     messages: VecDeque<u8>,
     bulk: VecDeque<Bulk>,
     /// Bytes already sent of the first bulk frame.
@@ -56,18 +57,9 @@ pub struct TcpLink {
 }
 
 impl TcpLink {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nonblocking(true)?;
-        stream.set_nodelay(true)?;
-        // Keeps bulk data out of the kernel's queue, where messages could not overtake it.
-        socket2::SockRef::from(&stream).set_tcp_notsent_lowat(512 << 10)?;
-        // BBR misjudges a link that is full both ways, and leaves some of it idle. Anyone may ask for Reno.
-        let socket = socket2::SockRef::from(&stream);
-        if socket.tcp_congestion()?.starts_with(b"bbr") {
-            socket.set_tcp_congestion(b"reno")?;
-        }
+    pub fn new(line: Line) -> io::Result<Self> {
         Ok(Self {
-            stream,
+            stream: Stream::new(line)?,
             messages: VecDeque::new(),
             bulk: VecDeque::new(),
             started: 0,
@@ -82,7 +74,7 @@ impl TcpLink {
     }
 
     fn has_output(&self) -> bool {
-        !(self.messages.is_empty() && self.bulk.is_empty())
+        !(self.messages.is_empty() && self.bulk.is_empty()) || self.stream.line.needs_flush()
     }
 
     /// Writes the rest of a started bulk frame, or else all messages and the next bulk frames.
@@ -99,7 +91,7 @@ impl TcpLink {
             ));
             parts.push(Part::of_window(&frame.window, self.started.saturating_sub(HEADER_BYTES)));
         }
-        let written = send_parts(self.stream.as_fd(), &parts)?;
+        let written = self.stream.write(&parts)?;
         let of_messages = written.min(messages.len());
         drop(parts);
 
@@ -132,8 +124,7 @@ impl TcpLink {
             return Ok(read);
         };
         // Just the next header, so that the body behind it needs no copy either.
-        let read =
-            window.receive(*filled, self.stream.as_fd(), &mut self.read_ahead[..HEADER_BYTES])?;
+        let read = self.stream.read_into(window, *filled, &mut self.read_ahead[..HEADER_BYTES])?;
         let arrived = read.min(window.len() - *filled);
         *filled += arrived;
         self.unread.end = read - arrived;
@@ -207,7 +198,7 @@ impl Reading {
 
 impl Link for TcpLink {
     fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.stream.as_fd())
+        Some(self.stream.line.as_fd())
     }
 
     fn note_wakeup(&mut self) {
@@ -225,7 +216,7 @@ impl Link for TcpLink {
             }
             _ => 1,
         };
-        if wanted != self.low_water && set_low_water(self.stream.as_fd(), wanted).is_ok() {
+        if wanted != self.low_water && self.stream.wake_at(wanted) {
             self.low_water = wanted;
         }
         let can_write = self.writing == Writing::Open && self.has_output();
@@ -265,7 +256,8 @@ impl Link for TcpLink {
         }
         if self.is_hanging_up && self.writing == Writing::Open && !self.has_output() {
             self.writing = Writing::Ended;
-            self.stream.shutdown(Shutdown::Write).or_fail(ErrorKind::NodeLost, "cannot hang up")?;
+            rustix::net::shutdown(&self.stream.line, rustix::net::Shutdown::Write)
+                .or_fail(ErrorKind::NodeLost, "cannot hang up")?;
         }
         Ok(total)
     }
@@ -297,8 +289,7 @@ impl Link for TcpLink {
             let mut header = Header::new(FrameKind::LastWords, Default::default());
             header.len = why.len() as u32;
             self.send(&header, why.as_bytes());
-            let _ =
-                send_parts(self.stream.as_fd(), &[Part::of_slice(self.messages.make_contiguous())]);
+            let _ = self.stream.write(&[Part::of_slice(self.messages.make_contiguous())]);
         }
         let destination = match self.reading {
             Reading::Destination { work, .. } => Some(work),

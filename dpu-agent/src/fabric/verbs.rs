@@ -9,20 +9,20 @@ use super::link::{Inbound, Link, SharedQueue, check_backlog, closed_by_peer};
 use super::rails::{Rail, Rails, Source, Work};
 use crate::transfer::{Finished, RdmaCounters, Readiness, WorkId};
 use crate::wire::{FrameKind, HEADER_BYTES, Header, Message, ShardId};
+use dpucoll_common::line::Line;
 use dpucoll_common::memory::Window;
 use dpucoll_common::rdma::{Access, Capacity, Event, Shape};
 use dpucoll_common::{Result, ensure};
-use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net;
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 const MAX_LAST_WORDS_BYTES: usize = 1024;
 
 pub struct VerbsLink {
     rails: Rails,
-    control: OwnedFd,
+    control: Line,
     last_words: Vec<u8>,
     has_closed: bool,
     /// Its queues may have found something before they knew its number.
@@ -56,12 +56,7 @@ impl VerbsLink {
         Capacity { receives: 512, large_sends: 256, message_bytes }
     }
 
-    pub fn new(
-        first: Rail,
-        second: Option<Rail>,
-        control: OwnedFd,
-        counters: RdmaCounters,
-    ) -> Self {
+    pub fn new(first: Rail, second: Option<Rail>, control: Line, counters: RdmaCounters) -> Self {
         let (last_words, outgoing, unsent, offered, incoming) = Default::default();
         Self {
             rails: Rails::new(first, second),
@@ -129,9 +124,9 @@ impl Link for VerbsLink {
         let mut bytes = [0; MAX_LAST_WORDS_BYTES];
         while !self.has_closed {
             let room = &mut bytes[self.last_words.len()..];
-            match net::recv(&self.control, &mut *room, RecvFlags::DONTWAIT) {
-                Ok((len @ 1.., _)) => self.last_words.extend(&room[..len]),
-                Err(Errno::AGAIN) => break,
+            match self.control.receive(room, &mut Vec::new()) {
+                Ok(len @ 1..) => self.last_words.extend(&room[..len]),
+                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => break,
                 _ => self.has_closed = true,
             }
             self.has_closed |= self.last_words.len() == MAX_LAST_WORDS_BYTES;
@@ -220,8 +215,7 @@ impl Link for VerbsLink {
 
     fn close(self: Box<Self>, why: &str) -> Vec<WorkId> {
         if !self.has_closed {
-            let _ =
-                net::send(&self.control, why.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            let _ = self.control.send(why.as_bytes(), &[]).and_then(|_| self.control.flush());
         }
         let arrivals = self.rails.close();
         let offered = self.offered.into_iter().map(|(_, work)| work);

@@ -13,6 +13,7 @@
 //! always gets that frame too, so that two ranks that both think they are the root are found out.
 //!
 //! Each round also carries one bit, which ends up set everywhere if any node set it: the operation needs credit.
+//! And it names the rank whose post the sender heard of last, which is the one that all have waited for.
 
 use super::group::Group;
 use super::interface::Body;
@@ -33,6 +34,9 @@ const OPENS: u8 = 2;
 pub struct Agreement {
     own: Signature,
     needs_credit: bool,
+    pub latest: Rank,
+    /// The frames that came before its own ranks' posts have been heard.
+    pub is_waiting: bool,
     rounds: u32,
     sent: u32,
     /// A bit for each round.
@@ -46,7 +50,7 @@ pub struct Agreement {
 impl Agreement {
     /// `calls` are the local ranks', which agree with each other in their signature `own`.
     pub fn new(
-        own: Signature,
+        (own, latest): (Signature, Rank),
         group: &Group,
         calls: &[Call],
         outgoing: &mut Outgoing,
@@ -57,8 +61,9 @@ impl Agreement {
             None if group.is_helper() => 0,
             None => topology.doublings().count() as u32,
         };
-        let (needs_credit, sent, heard, due, children) = Default::default();
-        let mut agreement = Self { own, needs_credit, rounds, sent, heard, due, children };
+        let (needs_credit, is_waiting, sent, heard, due, children) = Default::default();
+        let mut agreement =
+            Self { own, needs_credit, latest, is_waiting, rounds, sent, heard, due, children };
         if calls[0].kind.has_private_counts() {
             check_counts(group, calls, node, &sent_counts(group, calls, node))?;
             for other in group.other_nodes() {
@@ -102,6 +107,9 @@ impl Agreement {
     ) -> Result<()> {
         let (theirs, flags) = Signature::parse(body)?;
         self.own.compare(&theirs)?;
+        if let Some(latest) = flags.get(1..5).filter(|_| self.is_waiting) {
+            self.latest = bytemuck::pod_read_unaligned(latest);
+        }
         let (topology, flags) = (&group.topology, flags.first().copied().unwrap_or(0));
         self.needs_credit |= flags & NEEDS_CREDIT != 0;
         if flags & OPENS != 0
@@ -146,6 +154,7 @@ impl Agreement {
     fn body(&self, flags: u8) -> Body {
         let mut body = Body::from_slice(bytemuck::bytes_of(&self.own));
         body.push(flags | if self.needs_credit { NEEDS_CREDIT } else { 0 });
+        body.extend_from_slice(bytemuck::bytes_of(&self.latest));
         body
     }
 

@@ -1,6 +1,7 @@
 //! What goes into the protocol, and what comes out.
 
 use super::group::Group;
+pub use super::session_id::SessionId;
 use super::status::Record;
 use crate::schedule::Program;
 use crate::wire::{Credential, Header, Message, Offer, Peer, TeamKey};
@@ -12,9 +13,6 @@ use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SessionId(pub usize);
 
 /// A host's descriptor, from when it is accepted until it is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

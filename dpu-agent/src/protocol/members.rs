@@ -147,6 +147,10 @@ impl Members {
         (!survivors.ranks.is_empty()).then_some(survivors)
     }
 
+    pub fn any_session(&self) -> Option<SessionId> {
+        self.all.keys().find_map(|rank| self.session(*rank))
+    }
+
     pub fn status(&self, cx: &Context) -> Vec<MemberStatus> {
         let status = |(rank, member): (&Rank, &Member)| MemberStatus {
             rank: *rank,

@@ -25,6 +25,7 @@ mod probes;
 mod programs;
 mod reservation;
 mod roll_call;
+mod session_id;
 mod shrinking;
 mod status;
 mod team;
@@ -34,7 +35,7 @@ mod uplink;
 pub use causes::agent_lost;
 pub use group::Group;
 pub use interface::*;
-pub use status::{Record, Status, TeamStatus};
+pub use status::{JobStatus, Record, Status, TeamStatus};
 
 use crate::wire::{FrameKind, Notice, Offer, Peer, Roster, TeamKey};
 use accounts::{Accounts, Meeting, Membership};

@@ -99,13 +99,19 @@ impl Operation {
         post: (Rank, Post),
         team: &mut Surroundings<'_>,
     ) -> Result<()> {
+        let rank = post.0;
         self.posts[place] = Some(post);
         self.missing -= 1;
-        if self.missing == 0 { self.start(None, team) } else { Ok(()) }
+        if self.missing == 0 { self.start(rank, None, team) } else { Ok(()) }
     }
 
-    /// Every local rank has posted or, at a helper, the first node has been `heard`.
-    fn start(&mut self, heard: Option<Signature>, team: &mut Surroundings<'_>) -> Result<()> {
+    /// Every local rank has posted, `latest` last; or, at a helper, the first node has been `heard`.
+    fn start(
+        &mut self,
+        latest: Rank,
+        heard: Option<Signature>,
+        team: &mut Surroundings<'_>,
+    ) -> Result<()> {
         let (Surroundings { peers, programs, cx }, group) = (&mut *team, &self.group);
         let posts = self.posts().map(|(_, post)| post);
         let mut calls: SmallVec<[Call; 2]> = posts.clone().map(|post| post.call.clone()).collect();
@@ -113,7 +119,7 @@ impl Operation {
         let own = self.posts().next().map(|(rank, post)| Signature::new(*rank, &post.call));
         let Some(own) = own.or(heard) else { return Ok(()) };
         let mut outgoing = Outgoing::new();
-        let mut agreement = Agreement::new(own, group, &calls, &mut outgoing)?;
+        let mut agreement = Agreement::new((own, latest), group, &calls, &mut outgoing)?;
 
         let mapped: SmallVec<[_; 8]> = posts.clone().map(|post| post.mapped).collect();
         let (program, is_new) = programs.get(group, &calls, &mapped);
@@ -146,12 +152,15 @@ impl Operation {
             credential: (choice.striping.stripes > 0).then(|| peers.credential.clone()),
             pace: if is_free { Pace::Free } else { Pace::Unagreed },
         }));
-        match std::mem::replace(&mut self.state, State::Running(Box::new(running))) {
-            State::Gathering(early) => {
-                early.into_iter().try_for_each(|frame| self.hear(frame, team))
-            }
-            State::Running(_) => Ok(()),
+        if let State::Gathering(early) =
+            std::mem::replace(&mut self.state, State::Running(Box::new(running)))
+        {
+            early.into_iter().try_for_each(|frame| self.hear(frame, team))?;
         }
+        if let State::Running(running) = &mut self.state {
+            running.agreement.is_waiting = true;
+        }
+        Ok(())
     }
 
     fn send(&self, outgoing: Outgoing, peers: &mut Peers, cx: &mut Context) {
@@ -169,7 +178,7 @@ impl Operation {
                 let heard = starts_it.then(|| Signature::parse(&frame.body)).transpose()?;
                 let heard = heard.map(|(signature, _)| signature);
                 early.push(frame);
-                return heard.map_or(Ok(()), |heard| self.start(Some(heard), team));
+                return heard.map_or(Ok(()), |heard| self.start(Rank(0), Some(heard), team));
             }
         };
         let (heard, mut outgoing) = ((from, &frame.body[..]), Outgoing::new());
@@ -261,6 +270,8 @@ impl Operation {
             algorithm: running.map_or("none", |running| running.algorithm),
             bytes: posts.map(|post| post.bytes).max().unwrap_or(at_helper),
             arrivals: self.posts().map(|(rank, post)| (*rank, post.arrived)).collect(),
+            sessions: self.posts().map(|(_, post)| post.request.session).collect(),
+            latest: running.map(|running| running.agreement.latest),
             matched: running.and_then(|running| running.agreed),
             finished: now,
             error: error.cloned(),

@@ -453,6 +453,7 @@ impl Team {
             state: state.into(),
             error: self.fault().map(Error::to_string),
             members: self.core.members.status(cx),
+            session: self.core.members.any_session(),
             operations: formed
                 .map_or(Vec::new(), |formed| formed.operations.status(&formed.peers, cx.now)),
         }

@@ -12,7 +12,7 @@ pub use session::Limits;
 use crate::fabric::Directory;
 use crate::host::{HostLink, Transfer};
 use crate::protocol::{Event, Reply, RequestId, SessionId};
-use crate::transfer::{Finished, Readiness, Staging};
+use crate::transfer::{Finished, Readiness, Staging, Throttle};
 use dpucoll_common::Result;
 use dpucoll_common::limits::MAX_RING_ENTRIES;
 use dpucoll_common::memory::Window;
@@ -20,7 +20,7 @@ use session::{Intake, Session};
 use slab::Slab;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// One busy host does not keep the others waiting.
 const REQUESTS_PER_TURN: u32 = 32;
@@ -152,6 +152,16 @@ impl Sessions {
 
     pub fn has_triggers(&self) -> bool {
         self.all.iter().any(|(_, session)| session.has_triggers())
+    }
+
+    pub fn take_waits(&mut self) -> impl Iterator<Item = (SessionId, Duration)> {
+        self.all
+            .iter_mut()
+            .map(|(index, session)| (SessionId(index), std::mem::take(&mut session.waited)))
+    }
+
+    pub fn throttle(&mut self, id: SessionId) -> Option<&mut Option<Arc<Throttle>>> {
+        Some(&mut self.all.get_mut(id.0)?.throttle)
     }
 
     /// Each session's requests in flight.

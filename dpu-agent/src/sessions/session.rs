@@ -7,7 +7,7 @@ use super::slots::Slots;
 use crate::fabric::Directory;
 use crate::host::{Direction, HostLink, Region, Transfer};
 use crate::protocol::{Event, Question, Reply, RequestId, SessionId, TeamHandle};
-use crate::transfer::{Lease, Need, Staging, WorkId};
+use crate::transfer::{Lease, Need, Staging, Throttle, WorkId};
 use crate::wire::Credential;
 use dpucoll_common::descriptor::{Descriptor, Verb};
 use dpucoll_common::error::Context;
@@ -18,7 +18,7 @@ use dpucoll_common::{Error, ErrorKind, Result, ensure, error};
 use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// In the lists of counts of one session's operations in flight.
 const MAX_LIST_BYTES: usize = 256 << 20;
@@ -42,6 +42,10 @@ pub struct Session {
     pub host: String,
     /// Once it is not, it takes no more requests, and its operations drain.
     pub is_open: bool,
+    /// What its host says it has waited, since that was last taken.
+    pub waited: Duration,
+    /// Its user's share of the fabric.
+    pub throttle: Option<Arc<Throttle>>,
     inline: Window,
     /// `None` for a join that could not be read.
     places: HashMap<TeamHandle, Option<Place>>,
@@ -53,8 +57,20 @@ pub struct Session {
 
 impl Session {
     pub fn new(id: SessionId, link: Box<dyn HostLink>, host: String, inline: Window) -> Self {
-        let (places, slots, held) = Default::default();
-        Self { id, link, host, is_open: true, inline, places, slots, held, fetching: None }
+        let (waited, throttle, places, slots, held) = Default::default();
+        Self {
+            id,
+            link,
+            host,
+            is_open: true,
+            waited,
+            throttle,
+            inline,
+            places,
+            slots,
+            held,
+            fetching: None,
+        }
     }
 
     pub fn pending(&self) -> usize {
@@ -98,6 +114,7 @@ impl Session {
         staging: &mut Staging,
         intake: &mut Intake,
     ) -> Result<()> {
+        self.waited += Duration::from_micros(descriptor.hints >> Descriptor::WAITED_SHIFT);
         if descriptor.verb == Verb::Leave as u8 {
             self.places.remove(&descriptor.team);
             intake.events.push_back(Event::Leave { session: self.id, handle: descriptor.team });

@@ -16,7 +16,9 @@ mod workload;
 mod world;
 
 use dpucoll_common::memory::{Mapping, Window};
+use dpucoll_common::variables::complain;
 use scenario::Scenario;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 use world::{Tally, World};
@@ -56,7 +58,7 @@ pub fn main(Arguments { seeds, seed, nodes, trace }: Arguments) -> ExitCode {
     let memory = match Mapping::anonymous(MEMORY_BYTES) {
         Ok(memory) => memory.into(),
         Err(error) => {
-            eprintln!("{error}");
+            complain(error);
             return ExitCode::FAILURE;
         }
     };
@@ -66,7 +68,7 @@ pub fn main(Arguments { seeds, seed, nodes, trace }: Arguments) -> ExitCode {
             Ok(Tally { events, operations, errors, shrinks, notices }) => {
                 for (phase, (count, bytes)) in ["Forming", "Shrinking"].iter().zip(notices) {
                     nodes.inspect(|_| {
-                        println!("{phase} took {count} notices, of {bytes} bytes in all.")
+                        say(format_args!("{phase} took {count} notices, of {bytes} bytes in all."))
                     });
                 }
                 (all.events, all.operations) = (all.events + events, all.operations + operations);
@@ -76,9 +78,9 @@ pub fn main(Arguments { seeds, seed, nodes, trace }: Arguments) -> ExitCode {
                 let size = nodes.map_or(String::new(), |nodes| format!(" --nodes {nodes}"));
                 let details =
                     if nodes.is_none() { format!("{:?}\n", scenario(seed)) } else { String::new() };
-                println!(
+                say(format_args!(
                     "FAILED: {violation}\n{details}Replay it with: tests/simulate --seed {seed}{size}\n"
-                );
+                ));
                 failures += 1;
                 if failures == SHOWN_FAILURES {
                     break;
@@ -90,10 +92,15 @@ pub fn main(Arguments { seeds, seed, nodes, trace }: Arguments) -> ExitCode {
         return ExitCode::FAILURE;
     }
     let Tally { events, operations, errors, shrinks, .. } = all;
-    println!(
+    say(format_args!(
         "Every check held in {count} runs: {events} events, {operations} results, {errors} errors, {shrinks} ranks' shrinks."
-    );
+    ));
     ExitCode::SUCCESS
+}
+
+/// Nobody may be reading.
+fn say(line: std::fmt::Arguments<'_>) {
+    let _ = writeln!(std::io::stdout(), "{line}");
 }
 
 #[cfg(test)]

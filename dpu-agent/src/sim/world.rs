@@ -13,6 +13,7 @@ use crate::protocol::SessionId;
 use crate::sessions::INLINE_BYTES_PER_SLOT;
 use crate::wire::{Peer, VERSIONS};
 use dpucoll_common::memory::Window;
+use dpucoll_common::variables::complain;
 use dpucoll_common::{error, lock};
 use slab::Slab;
 use std::cell::RefCell;
@@ -183,11 +184,11 @@ impl World {
                 self.agenda.schedule(self.agenda.soon(), Due::Dial(key));
             }
             if self.traces {
-                eprintln!(
+                complain(format_args!(
                     "{} {due:?} agent {index}: {:?}",
                     self.agenda.now(),
                     agent.node.parts.protocol.status()
-                );
+                ));
             }
         }
         self.agents[index] = Some(agent);
@@ -304,7 +305,7 @@ impl World {
             self.notices_before_faults = self.network.notices.take();
         }
         self.faults += 1;
-        self.traces.then(|| eprintln!("{now} {fault:?}"));
+        self.traces.then(|| complain(format_args!("{now} {fault:?}")));
         match *fault {
             Fault::KillRank(rank) => self.end_rank(rank, true),
             Fault::KillAgent(node) | Fault::KillMachine(node) => {

@@ -1,4 +1,4 @@
-//! The Prometheus metrics. No label takes a value that a user chooses.
+//! The agent's own Prometheus metrics. No label takes a value that a user chooses.
 
 use crate::fabric::Happenings;
 use crate::transfer::RdmaCounters;

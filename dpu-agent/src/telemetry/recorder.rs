@@ -1,6 +1,7 @@
 //! The flight recorder: recent operations, with each local rank's arrival.
 
 use super::metrics::Metrics;
+use super::viewer::Viewer;
 use crate::protocol::Record;
 use dpucoll_common::Error;
 use dpucoll_common::types::Kind;
@@ -25,12 +26,13 @@ struct Series {
 
 #[derive(Default)]
 pub struct Recorder {
-    records: VecDeque<Record>,
+    /// With their owners.
+    records: VecDeque<(Record, Option<Option<u32>>)>,
     series: HashMap<(Kind, &'static str), Series>,
 }
 
 impl Recorder {
-    pub fn add(&mut self, record: Record, metrics: &Metrics) {
+    pub fn add(&mut self, record: Record, owner: Option<Option<u32>>, metrics: &Metrics) {
         let times = record.arrivals.iter().map(|(_, time)| *time);
         if let (None, Some(matched)) = (&record.error, record.matched) {
             let (first, last) =
@@ -60,11 +62,15 @@ impl Recorder {
         if self.records.len() == RECORDS {
             self.records.pop_front();
         }
-        self.records.push_back(record);
+        self.records.push_back((record, owner));
     }
 
-    pub fn records(&self) -> Vec<Record> {
-        self.records.iter().cloned().collect()
+    pub fn records(&self, viewer: Viewer) -> Vec<Record> {
+        self.records
+            .iter()
+            .filter(|(_, owner)| viewer.may_see(*owner))
+            .map(|(record, _)| record.clone())
+            .collect()
     }
 }
 

@@ -1,8 +1,10 @@
 //! What the links, the sessions and the data path share: work that finishes later, and memory for it.
 
 mod staging;
+mod throttle;
 
 pub use staging::{Lease, Need, Staging};
+pub use throttle::Throttle;
 
 use crate::protocol::{RequestId, SessionId};
 use crate::wire::ShardId;

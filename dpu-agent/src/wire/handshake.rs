@@ -29,6 +29,9 @@ pub struct Hello {
     #[serde(default)]
     pub shard: ShardId,
     pub transport: Transport,
+    /// If so, the handshake follows the challenge.
+    #[serde(default)]
+    pub tls: bool,
     /// The caller's `fabric.timeout`.
     pub timeout: Duration,
     /// Which team's token the caller will prove. `None` for the cluster's secret.
@@ -52,11 +55,11 @@ pub enum Answer {
 }
 
 impl Hello {
-    /// What both sides prove: the secret, tied to this greeting so that a proof is good for no other.
-    pub fn bind(&self, version: u32, secret: &[u8]) -> Vec<u8> {
+    /// What both sides prove: the secret, tied to this greeting and TLS session so that a proof is good for no other.
+    pub fn bind(&self, version: u32, session: &[u8], secret: &[u8]) -> Vec<u8> {
         let Self { versions, from, to, is_to_aggregator, shard, transport, timeout, .. } = self;
         let versions = [versions.oldest, versions.newest, version];
         let terms = (versions, from, to, is_to_aggregator, shard, transport, timeout);
-        [&serde_json::to_vec(&terms).unwrap_or_default(), secret].concat()
+        [&serde_json::to_vec(&terms).unwrap_or_default(), session, secret].concat()
     }
 }

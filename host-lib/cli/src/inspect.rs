@@ -33,6 +33,12 @@ pub struct TraceArguments {
     output: Option<PathBuf>,
 }
 
+impl Agent {
+    pub fn status(&self) -> Result<Status> {
+        Ok(serde_json::from_value(report(self.agent.as_deref(), &Request::Status)?)?)
+    }
+}
+
 fn report(address: Option<&str>, request: &Request) -> Result<Value> {
     let settings = HostSettings::load()?;
     let address = address
@@ -47,7 +53,7 @@ fn report(address: Option<&str>, request: &Request) -> Result<Value> {
 
 /// The state of the agent that a rank would use.
 pub fn own_agent() -> Result<Status> {
-    Ok(serde_json::from_value(report(None, &Request::Status)?)?)
+    Agent { agent: None }.status()
 }
 
 pub fn status(arguments: &StatusArguments) -> Result<()> {

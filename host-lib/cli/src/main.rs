@@ -1,6 +1,6 @@
 //! The `dpucoll` command.
 
-#![deny(clippy::unwrap_used, clippy::expect_used)]
+#![deny(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout, clippy::print_stderr)]
 
 mod doctor;
 mod inspect;
@@ -8,11 +8,14 @@ mod launch;
 mod perf;
 mod plan;
 mod run;
+mod top;
 mod tune;
 mod units;
 mod workload;
 
 use clap::{CommandFactory, Parser};
+use dpucoll_common::launcher::Placement;
+use dpucoll_common::variables::{complain, unread};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -30,6 +33,8 @@ enum Command {
     Plan(plan::Arguments),
     /// Show an agent's teams, their work in flight, and who is being waited for
     Status(inspect::StatusArguments),
+    /// Show an agent's jobs, live: their rates, the agent's CPU, time hidden and exposed, and the slowest rank
+    Top(top::Arguments),
     /// Write an agent's recent operations as a timeline that Perfetto opens
     Trace(inspect::TraceArguments),
     /// Check this host's RDMA, limits and agents, and say how to fix each fault
@@ -42,7 +47,19 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let (command, warnings) = (Command::parse(), unread());
+    // Once for a job: its agents and the ranks that this command starts have the same variables.
+    let is_first =
+        || Placement::from_environment().ok().flatten().is_none_or(|placement| placement.rank == 0);
+    if !warnings.is_empty()
+        && !matches!(command, Command::Agent(_))
+        && !launch::is_own_copy()
+        && is_first()
+    {
+        warnings.iter().for_each(|warning| complain(format_args!("dpucoll: {warning}")));
+    }
+    let outcome = match command {
+        Command::Top(arguments) => top::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Run(arguments) => run::main(arguments),
         Command::Perf(arguments) => perf::main(arguments),
         Command::Tune(arguments) => tune::main(arguments),
@@ -63,9 +80,7 @@ fn main() -> ExitCode {
             .downcast_ref::<std::io::Error>()
             .is_none_or(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
         {
-            // In one write, so that ranks' messages do not mix.
-            let message = format!("dpucoll: {error:#}\n");
-            eprint!("{message}");
+            complain(format_args!("dpucoll: {error:#}"));
         }
         ExitCode::FAILURE
     })

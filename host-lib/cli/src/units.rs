@@ -2,6 +2,7 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use dpucoll_common::limits::MAX_BUFFER_BYTES;
+pub use dpucoll_common::values::rate;
 use std::fmt::Display;
 use std::str::FromStr;
 
@@ -13,23 +14,6 @@ pub fn size(text: &str) -> Result<u64, String> {
         .ok()
         .filter(|size| *size <= MAX_BUFFER_BYTES);
     size.ok_or_else(|| "expected a size such as 8, 64K or 16M, of at most 256T".into())
-}
-
-/// Bytes per second, from `200gbit`, `200Gb/s` or `25GB/s`.
-pub fn rate(text: &str) -> Result<f64, String> {
-    let expected = || "expected a rate such as 200gbit or 25GB/s".to_owned();
-    let amount = text.trim().trim_end_matches("/s").trim_end_matches("ps");
-    let bits = ["bit", "Bit", "b"]
-        .iter()
-        .find_map(|unit| amount.strip_suffix(unit))
-        .map(|bits| (bits, 8.0));
-    let (amount, per_byte) =
-        bits.or(amount.strip_suffix('B').map(|bytes| (bytes, 1.0))).ok_or_else(expected)?;
-    parse_size::parse_size(amount)
-        .ok()
-        .filter(|amount| *amount > 0)
-        .map(|amount| amount as f64 / per_byte)
-        .ok_or_else(expected)
 }
 
 /// Parses one of `values`, and lists them in help and in errors.
@@ -46,18 +30,5 @@ pub fn show_size(bytes: u64) -> String {
     match units.into_iter().find(|(_, shift)| bytes > 0 && bytes.trailing_zeros() >= *shift) {
         Some((unit, shift)) => format!("{} {unit}", bytes >> shift),
         None => format!("{bytes} B"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_rate_says_whether_it_counts_bits_or_bytes() {
-        for text in ["200gbit", "200Gbit/s", "200 Gbps", "25GB/s", "25000 MB/s"] {
-            assert_eq!(rate(text), Ok(25e9), "{text}");
-        }
-        assert!(rate("200G").is_err() && rate("0gbit").is_err());
     }
 }

@@ -4,6 +4,7 @@
 
 use super::OnFailure;
 use anyhow::Result;
+use dpucoll_common::variables::complain;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -81,8 +82,12 @@ impl Family {
                     .map_or(status.exit_status().unwrap_or(1), |signal| 128 + signal);
                 failures += 1;
                 match status.terminating_signal() {
-                    Some(signal) => eprintln!("dpucoll: rank {rank} was killed by signal {signal}"),
-                    None => eprintln!("dpucoll: rank {rank} exited with status {code}"),
+                    Some(signal) => {
+                        complain(format_args!("dpucoll: rank {rank} was killed by signal {signal}"))
+                    }
+                    None => {
+                        complain(format_args!("dpucoll: rank {rank} exited with status {code}"))
+                    }
                 }
             }
         }

@@ -93,13 +93,17 @@ pub fn job(
     family.supervise(on_failure)
 }
 
+pub fn is_own_copy() -> bool {
+    std::env::var_os(AS_RANK).is_some()
+}
+
 /// Has every rank run `rank`: those of the launcher, or else copies of this command.
 pub fn as_ranks(
     layout: &Layout,
     variables: &[(&str, String)],
     rank: impl FnOnce() -> Result<ExitCode>,
 ) -> Result<ExitCode> {
-    if std::env::var_os(AS_RANK).is_some() {
+    if is_own_copy() {
         return rank();
     }
     let program = std::env::current_exe().context("cannot find this program's file")?;
