@@ -8,6 +8,7 @@ from .contenders import PEERS, Case, Contender, Figures, ours
 LIMIT = "one-pass loop"
 COLUMNS = [
     "time_us",
+    "p99_us",
     "host_cpu_us",
     "agent_cpu_us",
     "overlap_pct",

@@ -26,7 +26,7 @@ class Pair:
 
     def __init__(self, folder: str, settings: dict[str, str]) -> None:
         sockets = [f"{folder}/{node}.sock" for node in range(2)]
-        common = {"FABRIC__LISTEN": "127.0.0.1:0", "HTTP__LISTEN": "off", "LOG__LEVEL": "warn", **settings}
+        common = {"FABRIC__LISTEN": "127.0.0.1:0", "HTTP__LISTEN": "off", "LOG__LEVEL": "error", **settings}
         self.agents = [
             subprocess.Popen(
                 [f"{DPUCOLL}-agent"],
@@ -43,7 +43,8 @@ class Pair:
     def start(self, *arguments: object) -> subprocess.Popen[str]:
         command = [DPUCOLL, "run", "-n", "2", RANK, *map(str, arguments)]
         job = subprocess.Popen(command, env=self.environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        assert job.stdout and "running" in job.stdout.readline()
+        assert job.stdout
+        assert "running" in job.stdout.readline()
         return job
 
     def perf(self, case: Case) -> Figures:
@@ -70,10 +71,27 @@ def finish(job: subprocess.Popen[str]) -> Any:
     return json.loads(printed.splitlines()[-1])
 
 
-def beside_a_large_job(is_shared: bool, memory: str, _: Case) -> Figures:
+def place(agents: Pair, job: subprocess.Popen[str], main_core: int, job_core: int, shard_core: int) -> None:
+    for agent in agents.agents:
+        for thread in Path(f"/proc/{agent.pid}/task").iterdir():
+            is_shard = (thread / "comm").read_text().startswith("shard")
+            os.sched_setaffinity(int(thread.name), {shard_core if is_shard else main_core})
+    children = "".join(path.read_text() for path in Path(f"/proc/{job.pid}/task").glob("*/children"))
+    for rank in children.split():
+        os.sched_setaffinity(int(rank), {job_core})
+
+
+def beside_a_large_job(is_shared: bool, memory: str, is_placed: bool, _: Case) -> Figures:
+    """`is_placed` gives the large job's ranks and shards a core of their own, which leaves the agents' queues alone
+    to delay the small job."""
     with pair() as own, pair() as other:
-        load = (own if is_shared else other).start("steady" if memory == "library" else "repeat", 8 * MIB)
+        loaded = own if is_shared else other
+        load = loaded.start("steady" if memory == "library" else "repeat", 8 * MIB)
         small = own.start("steady", 1)
+        if is_placed:
+            quiet, busy, *_rest = sorted(os.sched_getaffinity(0))
+            place(loaded, load, busy, busy, busy)
+            place(own, small, quiet, quiet, busy)
         time.sleep(3)
         measured: Figures = finish(small)
         load.terminate()
@@ -82,10 +100,10 @@ def beside_a_large_job(is_shared: bool, memory: str, _: Case) -> Figures:
 
 
 def fairness(report: Report) -> None:
-    for memory in "library", "heap":
-        title = f"8 B beside another job's 64 MiB allreduces in {memory} memory"
-        control = {"other agents": partial(beside_a_large_job, False, memory)}
-        race = report.race(Case(), partial(beside_a_large_job, True, memory), {**control}, title)
+    for memory, is_placed in ("library", False), ("heap", False), ("library", True):
+        title = f"8 B beside another job's 64 MiB allreduces in {memory} memory{', a core each' * is_placed}"
+        control = {"other agents": partial(beside_a_large_job, False, memory, is_placed)}
+        race = report.race(Case(), partial(beside_a_large_job, True, memory, is_placed), {**control}, title)
         for figure, name in ("time_us", "median"), ("p99_us", "99th percentile"):
             report.at_most(f"{title}: times the control's {name}", 1 / race.gain(figure), 2)
     with pair(LIMITS__FABRIC_RATE_PER_USER="100MB/s") as capped:
@@ -104,7 +122,10 @@ def shaped(is_on: bool, case: Case) -> Figures:
 
 
 def tls(report: Report) -> None:
-    runs = [(Case(size=size, nodes=2), partial(with_settings, {"TLS": "true"}), partial(with_settings, {})) for size in (8, 16 * MIB)]
+    runs = [
+        (Case(size=size, nodes=2), partial(with_settings, {"TLS": "true"}), partial(with_settings, {}))
+        for size in (8, 16 * MIB)
+    ]
     for case, encrypted, clear in [*runs, (Case(nodes=2, mbit=2000), partial(shaped, True), partial(shaped, False))]:
         race = report.race(case, encrypted, {"in the clear": clear}, f"{case}, TLS")
         report.show(f"{case}, TLS: times the time", 1 / race.gain())

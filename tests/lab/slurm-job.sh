@@ -16,7 +16,7 @@ if [[ -e $DPUCOLL_CACHE/mpich5 ]]; then
 else
   echo "SKIPPED MPI over pmi2: it needs micromamba, to install MPICH 5" >&2
 fi
-cd /run/lab
+cd /run/lab || exit
 export PATH=/run/lab/bin:/usr/sbin:/usr/bin:/sbin:/bin SLURM_CONF=/run/lab/slurm.conf HOME=/tmp TMPDIR=/tmp
 export UCX_TLS=tcp,self UCX_NET_DEVICES=eth0 OMPI_MCA_btl=self,tcp OMPI_MCA_pml=ob1 MPIR_CVAR_NOLOCAL=1
 mount -t tmpfs tmpfs /tmp

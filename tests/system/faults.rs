@@ -100,6 +100,8 @@ fn endure(faults: usize) {
     restart_last(&mut cluster);
     let mut bystanders = cluster.spawn(&[0, 1, 2], &["mixed", "0"]);
     bystanders.iter().for_each(|rank| assert_says(rank.line(), &["running"]));
+    // Shards start, and connect, when first needed.
+    Case::new(Kind::Allreduce, 4, 1_000_000).run(&cluster.team(&[0, 1, 2, 3]));
     let files = cluster.agents[0].process.entries("fd").len();
 
     let mut delays = Vec::new();

@@ -209,6 +209,7 @@ pub enum Effect {
 }
 
 /// For logs and metrics.
+#[allow(clippy::large_enum_variant, reason = "the large one comes with every operation")]
 pub enum News {
     Finished(Record),
     TeamFailed(Arc<str>, Error),

@@ -80,7 +80,7 @@ impl Context {
 struct Pinned(Window, Context);
 
 impl Pinned {
-    fn new(window: Window, context: Context) -> Result<Guard> {
+    fn guard(window: Window, context: Context) -> Result<Guard> {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the window has pages of its own, and is kept until they are unregistered.
         context.run(|| unsafe {
@@ -158,9 +158,9 @@ impl Backend for Streams {
         let board = Window::whole(queue.link.board().locate(0).0.0.clone());
         let pin = &mut *lock(&queue.board_pin);
         if pin.is_none() {
-            *pin = Some(Pinned::new(board, self.context)?);
+            *pin = Some(Pinned::guard(board, self.context)?);
         }
-        Pinned::new(staging.clone(), self.context)
+        Pinned::guard(staging.clone(), self.context)
     }
 
     fn copy_out(&mut self, memory: &Memory, offset: u64, to: &Window) -> Result<()> {

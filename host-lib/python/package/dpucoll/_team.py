@@ -84,7 +84,9 @@ class Team:
     def reduce(self, data: Array, out: Array = None, *, root: int, op: str = "sum", wire: str | None = None) -> Request:
         return self._post("reduce", data, out, root=root, op=op, wire=wire, writes=root == self.rank)
 
-    def reduce_scatter(self, data: Array, out: Array = None, *, op: str = "sum", counts: Counts = None, wire: str | None = None) -> Request:
+    def reduce_scatter(
+        self, data: Array, out: Array = None, *, op: str = "sum", counts: Counts = None, wire: str | None = None
+    ) -> Request:
         return self._post("reduce-scatter" + _v(counts), data, out, op=op, wire=wire, counts=(counts, counts))
 
     def scan(self, data: Array, out: Array = None, *, op: str = "sum") -> Request:

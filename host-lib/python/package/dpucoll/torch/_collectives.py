@@ -82,7 +82,9 @@ class Collectives:
 
     def _work(self, opts: Any, stage: Staging, outputs: Tensors, *requests: Request) -> Work:
         steps = stage.after([request._core.wait for request in requests])
-        return self._begin(steps, outputs, needs_host=stage.needs_host and not stage.is_on_gpu and getattr(opts, "asyncOp", True))
+        return self._begin(
+            steps, outputs, needs_host=stage.needs_host and not stage.is_on_gpu and getattr(opts, "asyncOp", True)
+        )
 
     def _begin(self, steps: Iterator[Step], outputs: Tensors, *, needs_host: bool) -> Work:
         self.calls += 1
