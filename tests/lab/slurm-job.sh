@@ -2,6 +2,8 @@
 # What tests/slurm-lab runs in its namespaces. Slurm's files lie over /usr there, and nowhere else.
 trap 'echo "failed at line $LINENO"; tail -n 15 /run/lab/*.log' ERR
 set -E
+# Installing the packages would have made these names.
+for daemon in slurmctld slurmd slurmstepd; do ln -sf $daemon-wlm "$DPUCOLL_CACHE/slurm/usr/sbin/$daemon"; done
 mount -t overlay -o "lowerdir=$DPUCOLL_CACHE/slurm/usr:/usr" overlay /usr
 mkdir -p /run/lab
 mount -t tmpfs -o mode=755 tmpfs /run/lab
@@ -45,7 +47,8 @@ slurmctld -D >slurmctld.log 2>&1 &
 for k in 1 2; do "$NETLAB_SSH" "198.18.0.$k" "slurmd -D" >"slurmd$k.log" 2>&1 & done
 
 eventually() {
-  for _ in {1..600}; do
+  local deadline=$((SECONDS + 60))
+  while ((SECONDS < deadline)); do
     "$@" && return
     sleep 0.1
   done
