@@ -32,6 +32,7 @@ ProctrackType=proctrack/linuxproc
 SlurmctldPidFile=/run/lab/slurmctld.pid
 SlurmdPidFile=/run/lab/%n.pid
 SlurmdSpoolDir=/run/lab/spool-%n
+TmpFS=/run/lab/tmp-%n
 StateSaveLocation=/run/lab/state
 SlurmdParameters=config_overrides
 CommunicationParameters=NoAddrCache
@@ -40,11 +41,15 @@ MailProg=/bin/true
 NodeName=node[1-2] NodeAddr=198.18.0.[1-2] CPUs=4
 PartitionName=lab Nodes=ALL Default=YES
 CONF
+# Version 1 makes no cgroup unless a plugin asks for one.
+echo CgroupPlugin=cgroup/v1 >cgroup.conf
+mkdir spool-node{1,2}
+mkdir -m 1777 tmp-node{1,2}
 echo "198.18.0.254 $(hostname -s)" >>/etc/hosts
 mungekey --keyfile munge.key
 munged --force --key-file munge.key --socket /run/lab/munge.sock --pid-file munge.pid --log-file munge.log --seed-file seed
 slurmctld -D >slurmctld.log 2>&1 &
-for k in 1 2; do "$NETLAB_SSH" "198.18.0.$k" "slurmd -D" >"slurmd$k.log" 2>&1 & done
+for k in 1 2; do "$NETLAB_SSH" "198.18.0.$k" "slurmd -D -L /run/lab/steps$k.log" >"slurmd$k.log" 2>&1 & done
 
 eventually() {
   local deadline=$((SECONDS + 60))

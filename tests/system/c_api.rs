@@ -172,3 +172,16 @@ fn the_headers_functions_and_arguments_are_those_of_the_source() {
         assert!(functions.iter().any(|function| function.0 == name), "nothing defines {name}");
     }
 }
+
+/// The system's libibverbs, loaded early, would break an MPI that brings its own.
+#[test]
+fn the_preloaded_layers_need_only_the_c_library() {
+    for layer in ["libdpucoll_mpi.so", "libdpucoll_heap.so"] {
+        let dynamic = success(Command::new("readelf").arg("-d").arg(built(layer)));
+        let is_ours =
+            |line: &&str| ["[libc.", "[libm.", "[ld-linux"].iter().any(|name| line.contains(name));
+        let (basic, others): (Vec<_>, Vec<_>) =
+            dynamic.lines().filter(|line| line.contains("(NEEDED)")).partition(is_ours);
+        assert!(!basic.is_empty() && others.is_empty(), "{layer}: {others:?}");
+    }
+}
