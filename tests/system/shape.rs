@@ -21,16 +21,17 @@ const LAYERS: [&str; 13] = [
     "sim",
 ];
 
-fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
-    let read = |path: PathBuf| match path.is_dir() {
-        true => sources(&path),
-        false => vec![(path.clone(), std::fs::read_to_string(path).unwrap())],
-    };
-    std::fs::read_dir(folder).unwrap().flat_map(|entry| read(entry.unwrap().path())).collect()
+fn sources(path: &Path) -> Vec<(PathBuf, String)> {
+    if !path.is_dir() {
+        return vec![(path.to_owned(), std::fs::read_to_string(path).unwrap())];
+    }
+    std::fs::read_dir(path).unwrap().flat_map(|entry| sources(&entry.unwrap().path())).collect()
 }
 
+/// A layer is one file or a folder.
 fn layer(name: &str) -> Vec<(PathBuf, String)> {
-    sources(&source("dpu-agent/src").join(name))
+    let folder = source("dpu-agent/src").join(name);
+    sources(&Some(folder.with_extension("rs")).filter(|file| file.exists()).unwrap_or(folder))
 }
 
 /// The word after each `prefix`.
