@@ -95,6 +95,10 @@ def test_torchrun_recovers_from_a_death_before_and_after_joining(tools, victim):
 
 def test_hugging_faces_trainer_is_served_with_no_edit(tools, tmp_path):
     lines = (f"{tools} {torchrun(2, flag)} {PROGRAMS}/torch_trainer.py {tmp_path}" for flag in ("--gloo", ""))
-    ours, gloos = (re.search(r"losses (\S+) (\S+) of 2 ranks on (\w+)", in_lab(Layout(), line)) for line in lines)
-    assert (ours[3].startswith("_"), gloos[3]) == (True, "ProcessGroupGloo")
-    assert [float(ours[1]), float(ours[2])] == pytest.approx([float(gloos[1]), float(gloos[2])], rel=1e-4)
+    ours, gloos = (
+        sorted(re.findall(r"rank (\d) on (\w+): losses (\S+) (\S+)", in_lab(Layout(), line))) for line in lines
+    )
+    assert [rank for rank, *_ in ours] == ["0", "1"]
+    for (_, backend, *losses), (_, gloo, *expected) in zip(ours, gloos, strict=True):
+        assert (backend.startswith("_"), gloo) == (True, "ProcessGroupGloo")
+        assert [*map(float, losses)] == pytest.approx([*map(float, expected)], rel=1e-4)

@@ -15,5 +15,6 @@ arguments = TrainingArguments(
 trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
 losses = trainer.train().training_loss, trainer.evaluate()["eval_loss"]
 backend = type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__
-sys.stdout.write(f"losses {losses[0]:.5f} {losses[1]:.5f} of {dist.get_world_size()} ranks on {backend}\n")
+# The training loss is each rank's own.
+sys.stdout.write(f"rank {dist.get_rank()} on {backend}: losses {losses[0]:.5f} {losses[1]:.5f}\n")
 dist.destroy_process_group()
