@@ -1,6 +1,7 @@
 """Programs that we did not write, with everything offloaded that can be."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from harness.mpi import MPICH_4, OPEN_MPI_4
 from harness.outside import hpcc, petsc
 
 FOUR = Layout(ranks=4, nodes=2)
+LONG = pytest.mark.skipif(not os.environ.get("DPUCOLL_TEST_LONG"), reason="it is slow; tests/run --long runs it")
 
 
 def counts(printed):
@@ -43,7 +45,7 @@ def test_petsc_takes_the_same_steps_with_every_iallreduce_offloaded():
     ("python", "mpi", "mode"),
     [
         ("/usr/bin/python3", OPEN_MPI_4, "always"),
-        (sys.executable, OPEN_MPI_4, "always"),
+        pytest.param(sys.executable, OPEN_MPI_4, "always", marks=LONG),
         (sys.executable, OPEN_MPI_4, "auto"),
         (sys.executable, MPICH_4, "always"),
     ],

@@ -79,6 +79,6 @@ boot() {
 # run_in_x86_guest FOLDER QEMU_OPTION... <JOB: succeeds if the job does.
 run_in_x86_guest() {
   mkdir -p "$1"
-  (boot x86 "$@") | tr -d '\r' | tee "$1/output"
+  (boot x86 "$@") | stdbuf -oL tr -d '\r' | tee "$1/output"
   grep -qx 'guest status 0' "$1/output"
 }

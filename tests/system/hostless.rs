@@ -87,7 +87,7 @@ fn a_chain_runs_to_its_end_with_no_call_by_the_host() {
     requests.push(post(&ranks[2]));
     eventually("all three have run", || {
         cluster.agents.iter().all(|agent| {
-            agent.get("/metrics").1.contains("operations_total{")
+            agent.get("/metrics").1.contains("dpucoll_operations_total{")
                 && agent.metric("operations_total") == 3.0
         })
     });
