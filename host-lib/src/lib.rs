@@ -29,7 +29,6 @@ mod buffer;
 mod chain;
 mod children;
 mod collective;
-#[doc(hidden)]
 mod connection;
 mod copies;
 mod data;
@@ -48,7 +47,6 @@ mod queue;
 pub mod raw;
 mod request;
 mod session;
-#[doc(hidden)]
 mod settings;
 mod shrink;
 mod team;

@@ -67,7 +67,7 @@ boot() {
     kernel_root=$ARM_ROOT shared=$ARM_ROOT console=ttyAMA0 machine=(aarch64 -M virt -cpu cortex-a72 -smp 1)
   fi
   make_initrd "$kernel_root" "$folder"
-  QEMU_MODULE_DIR=$EMULATORS/usr/lib/x86_64-linux-gnu/qemu exec timeout --foreground 900 \
+  QEMU_MODULE_DIR=$EMULATORS/usr/lib/x86_64-linux-gnu/qemu exec timeout --foreground 1800 \
     "$EMULATORS/usr/bin/qemu-system-${machine[0]}" "${machine[@]:1}" -m 2G -accel tcg \
     -L "$EMULATORS/usr/share/qemu" -L "$EMULATORS/usr/share/seabios" -nodefaults -display none -no-reboot \
     -kernel "$kernel_root"/boot/vmlinuz-* -initrd "$folder/initrd.cpio" -serial stdio \
