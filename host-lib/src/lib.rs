@@ -29,6 +29,7 @@ mod buffer;
 mod chain;
 mod children;
 mod collective;
+#[doc(hidden)]
 mod connection;
 mod copies;
 mod data;
@@ -47,6 +48,7 @@ mod queue;
 pub mod raw;
 mod request;
 mod session;
+#[doc(hidden)]
 mod settings;
 mod shrink;
 mod team;
