@@ -142,15 +142,15 @@ typedef struct dpucoll_args {
   uint64_t tag;
   const uint64_t *trigger; /* if set, the operation starts once this word is at least trigger_value */
   uint64_t trigger_value;
+  uint32_t reserved; /* 0 */
   dpucoll_wire wire;
-  uint32_t reserved;     /* 0 */
   uint64_t input_offset; /* only for an OpenCL stream: bytes into the cl_mem that is the input */
   uint64_t output_offset;
 } dpucoll_args;
 
 static inline dpucoll_args dpucoll_args_new(dpucoll_collective collective, dpucoll_dtype dtype) {
   dpucoll_args args = {sizeof args, collective, dtype, DPUCOLL_SUM, 0, 0, 0, NULL, 0, NULL, 0,
-                       NULL, NULL, 0, NULL, 0, DPUCOLL_WIRE_TEAM, 0, 0, 0};
+                       NULL, NULL, 0, NULL, 0, 0, DPUCOLL_WIRE_TEAM, 0, 0};
   return args;
 }
 

@@ -34,8 +34,8 @@ pub struct Args {
     tag: u64,
     trigger: usize,
     trigger_value: u64,
-    wire: i32,
     reserved: u32,
+    wire: i32,
     input_offset: usize,
     output_offset: usize,
 }
