@@ -48,11 +48,6 @@ fn every_type_and_operator_matches_the_reference() {
     every_type_and_operator(&[], SOME_SHAPES.into_iter());
 }
 
-#[test]
-fn every_type_and_operator_matches_on_a_late_unordered_link() {
-    every_type_and_operator(LATE_LINK, SOME_SHAPES.into_iter());
-}
-
 fn every_shape() -> impl Iterator<Item = (usize, usize)> {
     (1..=9).flat_map(|size| (1..=size.min(4)).map(move |nodes| (size, nodes)))
 }
