@@ -77,7 +77,7 @@ def through_aggregators(leaves: int, case: Case) -> Figures:
     ).splitlines()
     measured = json.loads(lines[-2])
     assert measured["algorithm"] == "aggregator"
-    return {name: measured[name] for name in COLUMNS[:4]} | {
+    return {name: measured[name] for name in COLUMNS if measured.get(name) is not None} | {
         "sent": int(lines[-1]) / (3 + 2 * case.iterations) / case.size
     }
 
