@@ -59,10 +59,6 @@ class Report:
         limit = medians.pop(LIMIT, None)
         return Race(medians.pop("dpucoll"), medians, limit)
 
-    def closely(self) -> "Report":
-        """For a margin of 5 or 10%, which is less than single runs differ by."""
-        return Report(3 * self.rounds, self.verdicts)
-
     def at_least(self, what: str, value: float, target: float) -> None:
         self.verdicts.append((what, f"{value:.2f}", f"≥ {target:g}", "met" if value >= target else "MISSED"))
 

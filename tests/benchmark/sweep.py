@@ -1,4 +1,4 @@
-"""Five collectives from 8 B to 256 MiB beside every peer, drawn as docs/sweep.png."""
+"""Five collectives from 8 B to 256 MiB beside every peer, drawn as target/sweep.png."""
 
 from harness.lab import ROOT
 from matplotlib.figure import Figure
@@ -26,7 +26,7 @@ def sweep(report: Report) -> None:
             report.at_least(
                 f"{title}, 1 to 256 MiB: least speed-up", min(gain for size, gain in gains.items() if size >= MIB), 1
             )
-    draw(races).savefig(ROOT / "docs/sweep.png", dpi=80)
+    draw(races).savefig(ROOT / "target/sweep.png", dpi=80)
 
 
 def draw(races: dict[Case, Race]) -> Figure:
