@@ -47,13 +47,15 @@ class Case(Layout):
 Contender = Callable[[Case], Figures | None]
 
 
+def figures_in(printed: str) -> Figures:
+    return {
+        name: value for name, value in json.loads(printed).items() if value is not None and not isinstance(value, str)
+    }
+
+
 def figures(layout: Layout, line: str) -> Figures:
     printed = [text for text in in_lab(layout, line).splitlines() if text.startswith("{")]
-    return {
-        name: value
-        for name, value in json.loads(printed[-1]).items()
-        if value is not None and not isinstance(value, str)
-    }
+    return figures_in(printed[-1])
 
 
 def probe(mpi: Mpi, offload: str | None = None, most_iterations: int = 999) -> Contender:

@@ -14,8 +14,8 @@ from pathlib import Path
 from harness.lab import DPUCOLL, in_lab, quoted
 from harness.mpi import OPEN_MPI_4
 
-from .contenders import MIB, PEERS, YIELDING, Case, Figures, across_nodes, figures, one_pass, ours, probe
-from .report import COLUMNS, LIMIT, Report
+from .contenders import MIB, PEERS, YIELDING, Case, Figures, across_nodes, figures, figures_in, one_pass, ours, probe
+from .report import LIMIT, Report
 
 # About as long as the fastest peer takes for a 16 MiB allreduce on one node.
 STEPS = 4_000_000
@@ -75,11 +75,8 @@ def through_aggregators(leaves: int, case: Case) -> Figures:
         + f"sleep 1; {across_nodes(case)} {secret} sh -c {shlex.quote(f'{below}{own} exec {perf}')};"
         "cat /sys/class/net/eth0/statistics/tx_bytes",
     ).splitlines()
-    measured = json.loads(lines[-2])
-    assert measured["algorithm"] == "aggregator"
-    return {name: measured[name] for name in COLUMNS if measured.get(name) is not None} | {
-        "sent": int(lines[-1]) / (3 + 2 * case.iterations) / case.size
-    }
+    assert json.loads(lines[-2])["algorithm"] == "aggregator"
+    return figures_in(lines[-2]) | {"sent": int(lines[-1]) / (3 + 2 * case.iterations) / case.size}
 
 
 def aggregator(report: Report) -> None:

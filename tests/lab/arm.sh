@@ -30,10 +30,14 @@ need_arm_root() {
   touch "$ARM_ROOT/.ready"
 }
 
-# arm_cargo COMMAND ARGUMENT...
-arm_cargo() (
+need_arm_tools() {
   need_packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross
   need_arm_root
+}
+
+# arm_cargo COMMAND ARGUMENT...
+arm_cargo() (
+  need_arm_tools
   if [[ ! -d $(rustc --print target-libdir --target "$ARM") ]]; then
     use_oldest_rust || rustup target add "$ARM"
   fi
