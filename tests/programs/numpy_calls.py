@@ -7,6 +7,7 @@ import threading
 import dpucoll
 import numpy as np
 import pytest
+from lines import say
 
 session = dpucoll.Session()
 team = session.world()
@@ -62,4 +63,4 @@ assert caught.value.kind == "mismatch"
 shrunk = team.shrink()
 assert (shrunk.ranks, shrunk.completed) == ([0, 1, 2], 11)
 shrunk.team.barrier().wait()
-print("all right")
+say("all right")

@@ -10,6 +10,8 @@ from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
+from lines import say
+
 ROOT = Path(__file__).parents[2]
 TOOLS = Path(os.environ["DPUCOLL_CACHE"], "prometheus/usr/bin")
 folder = Path(sys.argv[1])
@@ -64,4 +66,4 @@ while unanswered and time.monotonic() < deadline:
     unanswered = {query for query in unanswered if not has_data(query)}
 assert not unanswered, unanswered
 subprocess.run([TOOLS / "promtool", "check", "metrics"], input=get("9460/metrics"), check=True)
-print(len(queries), "queries returned data")
+say(f"{len(queries)} queries returned data")

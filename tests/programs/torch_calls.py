@@ -6,6 +6,7 @@ import dpucoll.torch
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from lines import say
 
 dist.init_process_group("dpucoll")
 rank, ranks = dist.get_rank(), range(3)
@@ -110,4 +111,4 @@ if rank < 2:
 dist.barrier()
 # Nobody else posts this one, and its future is still pending at exit.
 dist.irecv(of(rank), (rank + 1) % 3).get_future()
-print("all right")
+say("all right")

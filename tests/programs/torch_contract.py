@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from lines import say
 
 dist.init_process_group("gloo", timeout=timedelta(seconds=60))
 rank, ranks = dist.get_rank(), range(3)
@@ -176,6 +177,7 @@ last = own(1 << 20)
 time.sleep(rank > 0)
 work = dist.broadcast(last, 0, async_op=True)
 assert rank == 0 or (work.wait() and last[-1] == 1)
-print("all right on", type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__)
+backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+say(f"all right on {type(backend).__name__}")
 del work
 dist.destroy_process_group()

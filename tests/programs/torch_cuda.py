@@ -8,6 +8,7 @@ import time
 import dpucoll.torch  # noqa: F401
 import torch
 import torch.distributed as dist
+from lines import say
 from torch.distributed.fsdp import fully_shard
 
 rank = int(os.environ["DPUCOLL_RANK"])
@@ -62,5 +63,5 @@ figures = [
     ("A matrix product beside it: % of its speed alone", 100 * alone / beside, 97),
 ]
 for what, figure, target in figures if rank == 0 else ():
-    print(f"| {what} | {figure:.2f} | ≥ {target} | {'met' if figure >= target else 'MISSED'} |")
+    say(f"| {what} | {figure:.2f} | ≥ {target} | {'met' if figure >= target else 'MISSED'} |")
 dist.destroy_process_group()

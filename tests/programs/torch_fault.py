@@ -9,6 +9,7 @@ import threading
 
 import torch
 import torch.distributed as dist
+from lines import say
 from torch_train import train, wrap
 
 kind, fault = sys.argv[1:]
@@ -40,5 +41,5 @@ try:
         # A pending Ctrl-C is raised at the next call.
         sys.stdout.flush()
 except (RuntimeError, KeyboardInterrupt) as error:
-    print(f"rank {rank} caught {error!r}", flush=True)
+    say(f"rank {rank} caught {error!r}")
     sys.exit(3 * (rank == 0))

@@ -9,6 +9,7 @@ import sys
 import dpucoll.torch  # noqa: F401
 import torch
 import torch.distributed as dist
+from lines import say
 
 OPS = dist.ReduceOp
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -163,7 +164,7 @@ def main(first, seeds):
         for (name, wanted), (_, got) in zip(*(Program(seed, group).run() for group in groups), strict=True):
             assert torch.equal(wanted.to_dense(), got.to_dense()), f"seed {seed}: {name} of {got.dtype} differs"
             tensors += 1
-    print(f"{tensors} tensors are alike")
+    say(f"{tensors} tensors are alike")
     dist.destroy_process_group()
 
 

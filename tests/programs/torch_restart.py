@@ -8,6 +8,7 @@ from datetime import timedelta
 import dpucoll.torch  # noqa: F401
 import torch
 import torch.distributed as dist
+from lines import say
 
 attempt, is_victim = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), os.environ["RANK"] == sys.argv[1]
 time.sleep(1.5 * is_victim)
@@ -19,4 +20,4 @@ for _ in range(3):
         os._exit(1)
     dist.all_reduce(total := torch.tensor([dist.get_rank() + 1]))
     dist.destroy_process_group()
-print(f"attempt {attempt} sums to {int(total)}")
+say(f"attempt {attempt} sums to {int(total)}")

@@ -7,6 +7,7 @@ import dpucoll.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+from lines import say
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -70,7 +71,7 @@ def main(folder):
             assert torch.allclose(losses[backend, kind], losses["gloo", kind], rtol=1e-4, atol=1e-6), kind
             assert kind == "powersgd" or losses[backend, kind][-10:].mean() < losses[backend, kind][:3].mean() / 2
             if (backend, kind) == ("dpucoll", "ddp"):
-                print("buckets registered:", is_registered(next(model.parameters()).grad))
+                say(f"buckets registered: {is_registered(next(model.parameters()).grad)}")
         checkpoint.save(model.state_dict(), checkpoint_id=f"{folder}/saved-{backend}")
         restored = wrap("fsdp2").state_dict()
         checkpoint.load(restored, checkpoint_id=f"{folder}/saved-{backend}")
@@ -79,10 +80,8 @@ def main(folder):
         )
         dist.destroy_process_group()
     assert dpucoll.torch._memory._idle, "FSDP2 took nothing from the pool"
-    print(
-        "largest difference:",
-        max((losses["gloo", kind] - ours).abs().max().item() for (_, kind), ours in losses.items()),
-    )
+    largest = max((losses["gloo", kind] - ours).abs().max().item() for (_, kind), ours in losses.items())
+    say(f"largest difference: {largest}")
 
 
 if __name__ == "__main__":

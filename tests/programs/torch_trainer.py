@@ -4,6 +4,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from lines import say
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
 set_seed(0)
@@ -16,5 +17,5 @@ trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
 losses = trainer.train().training_loss, trainer.evaluate()["eval_loss"]
 backend = type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__
 # The training loss is each rank's own.
-sys.stdout.write(f"rank {dist.get_rank()} on {backend}: losses {losses[0]:.5f} {losses[1]:.5f}\n")
+say(f"rank {dist.get_rank()} on {backend}: losses {losses[0]:.5f} {losses[1]:.5f}")
 dist.destroy_process_group()

@@ -4,6 +4,7 @@ import sys
 
 import dpucoll
 import numpy
+from lines import say
 
 if sys.argv[1:] == ["before"]:
     from mpi4py import MPI
@@ -14,4 +15,4 @@ if sys.argv[1:]:
     from mpi4py import MPI
 
     assert MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank + 1) == total[0]
-sys.stdout.write(f"{team.size} ranks sum to {total[0]}\n")
+say(f"{team.size} ranks sum to {total[0]}")

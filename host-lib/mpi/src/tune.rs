@@ -9,6 +9,7 @@ use crate::job::JOB;
 use crate::job::communicators::{self, Layout};
 use dpucoll::{ErrorKind, Result};
 use dpucoll_common::error::Context;
+use dpucoll_common::variables::complain;
 use dpucoll_common::{ensure, error};
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -234,13 +235,13 @@ extern "C" fn dpucoll_mpi_tune() -> i32 {
     let run = || {
         table::IS_BEING_MADE.store(true, Relaxed);
         invoke(contenders("Init")[0], [0, 0]);
-        let outcome = tune().inspect_err(|error| eprintln!("dpucoll: {error}"));
+        let outcome = tune().inspect_err(|error| complain(format_args!("dpucoll: {error}")));
         invoke(contenders("Finalize")[0], []);
         outcome.is_err().into()
     };
     let thread =
         std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || errors::contain(run));
     thread
-        .inspect_err(|error| eprintln!("dpucoll: {error}"))
+        .inspect_err(|error| complain(format_args!("dpucoll: {error}")))
         .map_or(1, |thread| thread.join().unwrap_or(1))
 }

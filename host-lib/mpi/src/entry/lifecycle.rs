@@ -11,6 +11,7 @@ use crate::job::{Agent, Facts, JOB, Job, Wishes};
 use crate::run::waiting;
 use dpucoll::{Error, Result, Session};
 use dpucoll_common::launcher::variable;
+use dpucoll_common::variables::complain;
 use dpucoll_common::{ensure, error};
 
 wrap!("Init", (count, words), |host| start(host()));
@@ -29,8 +30,8 @@ wrap!("Finalize", (), |host| {
 fn start(code: Code) -> Code {
     match (code, ABI.family) {
         (SUCCESS, Family::Unknown) => {
-            eprintln!(
-                "dpucoll: this MPI has neither Open MPI's ABI, MPICH's nor the standard one, so nothing is offloaded"
+            complain(
+                "dpucoll: this MPI has neither Open MPI's ABI, MPICH's nor the standard one, so nothing is offloaded",
             );
             code
         }
@@ -103,7 +104,9 @@ fn agree_and_connect() -> Result<()> {
             return Err(error!(AgentUnavailable, "another rank cannot reach its agent"));
         }
         Some(outcome) => {
-            outcome.err().inspect(|error| eprintln!("dpucoll: nothing is offloaded: {error}"));
+            if let Err(error) = outcome {
+                complain(format_args!("dpucoll: nothing is offloaded: {error}"));
+            }
             Err(Reason::NoAgent)
         }
     };

@@ -2,7 +2,7 @@
 
 use super::{ABI, Code, SUCCESS, Word, out};
 use dpucoll::Error;
-use std::io::Write;
+use dpucoll_common::variables::complain;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
@@ -32,7 +32,7 @@ pub fn code_of(error: &Error) -> Code {
 /// Calls the communicator's error handler, and returns the code if that returns.
 pub fn raise(communicator: Word, error: &Error) -> Code {
     // Open MPI 4 often loses its fatal handler's message as it ends the job.
-    let _ = std::io::stderr().write_all(format!("dpucoll: {error}\n").as_bytes());
+    complain(format_args!("dpucoll: {error}"));
     let code = code_of(error);
     host!("Comm_call_errhandler", communicator, code);
     code
