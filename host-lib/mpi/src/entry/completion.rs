@@ -6,6 +6,12 @@ use crate::run::requests::{Taken, any_active};
 use crate::run::waiting;
 use std::time::{Duration, Instant};
 
+/// Whether a wait or a test may concern this layer.
+#[inline(always)]
+fn is_watching() -> bool {
+    any_active() || profile::is_on()
+}
+
 /// Where a call says which requests it completed.
 #[derive(Clone, Copy)]
 enum Outcome {
@@ -230,33 +236,31 @@ impl Requests {
 wrap!("Start", (request), |host| Requests(request, 1).start(host));
 wrap!("Startall", (n, array), |host| Requests(array, n).start(host));
 wrap!("Request_free", (request), |host| Requests(request, 1).free(host));
-wrap!("Wait", (request, status), |host| {
+wrap!("Wait", (request, status) if is_watching(), |host| {
     Requests(request, 1).wait(Outcome::One, host, |flag| host!("Test", request, flag, status))
 });
-wrap!("Waitany", (n, array, index, status), |host| {
+wrap!("Waitany", (n, array, index, status) if is_watching(), |host| {
     Requests(array, n)
         .wait(Outcome::Any { index }, host, |flag| host!("Testany", n, array, index, flag, status))
 });
-wrap!("Waitall", (n, array, statuses), |host| {
+wrap!("Waitall", (n, array, statuses) if is_watching(), |host| {
     Requests(array, n)
         .wait(Outcome::All { statuses }, host, |flag| host!("Testall", n, array, flag, statuses))
 });
-wrap!("Waitsome", (n, array, count, indices, statuses), |host| {
+wrap!("Waitsome", (n, array, count, indices, statuses) if is_watching(), |host| {
     let test = |_| host!("Testsome", n, array, count, indices, statuses);
     Requests(array, n).wait(Outcome::Some { count, indices, statuses }, host, test)
 });
-wrap!("Test", (request, flag, status), |host| Requests(request, 1).test(Outcome::One, flag, host));
-wrap!("Testany", (n, array, index, flag, status), |host| Requests(array, n).test(
-    Outcome::Any { index },
-    flag,
-    host
-));
-wrap!("Testall", (n, array, flag, statuses), |host| Requests(array, n).test(
-    Outcome::All { statuses },
-    flag,
-    host
-));
-wrap!("Testsome", (n, array, count, indices, statuses), |host| {
+wrap!("Test", (request, flag, status) if is_watching(), |host| {
+    Requests(request, 1).test(Outcome::One, flag, host)
+});
+wrap!("Testany", (n, array, index, flag, status) if is_watching(), |host| {
+    Requests(array, n).test(Outcome::Any { index }, flag, host)
+});
+wrap!("Testall", (n, array, flag, statuses) if is_watching(), |host| {
+    Requests(array, n).test(Outcome::All { statuses }, flag, host)
+});
+wrap!("Testsome", (n, array, count, indices, statuses) if is_watching(), |host| {
     Requests(array, n).test(Outcome::Some { count, indices, statuses }, 0, host)
 });
 

@@ -117,7 +117,7 @@ impl Family {
         let has = |mark| library::host().and_then(|library| symbol(library, mark)).is_some();
         let (mut major, mut minor) = (-1i32, -1i32);
         let asked = library::function("Abi_get_version")
-            .map(|function| call(function, [out(&mut major), out(&mut minor)]) as Code);
+            .map(|function| call::<Code, 2>(function, [out(&mut major), out(&mut minor)]));
         match () {
             () if asked == Some(SUCCESS) && major == 1 => Self::Standard,
             () if has("ompi_mpi_comm_world") => Self::OpenMpi,

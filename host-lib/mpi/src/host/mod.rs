@@ -17,11 +17,14 @@ macro_rules! host {
 ///
 /// The work is done under the `PMPI_` name, which profilers and Fortran's bindings call. The `MPI_` name
 /// first goes to a profiler that is linked behind this layer, if there is one.
+///
+/// Where the condition after `if` is false, the call is a jump to the host MPI. Programs poll some functions
+/// millions of times.
 macro_rules! wrap {
-    ($name:expr, ($($argument:ident),*), |$host:ident| $body:expr) => {
-        wrap!("MPI_", $name, ($($argument),*), |$host| $body);
+    ($name:expr, ($($argument:ident),*) $(if $is_ours:expr)?, |$host:ident| $body:expr) => {
+        wrap!("MPI_", $name, ($($argument),*) $(if $is_ours)?, |$host| $body);
     };
-    ($prefix:literal, $name:expr, ($($argument:ident),*), |$host:ident| $body:expr) => {
+    ($prefix:literal, $name:expr, ($($argument:ident),*) $(if $is_ours:expr)?, |$host:ident| $body:expr) => {
         #[allow(unsafe_code, clippy::too_many_arguments)]
         const _: () = {
             use $crate::host::{Code, Word};
@@ -33,16 +36,21 @@ macro_rules! wrap {
                 $crate::host::errors::contain(|| $body)
             }
 
+            #[inline(always)]
+            fn work_or_pass($($argument: Word),*) -> Code {
+                if true $(&& $is_ours)? { work($($argument),*) } else { host!($name $(, $argument)*) }
+            }
+
             #[unsafe(export_name = concat!("P", $prefix, $name))]
             extern "C" fn beneath_profilers($($argument: Word),*) -> Code {
-                work($($argument),*)
+                work_or_pass($($argument),*)
             }
 
             #[unsafe(export_name = concat!($prefix, $name))]
             extern "C" fn above_profilers($($argument: Word),*) -> Code {
                 static PROFILER: std::sync::OnceLock<Option<Word>> = std::sync::OnceLock::new();
                 match *PROFILER.get_or_init(|| $crate::host::library::profiler(concat!($prefix, $name))) {
-                    None => work($($argument),*),
+                    None => work_or_pass($($argument),*),
                     profiler => $crate::host::invoke(profiler, [$($argument),*]),
                 }
             }
@@ -57,6 +65,7 @@ mod lookups;
 
 pub use abi::ABI;
 
+use std::mem::transmute;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
 /// An argument. Where it is a C `int`, its upper half is junk.
@@ -66,33 +75,27 @@ pub const SUCCESS: Code = 0;
 
 #[inline(always)]
 pub fn invoke<const N: usize>(function: Option<Word>, arguments: [Word; N]) -> Code {
-    function.map_or_else(|| ABI.other_error, |function| call(function, arguments) as Code)
+    function.map_or_else(|| ABI.other_error, |function| call(function, arguments))
 }
 
 #[inline(always)]
-pub fn call<const N: usize>(function: Word, arguments: [Word; N]) -> Word {
-    type Widest = extern "C" fn(
-        Word,
-        Word,
-        Word,
-        Word,
-        Word,
-        Word,
-        Word,
-        Word,
-        Word,
-        Word,
-        Word,
-        Word,
-    ) -> Word;
+pub fn call<R, const N: usize>(function: Word, arguments: [Word; N]) -> R {
+    /// Its arguments fit in registers, so that a last call can be a jump.
+    type Narrow<R> = extern "C" fn(Word, Word, Word, Word, Word, Word) -> R;
+    type Widest<R> =
+        extern "C" fn(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word) -> R;
 
     let mut all = [0; 12];
     all[..N].copy_from_slice(&arguments);
     let [a, b, c, d, e, f, g, h, i, j, k, l] = all;
+    let function: *const () = with_exposed_provenance(function);
     // SAFETY: in C's convention the caller clears the stack, so arguments beyond a function's own are ignored.
-    let function =
-        unsafe { std::mem::transmute::<*const (), Widest>(with_exposed_provenance(function)) };
-    function(a, b, c, d, e, f, g, h, i, j, k, l)
+    unsafe {
+        match N {
+            ..=6 => transmute::<*const (), Narrow<R>>(function)(a, b, c, d, e, f),
+            _ => transmute::<*const (), Widest<R>>(function)(a, b, c, d, e, f, g, h, i, j, k, l),
+        }
+    }
 }
 
 pub fn out<T>(value: &mut T) -> Word {
