@@ -113,19 +113,27 @@ impl Line {
         }
     }
 
-    /// Zero means that the other end has closed. Descriptors that come are added to `files`.
+    /// Zero means that the other end has closed.
+    pub fn read(&self, into: &mut [u8]) -> io::Result<usize> {
+        let Some(mut own) = self.encryption.get().map(|own| lock(own)) else {
+            return Ok(retry_on_intr(|| net::recv(self, &mut *into, RecvFlags::empty()))?.0);
+        };
+        loop {
+            match own.session.reader().read(into) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    own.take_in(self.as_fd())?
+                }
+                // Every message says how long it is, so one that is cut short shows.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(0),
+                read => return read,
+            };
+        }
+    }
+
+    /// Like `read`, but slower. Descriptors that come are added to `files`.
     pub fn receive(&self, into: &mut [u8], files: &mut Vec<OwnedFd>) -> io::Result<usize> {
-        if let Some(mut own) = self.encryption.get().map(|own| lock(own)) {
-            loop {
-                match own.session.reader().read(into) {
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                        own.take_in(self.as_fd())?
-                    }
-                    // Every message says how long it is, so one that is cut short shows.
-                    Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(0),
-                    read => return read,
-                };
-            }
+        if self.is_encrypted() {
+            return self.read(into);
         }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
         let (mut control, mut into) =

@@ -163,25 +163,25 @@ impl Queue {
         }
     }
 
-    pub fn note_waiting(&self, time: Duration) {
-        self.waited_ns.fetch_add(time.as_nanos() as u64, Relaxed);
-    }
-
-    /// Returns whether the operations settled before the deadline.
+    /// Returns whether the operations settled before the deadline. The time counts as exposed.
     pub fn wait(&self, receipts: &[Receipt], spin: Duration, deadline: Option<Instant>) -> bool {
         if self.is_settled(receipts) || !self.connection.owner.is_this_process() {
             return true;
         }
-        let spin_until = Instant::now() + spin;
-        let spin_until = deadline.map_or(spin_until, |deadline| deadline.min(spin_until));
-        while Instant::now() < spin_until {
+        let since = Instant::now();
+        let spin_until = deadline.map_or(since + spin, |deadline| deadline.min(since + spin));
+        let (mut now, mut has_settled) = (since, false);
+        while !has_settled && now < spin_until {
             // Cores are often oversubscribed, and the agent may need this one.
             std::thread::yield_now();
-            if self.is_settled(receipts) {
-                return true;
-            }
+            (has_settled, now) = (self.is_settled(receipts), Instant::now());
         }
-        self.sleep_until(|| self.is_settled(receipts), deadline)
+        if !has_settled {
+            has_settled = self.sleep_until(|| self.is_settled(receipts), deadline);
+            now = Instant::now();
+        }
+        self.waited_ns.fetch_add((now - since).as_nanos() as u64, Relaxed);
+        has_settled
     }
 
     /// For whoever does not own the receipt: sleeps until the board shows that it has completed. If the agent

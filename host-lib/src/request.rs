@@ -222,15 +222,8 @@ impl<D: Send + 'static> Request<D> {
 
     fn settle(&self, deadline: Option<Instant>) -> bool {
         let Pending { queue, receipts, labels, .. } = &self.pending;
-        if queue.is_settled(receipts) {
-            return true;
-        }
-        let since = Instant::now();
         let is_small = labels.iter().map(|label| label.bytes).sum::<u64>() < SPIN_BELOW_BYTES;
-        let has_settled =
-            queue.wait(receipts, if is_small { SPIN } else { Duration::ZERO }, deadline);
-        queue.note_waiting(since.elapsed());
-        has_settled
+        queue.wait(receipts, if is_small { SPIN } else { Duration::ZERO }, deadline)
     }
 
     /// Consumes a settled request. `None` if that has been done.

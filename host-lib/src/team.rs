@@ -226,7 +226,8 @@ impl Team {
         let queue = self.queue();
         let receipts = queue.reserve(1)?;
         queue.push(&Descriptor { receipt: receipts[0], ..descriptor });
-        if !queue.wait(&receipts, Duration::ZERO, timeout.map(|timeout| Instant::now() + timeout)) {
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        if !queue.sleep_until(|| queue.is_settled(&receipts), deadline) {
             queue.abandon(receipts, Box::new(()));
             return Err(error!(
                 TimedOut,

@@ -70,7 +70,7 @@ impl Elders {
     pub fn living(&self) -> Vec<Arc<Elder>> {
         let mut all = lock(&self.0);
         // An elder says nothing, so there is something to read only at its end.
-        all.retain(|elder| elder.channel.line().receive(&mut [0], &mut Vec::new()).is_err());
+        all.retain(|elder| elder.channel.line().read(&mut [0]).is_err());
         all.clone()
     }
 

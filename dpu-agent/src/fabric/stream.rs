@@ -40,7 +40,7 @@ impl Stream {
     }
 
     pub fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.line.receive(into, &mut Vec::new())
+        self.line.read(into)
     }
 
     /// Reads into `window` after its first `filled` bytes, and perhaps on into `after`.
@@ -55,7 +55,7 @@ impl Stream {
         }
         let rest = window.part(filled, 16 << 10);
         self.plaintext.resize(rest.len(), 0);
-        let read = self.line.receive(&mut self.plaintext, &mut Vec::new())?;
+        let read = self.line.read(&mut self.plaintext)?;
         rest.write(&self.plaintext[..read]);
         Ok(read)
     }
