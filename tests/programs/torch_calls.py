@@ -90,16 +90,17 @@ if rank != 1:
     dist.all_reduce(tensor, group=pair)
     same(tensor, 2 * of(2))
 
-refused("only torch.distributed.all_reduce takes sparse", dist.broadcast, of(rank).to_sparse(), 0)
+# From 2.16 a call passes through torch's dispatcher, which refuses a sparse broadcast itself, as it does for Gloo.
+dispatched = type(world) is dist.ProcessGroup
+only_all_reduce = "only torch.distributed.all_reduce takes sparse"
+refused("from the 'SparseCPU' backend" if dispatched else only_all_reduce, dist.broadcast, of(rank).to_sparse(), 0)
 session = dpucoll.Session()
-refused("only CPU tensors", session.join(session.new_team_id(), 0, 1).allreduce, torch.empty(1, device="meta"))
+alone = session.join(session.new_team_id(), 0, 1)
+refused(only_all_reduce, alone.allreduce, of(rank).to_sparse())
+refused("only CPU tensors", alone.allreduce, torch.empty(1, device="meta"))
 
 # Before 2.16, torch lets only Gloo have the function, though any group has the method.
-barrier = (
-    dist.monitored_barrier
-    if type(world) is dist.ProcessGroup
-    else lambda group, timeout: group.monitored_barrier(timeout)
-)
+barrier = dist.monitored_barrier if dispatched else lambda group, timeout: group.monitored_barrier(timeout)
 slow, watched = dist.new_group(timeout=timedelta(seconds=1)), dist.new_group()
 barrier(watched, timedelta(seconds=60))
 dist.barrier(watched)
