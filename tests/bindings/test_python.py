@@ -93,6 +93,10 @@ def test_torchrun_recovers_from_a_death_before_and_after_joining(tools, victim):
     assert printed.count("attempt 2 sums to 3") == 2
 
 
+def test_a_program_may_end_during_a_callback(tools):
+    assert in_lab(Layout(), f"{tools} {torchrun(2)} {PROGRAMS}/torch_exit.py").count("the callback saw 3") == 2
+
+
 def test_hugging_faces_trainer_is_served_with_no_edit(tools, tmp_path):
     lines = (f"{tools} {torchrun(2, flag)} {PROGRAMS}/torch_trainer.py {tmp_path}" for flag in ("--gloo", ""))
     ours, gloos = (

@@ -67,6 +67,9 @@ def main(backend, what, size, iterations, memory):
         figures = allreduce((ours if memory == "library" else torch).empty(int(size) // 4), int(iterations))
     if rank == 0:
         print(json.dumps(figures))
+    if backend == "gloo":
+        # Its threads abort if Python ends before they have dropped their tensors.
+        time.sleep(0.5)
     dist.destroy_process_group()
 
 

@@ -63,6 +63,9 @@ def main(backend, wire, steps):
         losses.append(loss.item())
     if rank == 0:
         print(json.dumps({"time_us": 1e6 * statistics.median(times[3:]), "loss": statistics.mean(losses[-10:])}))
+    if backend == "gloo":
+        # Its threads abort if Python ends before they have dropped their tensors.
+        time.sleep(0.5)
     dist.destroy_process_group()
 
 

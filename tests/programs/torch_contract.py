@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from gloo_exit import let_gloo_drop_its_tensors
 from lines import say
 
 dist.init_process_group("gloo", timeout=timedelta(seconds=60))
@@ -172,6 +173,7 @@ for name, scenario in list(globals().items()):
         scenario()
         dist.barrier()
 
+let_gloo_drop_its_tensors()
 # A rank that never waits, and leaves, still does its part.
 last = own(1 << 20)
 time.sleep(rank > 0)
@@ -180,4 +182,6 @@ assert rank == 0 or (work.wait() and last[-1] == 1)
 backend = dist.group.WORLD._get_backend(torch.device("cpu"))
 say(f"all right on {type(backend).__name__}")
 del work
+if rank > 0:
+    let_gloo_drop_its_tensors()
 dist.destroy_process_group()

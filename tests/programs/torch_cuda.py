@@ -53,12 +53,14 @@ torch.testing.assert_close(trained(fully_shard), reference)
 
 data, matrix = torch.zeros(64 << 20, device="cuda"), torch.randn(8192, 8192, device="cuda")
 pinned = torch.zeros(64 << 20, pin_memory=True)
+# Gloo goes first: a program that ends just after its work may abort.
+gloos = seconds(lambda: dist.all_reduce(data, group=gloo))
 allreduce = seconds(lambda: dist.all_reduce(data))
 copy = max(seconds(lambda: pinned.copy_(data, True)), seconds(lambda: data.copy_(pinned, True)))
 alone = seconds(lambda: matrix @ matrix)
 beside = seconds(lambda: (dist.all_reduce(data, async_op=True), matrix @ matrix))
 figures = [
-    ("256 MiB allreduce: speed-up over Gloo", seconds(lambda: dist.all_reduce(data, group=gloo)) / allreduce, 2),
+    ("256 MiB allreduce: speed-up over Gloo", gloos / allreduce, 2),
     ("256 MiB allreduce: % of what the copies allow", 100 * copy / allreduce, 70),
     ("A matrix product beside it: % of its speed alone", 100 * alone / beside, 97),
 ]

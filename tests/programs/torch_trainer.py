@@ -4,6 +4,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from gloo_exit import let_gloo_drop_its_tensors
 from lines import say
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
@@ -18,4 +19,5 @@ losses = trainer.train().training_loss, trainer.evaluate()["eval_loss"]
 backend = type(dist.group.WORLD._get_backend(torch.device("cpu"))).__name__
 # The training loss is each rank's own.
 say(f"rank {dist.get_rank()} on {backend}: losses {losses[0]:.5f} {losses[1]:.5f}")
+let_gloo_drop_its_tensors()
 dist.destroy_process_group()
