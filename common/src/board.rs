@@ -6,16 +6,20 @@
 
 use crate::atomic::{AtomicU64, fence};
 use crate::descriptor::{Completion, Descriptor, Receipt};
-use crate::limits::MAX_IN_FLIGHT;
+use crate::limits::SLOTS;
+use crate::types::Kind;
 use crate::{Result, ensure};
 use bytemuck::Zeroable;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
 
 // Word indices, 128 bytes apart so that no two share a cache line on either architecture.
 const PUBLISHED: usize = 0;
 const CONSUMED: usize = 16;
-const RING: usize = 64;
+/// Nanoseconds waited, and then operations and bytes for each kind, in the host's node engine.
+const TALLIES: usize = 64;
+const RING: usize = 128;
 const DESCRIPTOR_WORDS: usize = size_of::<Descriptor>() / 8;
 const COMPLETION_WORDS: usize = size_of::<Completion>() / 8;
 
@@ -35,10 +39,10 @@ pub struct Geometry {
 
 impl Geometry {
     /// Over RDMA, descriptors are messages and the ring is not used.
-    pub const REMOTE: Self = Self { entries: 1, slots: MAX_IN_FLIGHT };
+    pub const REMOTE: Self = Self { entries: 1, slots: SLOTS };
 
     pub fn new(entries: u32) -> Self {
-        Self { entries, slots: MAX_IN_FLIGHT }
+        Self { entries, slots: SLOTS }
     }
 
     pub fn bytes(&self) -> usize {
@@ -143,6 +147,32 @@ impl<W: Deref<Target = [AtomicU64]>> Board<W> {
             &mut bytemuck::cast_mut::<_, [u64; COMPLETION_WORDS]>(&mut completion)[1..used],
         );
         Some(completion)
+    }
+
+    /// Host: counts an operation that the ranks did themselves.
+    #[inline]
+    pub fn tally(&self, kind: Kind, bytes: u64) {
+        self.words[TALLIES + 1 + 2 * kind as usize].fetch_add(1, Relaxed);
+        self.words[TALLIES + 2 + 2 * kind as usize].fetch_add(bytes, Relaxed);
+    }
+
+    /// Host: counts time that it has waited for other ranks.
+    pub fn tally_wait(&self, time: Duration) {
+        self.words[TALLIES].fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    /// Agent: takes the operations and the bytes that have been counted since it last did.
+    pub fn take_tally(&self, kind: Kind) -> [u64; 2] {
+        [1, 2].map(|word| self.take(TALLIES + word + 2 * kind as usize))
+    }
+
+    pub fn take_wait(&self) -> Duration {
+        Duration::from_nanos(self.take(TALLIES))
+    }
+
+    /// Cut to a size that no sum of the agent's can overflow on.
+    fn take(&self, word: usize) -> u64 {
+        self.words[word].swap(0, Relaxed).min(1 << 44)
     }
 
     /// Says that `sleeper` is about to sleep. It must then look for work once more.

@@ -6,7 +6,7 @@
 use crate::auth::{Key, Proof};
 use crate::error::Context;
 use crate::line::Line;
-use crate::rdma::{Endpoint, Gid, Remote};
+use crate::rdma::{Endpoint, Gid};
 use crate::team::check_address;
 use crate::{Error, ErrorKind, Result, ensure};
 use rustix::net;
@@ -53,9 +53,7 @@ pub struct Versions {
 }
 
 impl Versions {
-    /// Version 2 adds scans, more types, compression, an output's edges, the session's limits, and
-    /// completions that travel as RDMA messages.
-    pub const HOST: Self = Self { oldest: 1, newest: 2 };
+    pub const HOST: Self = Self { oldest: 3, newest: 3 };
 
     /// The newest version that both sides speak.
     pub fn agree(self, theirs: Self) -> Result<u32> {
@@ -79,7 +77,6 @@ pub enum Request {
         versions: Versions,
         nonce: Key,
         /// The same for a job's processes on one machine.
-        #[serde(default)]
         job: Option<Key>,
     },
     /// Over TCP, the second message. With TLS, the handshake comes before it.
@@ -94,10 +91,9 @@ pub enum Request {
         probe_address: u64,
         probe: Key,
     },
-    /// Opens a verbs session. In version 1, completions are written to the board at `board`.
+    /// Opens a verbs session.
     OpenRemote {
         endpoint: Endpoint,
-        board: Option<Remote>,
     },
     /// Finishes opening. A local host sends a pidfd of itself with it and, if it cannot be attached to,
     /// its `/proc/self/mem`.
@@ -123,8 +119,6 @@ pub enum Reply {
     /// Carries the board and the bell.
     OpenedLocal {
         can_attach: bool,
-        #[serde(default)]
-        writes_edges: bool,
     },
     OpenedRemote {
         endpoint: Endpoint,
@@ -142,17 +136,12 @@ pub struct Welcome {
     pub fabric_address: String,
     pub ring_entries: u32,
     /// The most teams, and operations in flight, that a session may have.
-    #[serde(default)]
-    pub limits: Option<(usize, usize)>,
-    #[serde(default)]
+    pub limits: (usize, usize),
     pub has_rdma_fabric: bool,
     /// Of the ports on which the agent can be reached, so that a host can choose one in their subnet.
-    #[serde(default)]
     pub gids: Vec<Gid>,
-    #[serde(default)]
     pub requires_tls: bool,
     /// For a local host: a key that no other user is given, and whether all the cluster's agents give the same.
-    #[serde(default)]
     pub user_key: Option<(Key, bool)>,
 }
 

@@ -17,16 +17,23 @@ pub enum Verb {
     Operate = 1,
     /// Binds a new handle to the team that the side area describes.
     Join = 2,
-    /// Completes once the team has formed, with its node count and its last algorithm's name.
+    /// Completes once the team has formed, with its node count, its serial and its last algorithm's name.
     AwaitTeam = 3,
     /// Gives up the handle once its operations have finished.
     Leave = 4,
     Abort = 5,
     /// Completes once the survivors have agreed, with their completed operations and then a bit for
-    /// each of [`SURVIVORS_PER_ANSWER`] ranks from `count` on.
+    /// each of [`SURVIVORS_PER_ANSWER`] ranks from `count` on. The sequence says how many ordinary operations the
+    /// rank has made, and the trigger's value is one more than the first that the node engine did not finish.
     Shrink = 6,
     /// Completes, with its rank, once a sender waits for this rank's receive with the lane's tag.
     Probe = 7,
+    /// The rank has waited `after` milliseconds in the node engine, for the local members whose bits are set in
+    /// `inline`. It fails if one of them has gone, or the team has failed. Otherwise it completes with the
+    /// first ranks, on any node, that are known to have died.
+    Stalled = 8,
+    /// Like `Stalled`, and fails the team: for such a loss or, with none, for the timeout.
+    GiveUp = 9,
 }
 
 /// Where the bytes of an [`Area`] are.
@@ -63,17 +70,6 @@ impl Area {
         Space::from_repr(self.space)
             .ok_or_else(|| error!(Protocol, "unknown kind of memory {}", self.space))
     }
-}
-
-/// The two ends of a shared output that share their pages with other data. The host has not mapped those
-/// pages of the file, so the agent copies these bytes into the process before it completes the operation.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Edges {
-    /// Where the output starts in the process.
-    pub address: u64,
-    /// Bytes at its start, and at its end.
-    pub lens: [u32; 2],
 }
 
 /// A sequence of operations that match each other in order.
@@ -167,7 +163,9 @@ pub struct Descriptor {
     pub after: u32,
     /// Zero for none.
     pub timeout_ms: u32,
-    pub edges: Edges,
+    /// The rounding and flush modes of the thread that made the call.
+    pub float_modes: u8,
+    pub unused: [u8; 15],
     /// Unlike flags, those that an agent does not know are ignored.
     pub hints: u64,
     pub inline: [u8; INLINE_BYTES],
@@ -178,12 +176,8 @@ const _: () = assert!(size_of::<Descriptor>() == 256);
 impl Descriptor {
     pub const IN_PLACE: u32 = 1;
     pub const CHAINED: u32 = 2;
-    /// The trigger is no trigger. The agent raises that word to its value before it starts the operation,
-    /// and if the word is beyond that, the ranks have done the work: it then answers [`Self::DECLINED`].
-    pub const CONTESTED: u32 = 4;
     /// The flags' second byte is the [`Wire`].
     const WIRE: u32 = 0xff00;
-    pub const DECLINED: u64 = u64::MAX;
     /// A hint: unless the result is inline, the completion holds the operation's time in nanoseconds.
     pub const TIMED: u64 = 1;
     /// A hint: the timeout runs only while a rank is missing, and starts anew when a collective finishes.
@@ -211,8 +205,7 @@ impl Descriptor {
     pub fn call(&self, side: &[u8], rank: Rank, size: u32) -> Result<Call> {
         let unknown =
             |what, code| error!(Protocol, "this agent knows no {what} {code}; upgrade it");
-        let known_flags =
-            self.flags & !(Self::IN_PLACE | Self::CHAINED | Self::CONTESTED | Self::WIRE) == 0;
+        let known_flags = self.flags & !(Self::IN_PLACE | Self::CHAINED | Self::WIRE) == 0;
         ensure!(
             known_flags,
             Protocol,

@@ -8,6 +8,8 @@ pub const MAX_NAME_BYTES: usize = 128;
 pub const MAX_ADDRESS_BYTES: usize = 261;
 /// Operations that one session may have posted and not yet collected.
 pub const MAX_IN_FLIGHT: u32 = 16384;
+/// A session's completion slots. Those beyond its operations' let it abort, or ask, with all of them in flight.
+pub const SLOTS: u32 = MAX_IN_FLIGHT + 256;
 /// Entries in a request ring.
 pub const MAX_RING_ENTRIES: u32 = 4096;
 /// Bytes in a control message that an agent reads.

@@ -80,7 +80,6 @@ pub enum Origin {
         /// The parent's ranks that will join, or none for all.
         members: Vec<Rank>,
         /// Each joins when it first needs the team, however late, so `limits.join_timeout` does not apply.
-        #[serde(default)]
         is_lazy: bool,
     },
     /// The survivors of the team with handle `parent`, who have agreed on it already.

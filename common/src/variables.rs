@@ -3,13 +3,12 @@
 const PREFIX: &str = "DPUCOLL_";
 const SECTIONS: [&str; 7] = ["HOST", "FABRIC", "RDMA", "HTTP", "ENGINE", "LIMITS", "LOG"];
 /// Beside those of the sections, whose keys the agent checks.
-const KNOWN: [&str; 25] = [
+const KNOWN: [&str; 24] = [
     "AGENT",
     "ALGORITHM",
     "CACHE",
     "COPY_BELOW",
     "CUDA",
-    "HEAP",
     "HOST_CONFIG",
     "JOB",
     "JOB_NAME",

@@ -8,7 +8,8 @@ macro_rules! functions {
 include!("src/verbs_functions.rs");
 
 fn main() {
-    // As in the heap layer, and for the same reason.
+    // A preloaded library that needed the system's libgcc_s would load it before the newer one that a conda or
+    // wheel library brings.
     println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     FUNCTIONS.iter().for_each(|name| println!("cargo::rustc-link-arg-cdylib=-Wl,--wrap={name}"));
 }

@@ -1,4 +1,4 @@
-"""Builds the wheel with maturin, after building the command and the layers that it carries.
+"""Builds the wheel with maturin, after building the command and the MPI layer that it carries.
 
 For RDMA: pip install --config-settings build-args="--features verbs" ./host-lib/python
 """
@@ -11,8 +11,7 @@ from typing import Any
 
 import maturin
 
-LAYERS = "libdpucoll_heap.so", "libdpucoll_mpi.so"
-CARRIED = {"dpucoll": "carried/scripts/dpucoll"} | {name: f"carried/data/lib/dpucoll/{name}" for name in LAYERS}
+CARRIED = {"dpucoll": "carried/scripts/dpucoll", "libdpucoll_mpi.so": "carried/data/lib/dpucoll/libdpucoll_mpi.so"}
 
 
 def build_wheel(

@@ -139,10 +139,8 @@ impl Connection {
                 "the agent at {address} did not prove that it holds the secret"
             );
         }
-        if connection.welcome.version >= 2 {
-            let user = rustix::process::geteuid().as_raw();
-            connection.tell(&Request::Introduce { job_name: crate::job::name(), user });
-        }
+        let user = rustix::process::geteuid().as_raw();
+        connection.tell(&Request::Introduce { job_name: crate::job::name(), user });
         Ok(connection)
     }
 

@@ -11,6 +11,7 @@ pub struct JoinOptions {
     pub(crate) size: u32,
     pub(crate) name: String,
     pub(crate) algorithms: String,
+    pub(crate) keeps_to_agent: bool,
 }
 
 impl JoinOptions {
@@ -21,6 +22,7 @@ impl JoinOptions {
             size,
             name: "team".into(),
             algorithms: variable("DPUCOLL_ALGORITHM").unwrap_or_default(),
+            keeps_to_agent: false,
         }
     }
 
@@ -33,6 +35,13 @@ impl JoinOptions {
     /// the same. The default is the variable `DPUCOLL_ALGORITHM`.
     pub fn algorithms(self, algorithms: impl Into<String>) -> Self {
         Self { algorithms: algorithms.into(), ..self }
+    }
+
+    /// For the MPI layer, which uses the node engine by itself: the agent does all of the team's work, and its
+    /// children's.
+    #[doc(hidden)]
+    pub fn keep_to_agent(self) -> Self {
+        Self { keeps_to_agent: true, ..self }
     }
 
     pub(crate) fn request(self, origin: Origin) -> JoinRequest {

@@ -1,7 +1,7 @@
 //! Collectives that an agent finishes while the host computes.
 //!
 //! Once every rank has posted an operation, its result reaches their memory without any of them
-//! running another instruction. Start a program with `dpucoll run -n 4 -- PROGRAM`:
+//! running another instruction; only a small result may wait in shared memory for its rank to collect it. Start a program with `dpucoll run -n 4 -- PROGRAM`:
 //!
 //! ```
 //! use dpucoll::{Collective, Op, Session};
@@ -36,12 +36,16 @@ mod data;
 pub mod device;
 mod exchange;
 mod fork;
-mod heap;
 mod job;
 mod join_options;
 mod link;
+#[doc(hidden)]
+pub mod node;
+mod node_request;
 mod notifier;
 mod operation;
+mod order;
+mod pending;
 mod persistent;
 mod prepare;
 mod queue;
@@ -52,7 +56,9 @@ mod session;
 mod settings;
 mod shrink;
 mod team;
+mod timer;
 mod triggered;
+mod valgrind;
 
 pub use buffer::Buffer;
 pub use chain::{Chain, Part};

@@ -1,7 +1,6 @@
 //! A collective and the memory that it works on.
 
-use crate::{Collective, DataType};
-use dpucoll_common::descriptor::Area;
+use crate::{Collective, DataType, Wire};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Slice {
@@ -20,7 +19,6 @@ pub struct Operation {
     pub(crate) output: Slice,
     pub(crate) in_place: bool,
     pub(crate) trigger: Option<(usize, u64)>,
-    pub(crate) contest: Option<(Area, u64)>,
     pub(crate) is_awaited: bool,
 }
 
@@ -34,7 +32,6 @@ impl Operation {
             output: Slice::default(),
             in_place: false,
             trigger: None,
-            contest: None,
             is_awaited: false,
         }
     }
@@ -69,23 +66,14 @@ impl Operation {
         Self { trigger: Some((word.expose_provenance(), value)), ..self }
     }
 
-    /// For dpucoll's bindings: the caller does nothing but wait, so the library may copy the result for it.
+    /// Fixes the wire, which the team's might not stay.
+    pub(crate) fn with_wire(self, wire: Wire) -> Self {
+        Self { collective: self.collective.wire(wire), ..self }
+    }
+
+    /// For dpucoll's bindings: the caller does nothing but wait, so it may do the work, or copy the result.
     #[doc(hidden)]
     pub fn awaited(self, is_awaited: bool) -> Self {
         Self { is_awaited, ..self }
     }
-
-    /// For the MPI layer: the ranks may do the work themselves, by raising a word past `value` first.
-    #[doc(hidden)]
-    pub fn contested(self, file: &SharedFile, offset: usize, value: u64) -> Self {
-        let word = Area { address: offset as u64, len: 8, ..file.area };
-        Self { contest: Some((word, value)), ..self }
-    }
-}
-
-/// For the MPI layer: a memory file that a local agent maps until this is dropped.
-#[doc(hidden)]
-pub struct SharedFile {
-    pub(crate) area: Area,
-    pub(crate) _guard: crate::link::Guard,
 }

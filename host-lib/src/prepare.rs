@@ -1,14 +1,15 @@
 //! Checks an operation, and turns it into a descriptor that can be posted any number of times.
 
 use crate::copies::Copied;
-use crate::heap::Blocks;
 use crate::link::Guard;
 use crate::operation::{Operation, Slice};
 use crate::queue::Queue;
 use dpucoll_common::call::{Block, Call, Extent};
-use dpucoll_common::descriptor::{Area, Descriptor, Edges, INLINE_BYTES, Lane, Space};
+use dpucoll_common::descriptor::{Area, Descriptor, INLINE_BYTES, Lane, Space};
 use dpucoll_common::types::{Kind, Rank, Wire};
 use dpucoll_common::{Result, ensure};
+use dpucoll_reduce::FloatModes;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,8 +28,10 @@ pub struct Target<'a> {
 #[derive(Clone)]
 pub struct Prepared {
     pub descriptor: Descriptor,
-    pub kind: Kind,
+    pub call: Call,
     pub bytes: u64,
+    /// The addresses that the agent may write.
+    pub written: Range<usize>,
     copied_input: Copied,
     pub copied_output: Copied,
     /// Registrations and the side area. `None` costs no allocation.
@@ -58,23 +61,17 @@ struct Areas<'a> {
 }
 
 impl Areas<'_> {
-    fn of(&mut self, address: usize, bytes: u64, access: Access) -> Result<(Area, Edges)> {
-        let Queue { allocator, link, blocks, .. } = self.queue;
+    fn of(&mut self, address: usize, bytes: u64, access: Access) -> Result<Area> {
+        let Queue { allocator, link, .. } = self.queue;
         if bytes == 0 {
-            return Ok(Default::default());
+            return Ok(Area::default());
         }
         if let Some(area) = allocator.find(address, bytes as usize)? {
-            return Ok((area, Edges::default()));
-        }
-        let borrow =
-            |blocks: &Blocks| blocks.borrow(&**link, (address, bytes as usize), access.is_owned);
-        if let Some((area, edges, loan)) = blocks.as_ref().and_then(borrow) {
-            self.guards.push(Box::new(loan));
-            return Ok((area, edges));
+            return Ok(area);
         }
         let (area, guard) = link.expose(address, bytes as usize, access.is_written)?;
         self.guards.extend(guard);
-        Ok((area, Edges::default()))
+        Ok(area)
     }
 
     /// Registered memory to use in place of a buffer that would cost more to register.
@@ -84,10 +81,9 @@ impl Areas<'_> {
         bytes: u64,
         access: Access,
     ) -> Result<Option<(Area, Copied)>> {
-        let (Queue { allocator, link, blocks, .. }, len) = (self.queue, bytes as usize);
+        let (Queue { allocator, link, .. }, len) = (self.queue, bytes as usize);
         if !(access.is_owned && (1..link.copy_below()).contains(&len))
             || allocator.find(address, len)?.is_some()
-            || blocks.as_ref().is_some_and(|blocks| blocks.holds(address, len))
         {
             return Ok(None);
         }
@@ -113,7 +109,11 @@ impl Areas<'_> {
 }
 
 /// The call that `rank` makes, and the buffers that it uses.
-fn interpret(operation: &Operation, rank: Rank, size: u32) -> Result<(Call, Extent, [Slice; 2])> {
+pub fn interpret(
+    operation: &Operation,
+    rank: Rank,
+    size: u32,
+) -> Result<(Call, Extent, [Slice; 2])> {
     let Operation { collective, dtype, input, output, in_place, .. } = operation;
     let mut call = Call {
         op: collective.op,
@@ -153,6 +153,12 @@ fn interpret(operation: &Operation, rank: Rank, size: u32) -> Result<(Call, Exte
         call.in_place = becomes_in_place;
         extent = call.check(rank, size)?;
     }
+    let is_null = |slice: Slice, bytes| slice.address == 0 && bytes > 0;
+    ensure!(
+        !is_null(input, extent.input) && !is_null(output, extent.output),
+        InvalidArgument,
+        "a buffer is a null pointer"
+    );
     Ok((call, extent, [input, output]))
 }
 
@@ -175,6 +181,18 @@ fn blocks_are_apart(call: &Call, [input, output]: [Slice; 2]) -> bool {
     })
 }
 
+impl Target<'_> {
+    /// The call, how much of each buffer it covers, and the input and the output.
+    pub fn check(&self, operation: &Operation) -> Result<(Call, Extent, [Slice; 2])> {
+        self.queue.connection.owner.check()?;
+        let (mut call, extent, [input, output]) = interpret(operation, self.rank, self.size)?;
+        if operation.collective.wire.is_none() && call.is_compressible() {
+            call.wire = self.wire;
+        }
+        Ok((call, extent, [input, output]))
+    }
+}
+
 impl Prepared {
     pub fn new(team: &Target<'_>, operation: &Operation, timing: Timing) -> Result<Self> {
         Self::build(team, operation, timing).map_err(|error| {
@@ -184,18 +202,7 @@ impl Prepared {
 
     fn build(team: &Target<'_>, operation: &Operation, timing: Timing) -> Result<Self> {
         let (queue, rank, collective) = (team.queue, team.rank, &operation.collective);
-        queue.connection.owner.check()?;
-        let (mut call, extent, [input, output]) = interpret(operation, rank, team.size)?;
-        if collective.wire.is_none() && call.is_compressible() {
-            call.wire = team.wire;
-        }
-        let is_null = |slice: Slice, bytes| slice.address == 0 && bytes > 0;
-        ensure!(
-            !is_null(input, extent.input) && !is_null(output, extent.output),
-            InvalidArgument,
-            "a buffer is a null pointer"
-        );
-
+        let (call, extent, [input, output]) = team.check(operation)?;
         let mut descriptor = Descriptor::operate(team.handle, &call);
         let tag = collective.tag.wrapping_add(team.ordinary_lane.tag);
         descriptor.id.lane = match call.kind {
@@ -220,6 +227,11 @@ impl Prepared {
                 |blocks: &Arc<[Block]>| Block::cover(blocks, bytes / call.dtype.size() as u64);
             Access { is_written, is_owned: starts_now && blocks.is_none_or(covered) }
         };
+        let written = if is_written {
+            output.address..output.address.saturating_add(extent.output as usize)
+        } else {
+            0..0
+        };
         let (mut copied_input, mut copied_output) = (Copied::default(), Copied::default());
         let blocks =
             call.output_blocks.as_ref().or(call.input_blocks.as_ref().filter(|_| call.in_place));
@@ -241,11 +253,7 @@ impl Prepared {
             copied_input = if call.in_place { copied.clone() } else { copied_input };
             copied_output = if is_written { copied } else { copied_output };
         } else {
-            let (area, edges) = areas.of(output.address, extent.output, of_output)?;
-            descriptor.output = area;
-            if is_written && edges.lens != [0; 2] {
-                descriptor.edges = edges;
-            }
+            descriptor.output = areas.of(output.address, extent.output, of_output)?;
         }
         let of_input = access(false, extent.input, call.input_blocks.as_ref());
         let copy = match fits(extent.input) {
@@ -254,7 +262,7 @@ impl Prepared {
         };
         match copy {
             Some(copy) => (descriptor.input, copied_input) = copy,
-            None => descriptor.input = areas.of(input.address, extent.input, of_input)?.0,
+            None => descriptor.input = areas.of(input.address, extent.input, of_input)?,
         }
         descriptor.side = areas.side(&call)?;
         if let Some((word, value)) = operation.trigger {
@@ -264,26 +272,24 @@ impl Prepared {
                 "the trigger is not an aligned 64-bit word"
             );
             (descriptor.trigger, descriptor.trigger_value) =
-                (areas.of(word, 8, Access::default())?.0, value);
-        }
-        if let Some(contest) = operation.contest {
-            (descriptor.trigger, descriptor.trigger_value) = contest;
-            descriptor.flags |= Descriptor::CONTESTED;
+                (areas.of(word, 8, Access::default())?, value);
         }
         let guards = (!areas.guards.is_empty()).then(|| areas.guards.into());
         Ok(Self {
             descriptor,
-            kind: call.kind,
+            call,
             bytes: extent.input.max(extent.output),
+            written,
             copied_input,
             copied_output,
             guards,
         })
     }
 
-    /// The descriptor, with the input as it is now.
+    /// The descriptor, with the input and the caller's modes as they are now.
     pub fn snapshot(&self) -> Descriptor {
         let mut descriptor = self.descriptor;
+        descriptor.float_modes = FloatModes::current().bits();
         self.copied_input.deposit(&mut descriptor.inline);
         descriptor
     }

@@ -2,16 +2,16 @@
 
 use crate::allocator::Allocator;
 use crate::connection::Connection;
-use crate::heap::Blocks;
 use crate::link::{Guard, Link};
 use crate::notifier::{Completions, Notifier};
 use dpucoll_common::descriptor::{Completion, Descriptor, Receipt};
-use dpucoll_common::limits::MAX_IN_FLIGHT;
+use dpucoll_common::limits::{MAX_IN_FLIGHT, SLOTS};
 use dpucoll_common::{Error, Result, error, lock};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
@@ -24,8 +24,25 @@ pub type Receipts = SmallVec<[Receipt; 1]>;
 
 struct Slots {
     free: Vec<Receipt>,
-    /// Slots from this one on have never been used.
-    fresh: u32,
+    /// Those that have never been used.
+    fresh: Range<u32>,
+}
+
+impl Slots {
+    fn new(fresh: Range<u32>) -> Self {
+        Self { free: Vec::with_capacity(fresh.len()), fresh }
+    }
+
+    fn take(&mut self, count: usize) -> Option<Receipts> {
+        if self.free.len() + self.fresh.len() < count {
+            return None;
+        }
+        let next = |_| match self.free.pop() {
+            Some(last) => Some(Receipt { serial: last.serial.wrapping_add(1), ..last }),
+            None => self.fresh.next().map(|slot| Receipt { slot, serial: 1 }),
+        };
+        (0..count).map(next).collect()
+    }
 }
 
 /// A request that was dropped while pending, with what the agent may still touch.
@@ -38,11 +55,11 @@ pub struct Queue {
     pub connection: Arc<Connection>,
     pub link: Box<dyn Link>,
     pub allocator: Arc<Allocator>,
-    pub blocks: Option<Blocks>,
     pub notifier: Arc<Notifier>,
     /// Set once a GPU can see the board.
     pub board_pin: Mutex<Option<Guard>>,
-    slots: Mutex<Slots>,
+    /// For operations, and the spare ones for commands.
+    slots: Mutex<[Slots; 2]>,
     orphans: Mutex<VecDeque<Orphan>>,
     orphan_count: AtomicUsize,
     /// One waiting thread watches the bell, and wakes the others.
@@ -59,12 +76,11 @@ impl Queue {
     pub fn new(connection: Arc<Connection>, link: Box<dyn Link>) -> Arc<Self> {
         Arc::new(Self {
             allocator: Allocator::new(connection.owner, link.copy_below()),
-            blocks: Blocks::new(connection.is_remote).filter(|_| link.may_stay_exposed()),
             connection,
             link,
             notifier: Arc::default(),
             board_pin: Mutex::default(),
-            slots: Mutex::new(Slots { free: Vec::with_capacity(MAX_IN_FLIGHT as usize), fresh: 0 }),
+            slots: Mutex::new([0..MAX_IN_FLIGHT, MAX_IN_FLIGHT..SLOTS].map(Slots::new)),
             orphans: Mutex::default(),
             orphan_count: AtomicUsize::new(0),
             has_watcher: Mutex::new(false),
@@ -81,13 +97,8 @@ impl Queue {
         self.connection.owner.check()?;
         for orphans_to_check in [2, usize::MAX] {
             self.reap(orphans_to_check);
-            let Slots { free, fresh } = &mut *lock(&self.slots);
-            if free.len() + (MAX_IN_FLIGHT - *fresh) as usize >= count {
-                let next = |_| match free.pop() {
-                    Some(last) => Receipt { serial: last.serial.wrapping_add(1), ..last },
-                    None => Receipt { slot: std::mem::replace(fresh, *fresh + 1), serial: 1 },
-                };
-                return Ok((0..count).map(next).collect());
+            if let Some(receipts) = lock(&self.slots)[0].take(count) {
+                return Ok(receipts);
             }
         }
         Err(error!(
@@ -96,8 +107,19 @@ impl Queue {
         ))
     }
 
+    /// Takes a slot, even if as many operations as may be are in flight.
+    pub fn reserve_for_command(&self) -> Result<Receipts> {
+        self.connection.owner.check()?;
+        self.reap(2);
+        let spare = lock(&self.slots)[1].take(1);
+        spare.map_or_else(|| self.reserve(1), Ok)
+    }
+
     pub fn release(&self, receipts: &[Receipt]) {
-        lock(&self.slots).free.extend(receipts);
+        let mut slots = lock(&self.slots);
+        receipts
+            .iter()
+            .for_each(|own| slots[usize::from(own.slot >= MAX_IN_FLIGHT)].free.push(*own));
     }
 
     /// Waits while the ring is full, which the agent never leaves it for long. If the agent has
@@ -137,13 +159,19 @@ impl Queue {
         if self.is_settled(receipts) || !self.connection.owner.is_this_process() {
             return true;
         }
+        self.is_agent_alive();
+        false
+    }
+
+    /// It looks only now and then.
+    pub fn is_agent_alive(&self) -> bool {
         let now = clock_gettime(ClockId::MonotonicCoarse);
         let now_ms = now.tv_sec * 1000 + now.tv_nsec / 1_000_000;
         if now_ms - self.last_liveness_ms.load(Relaxed) >= LIVENESS_EVERY_MS {
             self.last_liveness_ms.store(now_ms, Relaxed);
             self.watch(None, Some(Duration::ZERO));
         }
-        false
+        !self.is_dead.load(Acquire)
     }
 
     /// The outcome of a settled operation.

@@ -2,13 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use crate::operation::Slice;
-pub use crate::operation::{Operation, SharedFile};
+pub use crate::operation::Operation;
+use crate::pending::{Label, Pending};
 use crate::prepare::{Prepared, Timing};
 use crate::queue::Queue;
 use crate::{Request, Result, Session, Team};
+use dpucoll_common::call::{Call, Extent};
 use dpucoll_common::descriptor::Descriptor;
 use dpucoll_common::ensure;
+use dpucoll_common::types::Rank;
 use std::sync::Arc;
 
 impl Operation {
@@ -19,6 +21,13 @@ impl Operation {
     /// untouched, until [`Request::wait`] has returned. If the request is dropped, that is for ever.
     pub unsafe fn post(&self, team: &Team) -> Result<Request<()>> {
         team.submit(self)
+    }
+
+    /// For the MPI layer: the checked call that `rank` of `size` makes, and the addresses of its input and output.
+    #[doc(hidden)]
+    pub fn interpret(&self, rank: u32, size: u32) -> Result<(Call, Extent, [usize; 2])> {
+        let (call, extent, slices) = crate::prepare::interpret(self, Rank(rank), size)?;
+        Ok((call, extent, slices.map(|slice| slice.address)))
     }
 
     /// Sets the operation up to be started many times. All ranks must set up a team's persistent
@@ -62,24 +71,22 @@ pub(crate) fn submit_all(operations: &[(&Team, Operation)], is_chain: bool) -> R
     let receipts = queue.reserve(links.len())?;
     let mut labels = Vec::new();
     for (index, ((team, _), link)) in operations.iter().zip(&links).enumerate() {
-        let mut descriptor = Descriptor { receipt: receipts[index], ..link.descriptor };
+        let mut descriptor = Descriptor { receipt: receipts[index], ..link.snapshot() };
         descriptor.id.sequence = team.next_sequence(link);
         if let Some(previous) = index.checked_sub(1).filter(|_| is_chain) {
             descriptor.flags |= Descriptor::CHAINED;
             descriptor.after = receipts[previous].slot;
         }
         queue.push(&descriptor);
-        labels.push(link.label(team.shared_name(), descriptor.id.sequence));
+        labels.push(Label::new(link, team.standing(), descriptor.id.sequence));
     }
-    Ok(Request::of_many(queue.clone(), receipts, labels.into()))
+    Ok(Request::on_agent(Pending::new(queue.clone(), receipts, labels.into())))
 }
 
 /// An operation that has been set up once.
 pub struct Persistent {
     team: Team,
     prepared: Prepared,
-    /// Set if its buffers are in the heap layer's blocks, which are borrowed anew for each start.
-    on_heap: Option<Operation>,
     starts: u64,
 }
 
@@ -89,18 +96,7 @@ impl Persistent {
         if prepared.descriptor.id.lane == team.ordinary_lane() {
             prepared.descriptor.id.lane = team.new_lane();
         }
-        let is_on_heap = |slice: &Slice| {
-            team.queue().blocks.as_ref().is_some_and(|blocks| blocks.holds(slice.address, 1))
-        };
-        let on_heap = operation.trigger.is_none()
-            && [operation.input, operation.output].iter().any(is_on_heap);
-        prepared.guards.take_if(|_| on_heap);
-        Ok(Self {
-            team: team.clone(),
-            prepared,
-            on_heap: on_heap.then(|| operation.clone()),
-            starts: 0,
-        })
+        Ok(Self { team: team.clone(), prepared, starts: 0 })
     }
 
     /// Starts the operation again. Each start waits for a trigger value one higher than the last.
@@ -115,11 +111,7 @@ impl Persistent {
         let (lane, starts) = (self.prepared.descriptor.id.lane, self.starts);
         let sequence =
             || if lane.is_collective() { starts } else { self.team.next_sequence(&self.prepared) };
-        let prepare = |operation| Prepared::new(&self.team.target(), operation, Timing::AtPosting);
-        let mut fresh = self.on_heap.as_ref().map(prepare).transpose()?;
-        fresh.iter_mut().for_each(|fresh| fresh.descriptor.id.lane = lane);
-        let request =
-            self.team.submit_prepared(fresh.as_ref().unwrap_or(&self.prepared), sequence)?;
+        let request = self.team.submit_prepared(&self.prepared, sequence).map(Request::on_agent)?;
         self.starts += 1;
         self.prepared.descriptor.trigger_value =
             self.prepared.descriptor.trigger_value.saturating_add(1);
@@ -148,11 +140,5 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         self.queue.allocator.forget(self.start);
-    }
-}
-
-impl SharedFile {
-    pub fn new(session: &Session, file: std::os::fd::BorrowedFd<'_>) -> Result<Self> {
-        session.queue().link.share(file).map(|(area, _guard)| Self { area, _guard })
     }
 }

@@ -1,52 +1,18 @@
 //! An operation that has been posted.
 
-use crate::copies::Copied;
 use crate::link::Guard;
-use crate::prepare::Prepared;
-use crate::queue::{Queue, Receipts};
+use crate::node_request::NodeRequest;
+use crate::pending::Pending;
 use crate::{Error, Result};
 use dpucoll_common::descriptor::Receipt;
-use dpucoll_common::types::Kind;
-use smallvec::SmallVec;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Mutex, PoisonError, TryLockError};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-/// An operation this small may finish sooner than a sleeping thread wakes, so waiting spins first.
-const SPIN_BELOW_BYTES: u64 = 2 << 20;
-const SPIN: Duration = Duration::from_micros(200);
-
-/// What a request knows of each of its operations.
-pub(crate) struct Label {
-    team: Arc<str>,
-    kind: Kind,
-    sequence: u64,
-    bytes: u64,
-    copied_output: Copied,
-    _guards: Option<Arc<[Guard]>>,
-}
-
-impl Prepared {
-    pub(crate) fn label(&self, team: Arc<str>, sequence: u64) -> Label {
-        let (kind, bytes, copied_output) = (self.kind, self.bytes, self.copied_output.clone());
-        Label { team, kind, sequence, bytes, copied_output, _guards: self.guards.clone() }
-    }
-}
-
-impl Label {
-    pub(crate) fn of_probe(team: Arc<str>) -> Self {
-        Self {
-            team,
-            kind: Kind::Receive,
-            sequence: 0,
-            bytes: 0,
-            copied_output: Copied::default(),
-            _guards: None,
-        }
-    }
-}
+/// How often a thread looks whether another has finished waiting for the same request.
+const LOOK_EVERY: Duration = Duration::from_micros(100);
 
 /// An error, with the buffers of the operation that it ended. `?` turns it into an [`Error`].
 pub struct Failure<D> {
@@ -90,49 +56,28 @@ impl<D> fmt::Display for Failure<D> {
 
 impl<D> std::error::Error for Failure<D> {}
 
-/// The agent's side of a request.
-struct Pending {
-    queue: Arc<Queue>,
-    receipts: Receipts,
-    labels: SmallVec<[Label; 1]>,
-    is_awaited: bool,
+/// Who has the operation.
+#[expect(clippy::large_enum_variant, reason = "boxing would allocate on the posting path")]
+enum Place {
+    Agent(Pending),
+    Node(Mutex<NodeRequest>),
+    /// The request has been consumed.
+    Nowhere,
 }
 
-impl Pending {
-    /// The outcome, once settled: that of the first operation that failed.
-    fn collect(&mut self) -> Result<()> {
-        let outcome = self.receipts.iter().zip(&self.labels).try_for_each(|(receipt, label)| {
-            let completion = self.queue.completion(*receipt);
-            let delivered = completion.and_then(|completion| {
-                completion.outcome().map(|result| label.copied_output.fill(result))
-            });
-            delivered.map_err(|error| {
-                error.within(format_args!(
-                    "{} {} on team {:?}",
-                    label.kind, label.sequence, label.team
-                ))
-            })
-        });
-        self.hand_over(());
-        outcome
-    }
+fn own(request: &mut Mutex<NodeRequest>) -> &mut NodeRequest {
+    request.get_mut().unwrap_or_else(PoisonError::into_inner)
+}
 
-    /// Gives up the slots. If the agent is not done, the queue keeps them and `data` until it is.
-    fn hand_over(&mut self, data: impl Send + 'static) {
-        let receipts = std::mem::take(&mut self.receipts);
-        if receipts.is_empty() || !self.queue.connection.owner.is_this_process() {
-            return;
-        }
-        receipts
-            .iter()
-            .filter(|_| self.is_awaited)
-            .for_each(|receipt| self.queue.notifier.forget(*receipt));
-        match self.queue.is_settled(&receipts) {
-            true => self.queue.release(&receipts),
-            false => {
-                self.queue.abandon(receipts, Box::new((data, std::mem::take(&mut self.labels))))
-            }
-        }
+/// `None` while another thread has it.
+fn unless_busy<T>(
+    request: &Mutex<NodeRequest>,
+    action: impl FnOnce(&mut NodeRequest) -> T,
+) -> Option<T> {
+    match request.try_lock() {
+        Ok(mut request) => Some(action(&mut request)),
+        Err(TryLockError::Poisoned(request)) => Some(action(&mut request.into_inner())),
+        Err(TryLockError::WouldBlock) => None,
     }
 }
 
@@ -142,39 +87,33 @@ impl Pending {
 /// Dropping it neither blocks nor cancels: the operation runs, and its buffers are freed later.
 #[must_use = "the operation's buffers and its outcome come back through the request"]
 pub struct Request<D: Send + 'static> {
-    pending: Pending,
+    place: Place,
     /// `None` once the request has been consumed.
     data: Option<D>,
 }
 
 impl Request<()> {
-    pub(crate) fn of_many(
-        queue: Arc<Queue>,
-        receipts: Receipts,
-        labels: SmallVec<[Label; 1]>,
-    ) -> Self {
-        Self { pending: Pending { queue, receipts, labels, is_awaited: false }, data: Some(()) }
+    pub(crate) fn on_agent(pending: Pending) -> Self {
+        Self { place: Place::Agent(pending), data: Some(()) }
+    }
+
+    pub(crate) fn on_node(request: NodeRequest) -> Self {
+        Self { place: Place::Node(Mutex::new(request)), data: Some(()) }
     }
 
     pub(crate) fn with<D: Send + 'static>(mut self, data: D) -> Request<D> {
-        let Pending { queue, receipts, labels, .. } = &mut self.pending;
-        let pending = Pending {
-            queue: queue.clone(),
-            receipts: std::mem::take(receipts),
-            labels: std::mem::take(labels),
-            is_awaited: false,
-        };
-        Request { pending, data: Some(data) }
+        Request { place: std::mem::replace(&mut self.place, Place::Nowhere), data: Some(data) }
     }
 
+    /// Those of operations that are triggered or chained, which always go to the agent.
     pub(crate) fn receipts(&self) -> &[Receipt] {
-        &self.pending.receipts
+        if let Place::Agent(pending) = &self.place { pending.receipts() } else { &[] }
     }
 
-    /// Makes `guard` live as long as the operation.
+    /// Makes `guard` live as long as such an operation.
     pub(crate) fn guard(&mut self, guard: Guard) {
-        if let Some(label) = self.pending.labels.first_mut() {
-            label._guards = Some([guard, Box::new(label._guards.take())].into());
+        if let Place::Agent(pending) = &mut self.place {
+            pending.guard(guard);
         }
     }
 }
@@ -191,9 +130,13 @@ pub(crate) fn holding<D: Send + 'static>(
 }
 
 impl<D: Send + 'static> Request<D> {
-    /// Whether [`wait`](Self::wait) would return at once. With a local agent it reads one word.
+    /// Whether [`wait`](Self::wait) would return at once. With a local agent it makes no system call.
     pub fn test(&self) -> bool {
-        self.pending.queue.test(&self.pending.receipts)
+        match &self.place {
+            Place::Agent(pending) => pending.test(),
+            Place::Node(request) => unless_busy(request, NodeRequest::test).unwrap_or(false),
+            Place::Nowhere => true,
+        }
     }
 
     /// Like [`test`](Self::test), waiting for up to `timeout`. The operation goes on either way.
@@ -204,10 +147,7 @@ impl<D: Send + 'static> Request<D> {
     /// For dpucoll's bindings: a finished probe's sender, or a timed operation's nanoseconds on the agent.
     #[doc(hidden)]
     pub fn answer(&self) -> Option<u64> {
-        let Pending { queue, receipts, labels, .. } = &self.pending;
-        (!labels.first()?.copied_output.is_inline()).then_some(())?;
-        let completion = queue.completion(*receipts.first()?).ok()?;
-        Some(u64::from_le_bytes(*completion.outcome().ok()?.first_chunk()?))
+        if let Place::Agent(pending) = &self.place { pending.answer() } else { None }
     }
 
     /// Sleeps until the operation has finished, and hands back its buffers.
@@ -221,15 +161,31 @@ impl<D: Send + 'static> Request<D> {
     }
 
     fn settle(&self, deadline: Option<Instant>) -> bool {
-        let Pending { queue, receipts, labels, .. } = &self.pending;
-        let is_small = labels.iter().map(|label| label.bytes).sum::<u64>() < SPIN_BELOW_BYTES;
-        queue.wait(receipts, if is_small { SPIN } else { Duration::ZERO }, deadline)
+        match &self.place {
+            Place::Agent(pending) => pending.settle(deadline),
+            Place::Node(request) => loop {
+                match unless_busy(request, |request| request.settle(deadline)) {
+                    Some(has_ended) => return has_ended,
+                    None if deadline.is_some_and(|deadline| Instant::now() >= deadline) => {
+                        return false;
+                    }
+                    None => std::thread::sleep(LOOK_EVERY),
+                }
+            },
+            Place::Nowhere => true,
+        }
     }
 
     /// Consumes a settled request. `None` if that has been done.
     fn take(&mut self) -> Option<Result<D, Failure<D>>> {
         let data = self.data.take()?;
-        Some(match self.pending.collect() {
+        let outcome = match &mut self.place {
+            Place::Agent(pending) => pending.collect(),
+            Place::Node(request) => own(request).collect(),
+            Place::Nowhere => Ok(()),
+        };
+        self.place = Place::Nowhere;
+        Some(match outcome {
             Ok(()) => Ok(data),
             Err(error) => Err(Failure::new(error, data)),
         })
@@ -242,26 +198,22 @@ impl<D: Send + 'static> Future for Request<D> {
     type Output = Result<D, Failure<D>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let pending = &mut self.pending;
-        while !pending.queue.test(&pending.receipts)
-            && let Some(receipt) = pending.queue.unsettled(&pending.receipts)
-        {
-            pending.is_awaited = true;
-            // With no thread to be had, the task polls instead.
-            if pending.queue.notifier.watch(&pending.queue, receipt, context.waker()).is_err() {
-                context.waker().wake_by_ref();
-            }
-            if !pending.queue.is_settled(&[receipt]) {
-                return Poll::Pending;
-            }
-        }
-        self.take().map_or(Poll::Pending, Poll::Ready)
+        let has_settled = match &mut self.place {
+            Place::Agent(pending) => pending.poll(context.waker()),
+            Place::Node(request) => own(request).poll(context.waker()),
+            Place::Nowhere => false,
+        };
+        if has_settled { self.take().map_or(Poll::Pending, Poll::Ready) } else { Poll::Pending }
     }
 }
 
 impl<D: Send + 'static> Drop for Request<D> {
     fn drop(&mut self) {
-        self.pending.hand_over(self.data.take());
+        match &mut self.place {
+            Place::Agent(pending) => pending.hand_over(self.data.take()),
+            Place::Node(request) => own(request).hand_over(self.data.take()),
+            Place::Nowhere => {}
+        }
     }
 }
 

@@ -71,7 +71,7 @@ impl Session {
 
     /// Joins a team without waiting for the others. Operations queue until it has formed.
     pub fn join(&self, id: &TeamId, options: JoinOptions) -> Result<Team> {
-        Team::join(self.queue.clone(), options.request(Origin::Id(id.clone())))
+        Team::found(self.queue.clone(), Origin::Id(id.clone()), id.token, options)
     }
 
     /// Forms a new team of all the ranks that `dpucoll run`, `mpirun`, `srun` or `torchrun` started,
@@ -87,7 +87,8 @@ impl Session {
         };
         id.token = id.token.derive("world", &WORLDS.fetch_add(1, Relaxed).to_le_bytes());
         let options = options.name(variable("DPUCOLL_JOB_NAME").unwrap_or("world".into()));
-        let team = Team::join(self.queue.clone(), options.request(Origin::Launcher(id)))?;
+        let token = id.token;
+        let team = Team::found(self.queue.clone(), Origin::Launcher(id), token, options)?;
         team.ready().map(|()| team)
     }
 

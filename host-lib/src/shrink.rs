@@ -28,11 +28,14 @@ impl Team {
     /// majority.
     pub fn shrink(&self) -> Result<Shrunk> {
         let (mut ranks, mut completed) = (Vec::new(), 0);
+        let mut question = Descriptor::new(Verb::Shrink, self.handle());
+        let (made, unfinished) = self.order().progress();
+        (question.id.sequence, question.trigger_value) =
+            (made, unfinished.map_or(0, |first| first + 1));
         for first in (0..self.size()).step_by(SURVIVORS_PER_ANSWER) {
-            let answer = self.ask(
-                Descriptor { count: first.into(), ..Descriptor::new(Verb::Shrink, self.handle()) },
-                self.timeout(),
-            )?;
+            let answer = self.ask(Descriptor { count: first.into(), ..question }, self.timeout());
+            self.standing().note_failure();
+            let answer = answer?;
             let (count, bits) = answer
                 .outcome()?
                 .split_first_chunk()

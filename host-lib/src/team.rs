@@ -1,22 +1,26 @@
 //! One rank's membership of a team.
 
 use crate::data::sealed::Describe;
+use crate::node::{Outcome, Witness};
+use crate::node_request::{NodeRequest, Sponsor};
 use crate::operation::Operation;
+use crate::order::{Formation, Lineage, Order};
+use crate::pending::{Label, Pending, Standing};
 use crate::prepare::{Prepared, Target, Timing};
 use crate::queue::Queue;
-use crate::request::{Label, holding};
+use crate::request::holding;
 use crate::{Collective, Data, Failure, JoinOptions, Owned, Request, Result, Wire};
 use dpucoll_common::auth::Key;
 use dpucoll_common::descriptor::{Completion, Descriptor, Lane, Verb};
 use dpucoll_common::error::Context;
-use dpucoll_common::team::{JoinRequest, Origin};
+use dpucoll_common::team::Origin;
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{ErrorKind, error, lock};
 use foldhash::HashMap;
 use smallvec::smallvec;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 struct Member {
@@ -24,18 +28,16 @@ struct Member {
     handle: u32,
     rank: u32,
     size: u32,
-    name: Arc<str>,
+    standing: Arc<Standing>,
     algorithms: String,
     /// For a [channel](Team::channel), the membership that it shares.
     shared: Option<Team>,
     /// Its lanes' tags count from here.
     first_tag: u64,
-    /// Set once the team is known to have formed.
-    nodes: OnceLock<u32>,
     /// In milliseconds, or zero.
     timeout: AtomicU64,
     wire: AtomicU8,
-    ordinary_posts: AtomicU64,
+    order: Order,
     /// By kind too, since a rank may be at both ends of a lane.
     transfers: Mutex<HashMap<(Lane, Kind), u64>>,
     persistent_lanes: AtomicU64,
@@ -52,8 +54,26 @@ struct Member {
 pub struct Team(Arc<Member>);
 
 impl Team {
-    pub(crate) fn join(queue: Arc<Queue>, request: JoinRequest) -> Result<Self> {
+    /// Joins a team that has an id, of which `token` is the secret part.
+    pub(crate) fn found(
+        queue: Arc<Queue>,
+        origin: Origin,
+        token: Key,
+        options: JoinOptions,
+    ) -> Result<Self> {
+        let secret = (!options.keeps_to_agent && options.algorithms.is_empty()).then_some(token);
+        Self::join(queue, origin, options, secret, None)
+    }
+
+    fn join(
+        queue: Arc<Queue>,
+        origin: Origin,
+        options: JoinOptions,
+        secret: Option<Key>,
+        lineage: Option<Lineage>,
+    ) -> Result<Self> {
         static HANDLES: AtomicU32 = AtomicU32::new(1);
+        let request = options.clone().request(origin);
         request.check()?;
         let bytes = serde_json::to_vec(&request)
             .or_fail(ErrorKind::InvalidArgument, "cannot describe the team")?;
@@ -67,31 +87,26 @@ impl Team {
         });
         // If the agent refuses, it says so to every later request on this handle.
         queue.abandon(receipts, Box::new(side));
-        let JoinRequest { rank, size, name, algorithms, .. } = request;
-        let options = JoinOptions { rank: rank.0, size, name, algorithms };
-        Ok(Self::of(queue, handle, options, None))
+        let standing = Standing::named(options.name.clone());
+        let witness = Witness { queue, handle, is_same_team: true };
+        let order = Order::new(secret, lineage, witness, standing);
+        Ok(Self::of(order, options, None))
     }
 
-    fn of(
-        queue: Arc<Queue>,
-        handle: u32,
-        options: JoinOptions,
-        channel: Option<(Team, u64)>,
-    ) -> Self {
+    fn of(order: Order, options: JoinOptions, channel: Option<(Team, u64)>) -> Self {
         let (shared, first_tag) = channel.unzip();
         Self(Arc::new(Member {
-            queue,
-            handle,
+            queue: order.witness.queue.clone(),
+            handle: order.witness.handle,
             rank: options.rank,
             size: options.size,
-            name: options.name.into(),
+            standing: order.standing.clone(),
             algorithms: options.algorithms,
             shared,
             first_tag: first_tag.unwrap_or(0),
-            nodes: OnceLock::new(),
             timeout: AtomicU64::new(0),
             wire: AtomicU8::new(Wire::Exact as u8),
-            ordinary_posts: AtomicU64::new(0),
+            order,
             transfers: Mutex::default(),
             persistent_lanes: AtomicU64::new(0),
             children: Mutex::default(),
@@ -104,7 +119,14 @@ impl Team {
     pub fn channel(&self, name: u64) -> Team {
         let options = JoinOptions::new(self.rank(), self.size()).name(self.name());
         let shared = self.0.shared.as_ref().unwrap_or(self).clone();
-        Self::of(self.0.queue.clone(), self.0.handle, options, Some((shared, name)))
+        let order = Order::new(None, None, self.0.order.witness.clone(), self.standing());
+        Self::of(order, options, Some((shared, name)))
+    }
+
+    /// For the MPI layer, whose segment has all of this team's ranks on the node, in their order.
+    #[doc(hidden)]
+    pub fn witness(&self) -> Witness {
+        Witness { is_same_team: false, ..self.0.order.witness.clone() }
     }
 
     /// This member's rank, from 0.
@@ -119,7 +141,7 @@ impl Team {
 
     /// The name that errors use.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.0.standing.name
     }
 
     /// Waits until every rank has joined.
@@ -129,26 +151,31 @@ impl Team {
 
     /// How many agents the ranks are behind. It waits until every rank has joined.
     pub fn nodes(&self) -> Result<u32> {
-        if let Some(nodes) = self.0.nodes.get() {
-            return Ok(*nodes);
+        match self.0.order.formation.get() {
+            Some(formation) => Ok(formation.nodes),
+            None => self.await_formation().map(|(formation, _)| formation.nodes),
         }
+    }
+
+    /// Also gives the agent's last algorithm.
+    fn await_formation(&self) -> Result<(Formation, String)> {
         let completion = self.command(Verb::AwaitTeam)?;
-        let nodes = completion
+        let answer = completion
             .outcome()
             .map_err(|error| error.within(format_args!("cannot form team {:?}", self.name())))?;
-        Ok(*self
-            .0
-            .nodes
-            .get_or_init(|| nodes.first_chunk().map_or(0, |nodes| u32::from_le_bytes(*nodes))))
+        let (formation, algorithm) =
+            Formation::parse(answer).ok_or_else(|| self.queue().connection.unexpected())?;
+        Ok((
+            *self.0.order.formation.get_or_init(|| formation),
+            String::from_utf8_lossy(algorithm).into(),
+        ))
     }
 
     /// The algorithm of the last operation that finished on this node, for `dpucoll perf`.
     #[doc(hidden)]
     pub fn last_algorithm(&self) -> Result<String> {
-        Ok(String::from_utf8_lossy(
-            self.command(Verb::AwaitTeam)?.outcome()?.get(4..).unwrap_or_default(),
-        )
-        .into())
+        let (_, agents) = self.await_formation()?;
+        Ok(if self.0.order.was_last_in_engine() { "by-ranks".into() } else { agents })
     }
 
     /// Posts an operation, which keeps `data` until it has finished.
@@ -173,11 +200,8 @@ impl Team {
         (descriptor.receipt, descriptor.id.lane.tag) =
             (receipts[0], tag.wrapping_add(self.0.first_tag));
         self.queue().push(&descriptor);
-        Ok(Request::of_many(
-            self.queue().clone(),
-            receipts,
-            smallvec![Label::of_probe(self.shared_name())],
-        ))
+        let labels = smallvec![Label::of_probe(self.standing())];
+        Ok(Request::on_agent(Pending::new(self.queue().clone(), receipts, labels)))
     }
 
     /// Sets the [timeout](Collective::timeout) of later operations that have none of their own.
@@ -200,15 +224,29 @@ impl Team {
 
     /// Fails the team on every rank, which ends all its operations.
     pub fn abort(&self) -> Result<()> {
-        self.command(Verb::Abort)?.outcome().map(|_| ())
+        let answer = self.command(Verb::Abort);
+        self.0.standing.note_failure();
+        answer?.outcome().map(|_| ())
     }
 
     /// Joins a team that takes this one's algorithms, timeout and wire.
     pub(crate) fn join_from(&self, origin: Origin, options: JoinOptions) -> Result<Team> {
-        let child = Self::join(
-            self.0.queue.clone(),
-            options.algorithms(&self.0.algorithms).request(origin),
-        )?;
+        let order = &self.0.order;
+        let (secret, lineage) = match &origin {
+            Origin::Child { salt, members, .. } => {
+                let lineage = order.descend(&self.target(), bytemuck::cast_slice(members));
+                (order.secret().map(|secret| secret.derive("child", &salt.0)), lineage)
+            }
+            // Survivors start afresh, since the dead may hold parts of the old segment.
+            _ => (
+                order
+                    .secret()
+                    .map(|secret| secret.derive("survivors", &options.size.to_le_bytes())),
+                None,
+            ),
+        };
+        let options = options.algorithms(&self.0.algorithms);
+        let child = Self::join(self.0.queue.clone(), origin, options, secret, lineage)?;
         child.set_timeout(self.timeout());
         child.set_wire(self.wire());
         Ok(child)
@@ -224,7 +262,7 @@ impl Team {
         timeout: Option<Duration>,
     ) -> Result<Completion> {
         let queue = self.queue();
-        let receipts = queue.reserve(1)?;
+        let receipts = queue.reserve_for_command()?;
         queue.push(&Descriptor { receipt: receipts[0], ..descriptor });
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
         if !queue.sleep_until(|| queue.is_settled(&receipts), deadline) {
@@ -241,8 +279,15 @@ impl Team {
     }
 
     pub(crate) fn submit(&self, operation: &Operation) -> Result<Request<()>> {
-        let prepared = Prepared::new(&self.target(), operation, Timing::AtPosting)?;
-        self.submit_prepared(&prepared, || self.next_sequence(&prepared))
+        let target = self.target();
+        if !operation.collective.kind.is_point_to_point()
+            && let Some((work, number)) = self.0.order.start_in_engine(&target, operation)
+        {
+            let operation = operation.clone().with_wire(work.call().wire);
+            return Ok(Request::on_node(NodeRequest::new(work, self.0.clone(), operation, number)));
+        }
+        let prepared = Prepared::new(&target, operation, Timing::AtPosting)?;
+        self.submit_prepared(&prepared, || self.next_sequence(&prepared)).map(Request::on_agent)
     }
 
     /// Takes a number only once nothing can fail, so that an error leaves the ranks in step.
@@ -250,34 +295,31 @@ impl Team {
         &self,
         prepared: &Prepared,
         number: impl FnOnce() -> u64,
-    ) -> Result<Request<()>> {
+    ) -> Result<Pending> {
         let receipts = self.queue().reserve(1)?;
         let mut descriptor = Descriptor { receipt: receipts[0], ..prepared.snapshot() };
         descriptor.id.sequence = number();
         self.queue().push(&descriptor);
-        Ok(Request::of_many(
-            self.queue().clone(),
-            receipts,
-            smallvec![prepared.label(self.shared_name(), descriptor.id.sequence)],
-        ))
+        let labels = smallvec![Label::new(prepared, self.standing(), descriptor.id.sequence)];
+        Ok(Pending::new(self.queue().clone(), receipts, labels))
     }
 
     pub(crate) fn next_sequence(&self, prepared: &Prepared) -> u64 {
         let lane = prepared.descriptor.id.lane;
         if lane == self.ordinary_lane() {
-            return self.0.ordinary_posts.fetch_add(1, Relaxed);
+            return self.0.order.next_for_agent(&self.target(), &prepared.call);
         }
         let mut transfers = lock(&self.0.transfers);
-        let next = transfers.entry((lane, prepared.kind)).or_default();
+        let next = transfers.entry((lane, prepared.call.kind)).or_default();
         std::mem::replace(next, *next + 1)
     }
 
     pub(crate) fn target(&self) -> Target<'_> {
-        let Member { queue, name, handle, rank, size, .. } = &*self.0;
+        let Member { queue, standing, handle, rank, size, .. } = &*self.0;
         let (ordinary_lane, timeout) = (self.ordinary_lane(), self.timeout());
         Target {
             queue,
-            name,
+            name: &standing.name,
             handle: *handle,
             rank: Rank(*rank),
             size: *size,
@@ -313,8 +355,37 @@ impl Team {
         self.0.handle
     }
 
-    pub(crate) fn shared_name(&self) -> Arc<str> {
-        self.0.name.clone()
+    pub(crate) fn standing(&self) -> Arc<Standing> {
+        self.0.standing.clone()
+    }
+
+    pub(crate) fn order(&self) -> &Order {
+        &self.0.order
+    }
+}
+
+impl Sponsor for Member {
+    fn check_process(&self) -> Result<()> {
+        self.queue.connection.owner.check()
+    }
+
+    fn conclude(
+        self: Arc<Self>,
+        operation: &Operation,
+        number: u64,
+        outcome: Result<Outcome>,
+    ) -> Result<Option<Pending>> {
+        let outcome = outcome
+            .map_err(|error| self.standing.blame(error, operation.collective.kind, number))?;
+        self.order.note_end(number, outcome == Outcome::Done);
+        if outcome == Outcome::Done {
+            return Ok(None);
+        }
+        let team = Team(self);
+        let prepared = Prepared::new(&team.target(), operation, Timing::AtPosting);
+        // The others would wait for it for ever.
+        let posted = prepared.and_then(|prepared| team.submit_prepared(&prepared, || number));
+        posted.inspect_err(|_| _ = team.abort()).map(Some)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The one loop behind every reduction and copy, compiled for each instruction set.
 //!
-//! A tile of each input is folded in registers and stored to each output, so every byte is touched
-//! once. The compiler vectorises the tile: AVX2 where the processor has it, else SSE2 or NEON.
+//! A tile of each input is folded in registers and stored to each output, so every byte is touched once. The
+//! compiler vectorises the tile, and no instruction set changes the order of combining, or so the bits.
 
 #![allow(unsafe_code)]
 
@@ -9,25 +9,59 @@ use super::arithmetic::{BitOr, Combine, Context, Stored};
 use super::{Form, Stage};
 use dpucoll_common::memory::Window;
 use smallvec::SmallVec;
+use std::sync::LazyLock;
 
 const TILE: usize = 32;
+/// For what is left after the last whole tile.
+const SMALL_TILE: usize = 4;
 const CACHE_LINE_BYTES: usize = 64;
-/// A processor fetches ahead only within a page, so taking turns among several keeps more of memory busy.
-const PAGES_AT_ONCE: usize = 4;
-const PAGE_BYTES: usize = 4096;
+/// In a shorter output, the values before its first whole cache line would cost more than they save.
+const ALIGNED_FROM_BYTES: usize = 4096;
 
-struct Operands<'a> {
-    inputs: &'a [*const u8],
-    outputs: &'a [*mut u8],
-    /// This many of the outputs are written past the cache.
-    streamed: usize,
-    count: usize,
-    context: Context,
+/// The vector instructions that a kernel uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Instructions {
+    /// SSE2, or NEON.
+    Baseline,
+    Avx2,
+    Avx512,
 }
+
+impl Instructions {
+    #[inline]
+    pub fn best() -> Self {
+        static BEST: LazyLock<Instructions> = LazyLock::new(|| {
+            #[cfg(target_arch = "x86_64")]
+            if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+                // The Xeons that lack VBMI2 slow their clocks for AVX-512, and the program with them.
+                let has_wide = is_x86_feature_detected!("avx512vbmi2")
+                    && is_x86_feature_detected!("avx512vl")
+                    && is_x86_feature_detected!("avx512dq");
+                return if has_wide { Instructions::Avx512 } else { Instructions::Avx2 };
+            }
+            Instructions::Baseline
+        });
+        *BEST
+    }
+}
+
+/// What one run of a kernel works on.
+#[derive(Clone, Copy)]
+pub struct Operands<'a> {
+    /// At least one.
+    pub inputs: &'a [*const u8],
+    pub outputs: &'a [*mut u8],
+    /// This many of the outputs will not be read soon, and are written past the cache.
+    pub streamed: usize,
+    pub count: usize,
+}
+
+type Loop = unsafe fn(&Operands<'_>, Context);
 
 #[derive(Clone, Copy)]
 pub struct Kernel {
-    run: unsafe fn(&Operands<'_>),
+    choose: fn(Instructions) -> Loop,
+    run: Loop,
     input_width: usize,
     output_width: usize,
     context: Context,
@@ -39,26 +73,31 @@ impl Kernel {
         ranks: u32,
         stage: Stage,
     ) -> Self {
-        Self::with_tile::<S, A, D, C, TILE>(context(ranks, stage))
+        Self::of::<S, D>(vectorised::<S, A, D, C, TILE>, context(ranks, stage))
     }
 
-    /// For an operator that does not vectorise. Four values of four bytes or more are whole vectors.
+    /// For an operator that does not vectorise.
     pub(super) fn scalar<T: Copy, C: Combine<T>>(ranks: u32, stage: Stage) -> Self {
-        Self::with_tile::<T, T, T, C, 4>(context(ranks, stage))
+        Self::of::<T, T>(|_| baseline::<T, T, T, C, SMALL_TILE>, context(ranks, stage))
     }
 
     /// Copies one input to every output.
+    #[inline]
     pub fn copy() -> Self {
-        Self::with_tile::<u8, u8, u8, BitOr, 128>(Context { ranks: 1, first: true, last: true })
+        let context = Context { ranks: 1, first: true, last: true };
+        Self::of::<u8, u8>(vectorised::<u8, u8, u8, BitOr, 128>, context)
     }
 
-    fn with_tile<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
-        context: Context,
-    ) -> Self {
-        let run: unsafe fn(&Operands<'_>) = baseline::<S, A, D, C, N>;
-        #[cfg(target_arch = "x86_64")]
-        let run = if avx2::available() { avx2::run::<S, A, D, C, N> } else { run };
-        Self { run, input_width: size_of::<S>(), output_width: size_of::<D>(), context }
+    #[inline]
+    fn of<S, D>(choose: fn(Instructions) -> Loop, context: Context) -> Self {
+        let run = choose(Instructions::best());
+        Self { choose, run, input_width: size_of::<S>(), output_width: size_of::<D>(), context }
+    }
+
+    /// The same with other instructions, if this processor has them.
+    pub fn using(self, instructions: Instructions) -> Option<Self> {
+        (instructions <= Instructions::best())
+            .then(|| Self { run: (self.choose)(instructions), ..self })
     }
 
     /// Combines the inputs in order, over as many elements as every window holds. An output may be
@@ -70,15 +109,35 @@ impl Kernel {
         let inputs: SmallVec<[_; 16]> =
             inputs.iter().map(|window| window.as_ptr().cast_const()).collect();
         let outputs: SmallVec<[_; 16]> = outputs.iter().map(Window::as_ptr).collect();
-        let operands =
-            Operands { inputs: &inputs, outputs: &outputs, streamed, count, context: self.context };
-        // SAFETY: every window holds `count` values, and `run` was chosen for this processor.
-        unsafe { (self.run)(&operands) }
+        // SAFETY: every window holds `count` values.
+        unsafe { self.run(&Operands { inputs: &inputs, outputs: &outputs, streamed, count }) }
+    }
+
+    /// It goes from the first value to the last, so an output may also start before an input that it overlaps.
+    ///
+    /// # Safety
+    /// Every input and output must hold `count` values.
+    #[inline]
+    pub unsafe fn run(&self, operands: &Operands<'_>) {
+        // SAFETY: the caller vouches for the operands, and `run` was chosen for this processor.
+        unsafe { (self.run)(operands, self.context) }
     }
 }
 
 fn context(ranks: u32, stage: Stage) -> Context {
     Context { ranks, first: stage.from == Form::Element, last: stage.to == Form::Element }
+}
+
+fn vectorised<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
+    instructions: Instructions,
+) -> Loop {
+    match instructions {
+        #[cfg(target_arch = "x86_64")]
+        Instructions::Avx2 => x86::avx2::<S, A, D, C, N>,
+        #[cfg(target_arch = "x86_64")]
+        Instructions::Avx512 => x86::avx512::<S, A, D, C, N>,
+        _ => baseline::<S, A, D, C, N>,
+    }
 }
 
 /// Combines the `N` values at `index` of every input.
@@ -108,37 +167,20 @@ unsafe fn fold<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usiz
     D::narrow(total)
 }
 
-/// Which tile has its turn, when those of [`PAGES_AT_ONCE`] pages alternate.
-#[inline(always)]
-fn alternated(turn: usize, tiles_per_page: usize) -> usize {
-    let within = turn % (PAGES_AT_ONCE * tiles_per_page);
-    turn - within + within % PAGES_AT_ONCE * tiles_per_page + within / PAGES_AT_ONCE
-}
-
+/// Combines the values from `start` to `end`, `N` at a time, and returns how far that came.
 /// `stream` stores a tile past the cache, or returns false.
 #[inline(always)]
-unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
+unsafe fn tiles<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
     operands: &Operands<'_>,
+    context: Context,
+    range: std::ops::Range<usize>,
     stream: impl Fn(*mut [D; N], &[D; N]) -> bool,
-) {
-    let Operands { inputs, outputs, streamed, count, context } = *operands;
-    // malloc's memory starts in the middle of a cache line, where every other vector would span two.
-    let to_line = outputs.first().map_or(0, |output| output.align_offset(CACHE_LINE_BYTES));
-    let head = if to_line % size_of::<D>() == 0 { count.min(to_line / size_of::<D>()) } else { 0 };
-    let (tiles, tiles_per_page) = ((count - head) / N, (PAGE_BYTES / size_of::<[S; N]>()).max(1));
-    let tail = head + tiles * N;
-    // A line that is left half written would go to memory twice.
-    let fills_lines = |output: &*mut u8| {
-        (output.addr() + head * size_of::<D>()).is_multiple_of(CACHE_LINE_BYTES)
-            && size_of::<[D; N]>().is_multiple_of(CACHE_LINE_BYTES)
-    };
-    let alternates = streamed > 0 && outputs.iter().take(streamed).all(fills_lines);
-    let alternating = if alternates { tiles - tiles % (PAGES_AT_ONCE * tiles_per_page) } else { 0 };
-    // SAFETY: the caller guarantees `count` values behind every pointer; tiles stay below `count`.
-    unsafe {
-        for turn in 0..tiles {
-            let tile = if turn < alternating { alternated(turn, tiles_per_page) } else { turn };
-            let index = head + tile * N;
+) -> usize {
+    let Operands { inputs, outputs, streamed, .. } = *operands;
+    let mut index = range.start;
+    while index + N <= range.end {
+        // SAFETY: the caller guarantees the range behind every pointer, and the tile lies within it.
+        unsafe {
             let result = fold::<S, A, D, C, N>(inputs, index, context);
             for (position, output) in outputs.iter().enumerate() {
                 let place = output.cast::<D>().add(index).cast::<[D; N]>();
@@ -147,53 +189,85 @@ unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usi
                 }
             }
         }
-        for index in (0..head).chain(tail..count) {
-            let [result] = fold::<S, A, D, C, 1>(inputs, index, context);
-            outputs.iter().for_each(|output| output.cast::<D>().add(index).write_unaligned(result));
-        }
+        index += N;
+    }
+    index
+}
+
+/// `stream` is as for [`tiles`].
+#[inline(always)]
+unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
+    operands: &Operands<'_>,
+    context: Context,
+    stream: impl Fn(*mut [D; N], &[D; N]) -> bool,
+) {
+    let Operands { outputs, streamed, count, .. } = *operands;
+    // malloc's memory starts in the middle of a cache line, where every other vector would span two.
+    let to_line = outputs.first().map_or(0, |output| output.align_offset(CACHE_LINE_BYTES));
+    let aligns = to_line % size_of::<D>() == 0 && count * size_of::<D>() >= ALIGNED_FROM_BYTES;
+    let head = if aligns { to_line / size_of::<D>() } else { 0 };
+    // SAFETY: the caller guarantees `count` values behind every pointer, and no range goes beyond.
+    unsafe {
+        let done = tiles::<S, A, D, C, 1>(operands, context, 0..head, |_, _| false);
+        // Apart from `stream`, it stores whole vectors.
+        let done = match streamed {
+            0 => tiles::<S, A, D, C, N>(operands, context, done..count, |_, _| false),
+            _ => tiles::<S, A, D, C, N>(operands, context, done..count, stream),
+        };
+        let done = tiles::<S, A, D, C, SMALL_TILE>(operands, context, done..count, |_, _| false);
+        tiles::<S, A, D, C, 1>(operands, context, done..count, |_, _| false);
     }
 }
 
 unsafe fn baseline<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
     operands: &Operands<'_>,
+    context: Context,
 ) {
     // SAFETY: the caller's guarantee is `sweep`'s.
-    unsafe { sweep::<S, A, D, C, N>(operands, |_, _| false) }
+    unsafe { sweep::<S, A, D, C, N>(&Operands { streamed: 0, ..*operands }, context, |_, _| false) }
 }
 
 #[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use super::{Combine, Operands, Stored, sweep};
+mod x86 {
+    use super::{Combine, Context, Operands, Stored, sweep};
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
-    pub fn available() -> bool {
-        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+    /// 16 bytes at a time, since that is all the alignment that malloc gives.
+    #[inline(always)]
+    fn stream<T>(place: *mut T, tile: &T) -> bool {
+        let (place, vectors) =
+            (place.cast::<__m128i>(), std::ptr::from_ref(tile).cast::<__m128i>());
+        if place.is_aligned() {
+            for i in 0..size_of::<T>() / size_of::<__m128i>() {
+                // SAFETY: `place` is aligned and holds a tile, which is a whole number of vectors.
+                unsafe { _mm_stream_si128(place.add(i), vectors.add(i).read_unaligned()) };
+            }
+        }
+        place.is_aligned()
     }
 
-    #[target_feature(enable = "avx2,f16c")]
-    pub unsafe fn run<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
-        operands: &Operands<'_>,
-    ) {
-        let stream = |place: *mut [D; N], tile: &[D; N]| {
-            // 16 bytes at a time, since that is all the alignment that malloc gives.
-            let (place, vectors) = (place.cast::<__m128i>(), tile.as_ptr().cast::<__m128i>());
-            if place.is_aligned() {
-                for i in 0..size_of::<[D; N]>() / size_of::<__m128i>() {
-                    // SAFETY: `place` is aligned and holds a tile, which is a whole number of vectors.
-                    unsafe { _mm_stream_si128(place.add(i), vectors.add(i).read_unaligned()) };
+    macro_rules! compiled_for {
+        ($name:ident, $features:literal) => {
+            #[target_feature(enable = $features)]
+            pub unsafe fn $name<
+                S: Stored<A>,
+                A: Copy,
+                D: Stored<A>,
+                C: Combine<A>,
+                const N: usize,
+            >(
+                operands: &Operands<'_>,
+                context: Context,
+            ) {
+                // SAFETY: the caller's guarantee is `sweep`'s.
+                unsafe { sweep::<S, A, D, C, N>(operands, context, stream) };
+                if operands.streamed > 0 {
+                    // Streaming stores are weakly ordered; without this the completion could overtake them.
+                    _mm_sfence();
                 }
             }
-            place.is_aligned()
         };
-        if operands.streamed == 0 {
-            // SAFETY: the caller's guarantee is `sweep`'s. Apart from `stream`, it uses whole vectors.
-            return unsafe {
-                sweep::<S, A, D, C, N>(&Operands { streamed: 0, ..*operands }, |_, _| false)
-            };
-        }
-        // SAFETY: the caller's guarantee is `sweep`'s.
-        unsafe { sweep::<S, A, D, C, N>(operands, stream) };
-        // Streaming stores are weakly ordered; without this the completion could overtake them.
-        _mm_sfence();
     }
+    compiled_for!(avx2, "avx2,f16c");
+    compiled_for!(avx512, "avx512f,avx512bw,avx512dq,avx512vl,f16c");
 }

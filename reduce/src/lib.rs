@@ -4,11 +4,13 @@
 mod arithmetic;
 mod codec;
 mod exotic;
+mod float_modes;
 mod kernel;
 mod minifloat;
 mod packing;
 
-pub use kernel::Kernel;
+pub use float_modes::FloatModes;
+pub use kernel::{Instructions, Kernel, Operands};
 pub use packing::{pack, unpack};
 
 use arithmetic::*;

@@ -105,13 +105,3 @@ build_all() {
     [[ ! -e $python ]] || "$python" -m pip install -q --root-user-action ignore --no-deps --force-reinstall target/wheel/*.whl
   done
 }
-
-RELEASE=92ebfc0
-RELEASED=$DPUCOLL_CACHE/release-$RELEASE
-
-# Builds the last release's command, C library and examples.
-need_last_release() {
-  need_verbs_tools
-  [[ -e $RELEASED ]] || { mkdir "$RELEASED" && git archive "$RELEASE" | tar -xC "$RELEASED"; }
-  (cd "$RELEASED" && cargo build --release --quiet -p dpucoll-cli -p dpucoll-c -p dpucoll-examples --features dpucoll-cli/verbs)
-}

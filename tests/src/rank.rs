@@ -211,26 +211,6 @@ fn post_quietly(Rank { team, session }: &Rank) -> Result<()> {
     requests.into_iter().try_for_each(|request| Ok(request?.wait().map(drop)?))
 }
 
-/// Reduces one ordinary buffer many times, and prints how many times its size stays pinned afterwards.
-fn reuse(Rank { team, .. }: &Rank) -> Result<()> {
-    let pinned_kib = || {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        status
-            .split_once("VmPin:")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse::<usize>()
-            .unwrap()
-    };
-    let (mut values, before) = (vec![1u8; 1 << 20], pinned_kib());
-    (0..5).try_for_each(|_| team.run(Collective::allreduce(Op::Sum), &mut values))?;
-    println!("{}", (pinned_kib() - before) >> 10);
-    Ok(())
-}
-
 /// Forks with an operation in flight: one child tries the session and exits, and one stays.
 fn fork(Rank { team, .. }: &Rank) -> Result<()> {
     let request = team.post(Collective::allreduce(Op::Sum), vec![1u32; 100_000])?;
@@ -260,7 +240,6 @@ fn run(arguments: &[&str]) -> Result<()> {
     match arguments {
         ["freeze", what, "library"] => freeze(&rank, what, Memory::Library),
         ["freeze", what, "heap"] => freeze(&rank, what, Memory::Heap),
-        ["reuse"] => reuse(&rank),
         ["fork"] => fork(&rank),
         ["mixed", seed] => mixed(&rank, seed.parse().unwrap()),
         ["flood", what, count] => flood(&rank, what, count.parse().unwrap()),

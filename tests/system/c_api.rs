@@ -85,12 +85,7 @@ fn cmake_finds_the_installed_library_and_the_command_finds_its_layers() {
         usr/bin/dpucoll run -n 3 -- build/sum && usr/bin/dpucoll run --mpi -- printenv LD_PRELOAD";
     assert_says(
         success(Command::new("sh").args(["-c", line]).current_dir(&folder)),
-        &[
-            "[libdpucoll.so.0]",
-            "the sum is 6",
-            "lib/dpucoll/libdpucoll_mpi.so",
-            "lib/dpucoll/libdpucoll_heap.so",
-        ],
+        &["[libdpucoll.so.0]", "the sum is 6", "lib/dpucoll/libdpucoll_mpi.so"],
     );
 }
 
@@ -175,13 +170,23 @@ fn the_headers_functions_and_arguments_are_those_of_the_source() {
 
 /// The system's libibverbs, loaded early, would break an MPI that brings its own.
 #[test]
-fn the_preloaded_layers_need_only_the_c_library() {
-    for layer in ["libdpucoll_mpi.so", "libdpucoll_heap.so"] {
-        let dynamic = success(Command::new("readelf").arg("-d").arg(built(layer)));
-        let is_ours =
-            |line: &&str| ["[libc.", "[libm.", "[ld-linux"].iter().any(|name| line.contains(name));
-        let (basic, others): (Vec<_>, Vec<_>) =
-            dynamic.lines().filter(|line| line.contains("(NEEDED)")).partition(is_ours);
-        assert!(!basic.is_empty() && others.is_empty(), "{layer}: {others:?}");
-    }
+fn the_preloaded_layer_needs_only_the_c_library() {
+    let dynamic = success(Command::new("readelf").arg("-d").arg(built("libdpucoll_mpi.so")));
+    let is_ours =
+        |line: &&str| ["[libc.", "[libm.", "[ld-linux"].iter().any(|name| line.contains(name));
+    let (basic, others): (Vec<_>, Vec<_>) =
+        dynamic.lines().filter(|line| line.contains("(NEEDED)")).partition(is_ours);
+    assert!(!basic.is_empty() && others.is_empty(), "{others:?}");
+}
+
+#[test]
+fn the_preloaded_layer_stands_in_front_of_no_allocator_or_memory_call() {
+    let mut symbols = Command::new("nm");
+    let defined = success(symbols.args(["-D", "--defined-only"]).arg(built("libdpucoll_mpi.so")));
+    let is_ours = |name: &&str| {
+        ["MPI", "PMPI", "__wrap_ibv_", "dpucoll_", "dlsym"].iter().any(|own| name.starts_with(own))
+    };
+    let (ours, others): (Vec<_>, Vec<_>) =
+        defined.lines().filter_map(|line| line.rsplit(' ').next()).partition(is_ours);
+    assert!(!ours.is_empty() && others.is_empty(), "{others:?}");
 }

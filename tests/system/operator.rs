@@ -178,7 +178,7 @@ fn settings_are_taken_as_people_type_them_and_likely_mistakes_are_named() {
         command
             .env("DPUCOLL_FABRIC_SECRET", "not-to-be-shown")
             .env("DPUCOLL_HAEP", "off")
-            .env("DPUCOLL_HEAP", "off");
+            .env("DPUCOLL_WIRE", "exact");
         let printed = dpucoll_tests::process::outcome(&mut command).1;
         assert_says(
             &printed,

@@ -251,17 +251,3 @@ fn an_mpi_program_offloads_across_dpus_and_not_within_one() {
         );
     }
 }
-
-#[test]
-#[ignore = "it needs Soft-RoCE; tests/rdma-lab runs it"]
-fn a_heap_buffer_that_keeps_being_used_is_registered_once() {
-    let cluster = Cluster::new(1, &[]);
-    let registrations = |heap: &str| {
-        let mut command = cluster.commands(&built("test-rank"), &[0], &["reuse"]).remove(0);
-        let printed = success(
-            command.env("LD_PRELOAD", built("libdpucoll_heap.so")).env("DPUCOLL_HEAP", heap),
-        );
-        printed.trim().parse::<usize>().unwrap()
-    };
-    assert_eq!([registrations("on"), registrations("off")], [1, 0]);
-}

@@ -231,23 +231,6 @@ fn a_mapped_file_gets_its_result_or_a_clear_error() {
 
 #[test]
 #[ignore = "it needs Soft-RoCE; tests/rdma-lab runs it"]
-fn the_last_releases_host_gets_its_completions() {
-    let (cluster, program) =
-        (Cluster::new(2, &[]), std::env::var("DPUCOLL_TEST_RELEASED").unwrap());
-    if !std::fs::exists(&program).unwrap() {
-        return writeln!(std::io::stderr(), "SKIPPED: it needs what tests/last-release builds")
-            .unwrap();
-    }
-    let agents = [&cluster.agents[0].host[..], &cluster.agents[1].host];
-    let words = ["perf", "allreduce", "--sizes", "8,256K", "--iterations", "3", "--json"];
-    let mut ranks: Vec<_> =
-        rank_commands(program.as_ref(), &agents, &words).iter_mut().map(Process::start).collect();
-    (0..2).for_each(|_| assert_says(ranks[0].line(), &["\"wrong\":0"]));
-    assert!(ranks.iter_mut().all(|rank| rank.wait().success()));
-}
-
-#[test]
-#[ignore = "it needs Soft-RoCE; tests/rdma-lab runs it"]
 fn qualifying_under_mpirun_writes_a_report_without_secrets() {
     let cluster = Cluster::new(2, &[dpucoll_tests::cluster::SECRET]);
     let (settings, report) =

@@ -76,6 +76,12 @@ impl Mapping {
         let _ = unsafe { mm::madvise(self.start.cast(), self.len, Advice::LinuxHugepage) };
     }
 
+    /// A forked child lacks it, and so must not drop it.
+    pub fn keep_from_children(&self) {
+        // SAFETY: the advice does not change the contents.
+        let _ = unsafe { mm::madvise(self.start.cast(), self.len, Advice::LinuxDontFork) };
+    }
+
     /// Backs a new shared mapping with huge pages now. Refusal only costs speed.
     pub fn populate_with_huge_pages(&self) {
         for offset in (0..self.len / HUGE_PAGE_BYTES).map(|page| page * HUGE_PAGE_BYTES) {
@@ -103,18 +109,15 @@ impl Mapping {
 
 /// A memory file that can never change size.
 pub fn sealed_file(name: &str, len: usize) -> rustix::io::Result<OwnedFd> {
+    // Past this limit, sizing the file would end the process.
+    let most = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if most.is_some_and(|most| len as u64 > most) {
+        return Err(rustix::io::Errno::FBIG);
+    }
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
-}
-
-/// Moves the whole huge pages within a range of this process onto such pages. Refusal only costs speed.
-pub fn collapse(range: std::ops::Range<usize>) {
-    let start = range.start.next_multiple_of(HUGE_PAGE_BYTES);
-    let len = range.end.saturating_sub(start) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-    // SAFETY: the kernel checks the range, and the advice changes neither its contents nor its addresses.
-    unsafe { libc::madvise(std::ptr::without_provenance_mut(start), len, MADV_COLLAPSE) };
 }
 
 impl Drop for Mapping {

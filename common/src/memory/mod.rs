@@ -8,7 +8,7 @@
 mod mapping;
 mod transfer;
 
-pub use mapping::{HUGE_PAGE_BYTES, Mapping, Words, collapse, sealed_file};
+pub use mapping::{HUGE_PAGE_BYTES, Mapping, Words, sealed_file};
 pub use transfer::{Part, ProcessMemory, gather, send_parts, set_low_water};
 
 use std::sync::Arc;

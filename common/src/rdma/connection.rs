@@ -137,11 +137,6 @@ impl<T> Connection<T> {
         len
     }
 
-    /// Finishes once all earlier writes have been carried out, as a read of anything does.
-    pub fn flush_writes(&mut self, readable: Remote, token: T) {
-        self.read(self.next_slot(1), readable, token);
-    }
-
     pub fn write_bytes(&mut self, bytes: &[u8], to: Remote) {
         let slot = self.next_slot(bytes.len());
         slot.window.write(bytes);

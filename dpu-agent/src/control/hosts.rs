@@ -85,11 +85,6 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller, hello: Request)
         Versions::HOST.agree(versions)?,
         agent.settings.tls && matches!(caller, Caller::Remote(_)),
     );
-    ensure!(
-        version >= 2 || !requires_tls,
-        Denied,
-        "this agent requires TLS; upgrade the host's library"
-    );
     let welcome = Welcome {
         version,
         requires_tls,
@@ -104,7 +99,7 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller, hello: Request)
         ring_entries: settings.ring_entries,
         has_rdma_fabric: agent.settings.fabric.transport == Transport::Verbs,
         gids: agent.gids(),
-        limits: Some((limits.teams_per_session, limits.operations_per_session)),
+        limits: (limits.teams_per_session, limits.operations_per_session),
     };
     channel.send(&Reply::Welcome(welcome), &[]).await?;
     if let (Caller::Remote(_), Some(secret)) = (caller, &settings.secret) {
@@ -140,8 +135,8 @@ async fn open(
                 .map(Some);
         }
         #[cfg(feature = "verbs")]
-        (Request::OpenRemote { endpoint, board }, Caller::Remote(address)) => {
-            let (link, fault) = super::rdma::host_link(agent, channel, endpoint, board).await?;
+        (Request::OpenRemote { endpoint }, Caller::Remote(address)) => {
+            let (link, fault) = super::rdma::host_link(agent, channel, endpoint).await?;
             let (id, ended) =
                 hand_over(agent, link, tenant, format!("a process on {}", address.ip())).await?;
             return Ok(Some(Opened { id, ended, process: None, _quota: None, fault }));
@@ -188,10 +183,7 @@ async fn open_local(
         Some(ProcessMemory::Attached(pid)).filter(|memory| may_attach && reads_back(memory, probe));
     channel
         .send(
-            &Reply::OpenedLocal {
-                can_attach: attached.is_some(),
-                writes_edges: settings.emulate_dpu_seed.is_none(),
-            },
+            &Reply::OpenedLocal { can_attach: attached.is_some() },
             &files.each_ref().map(AsFd::as_fd),
         )
         .await?;

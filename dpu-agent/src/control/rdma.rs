@@ -8,7 +8,7 @@ use crate::host;
 use crate::wire::ShardId;
 use dpucoll_common::auth::Role;
 use dpucoll_common::control::{Reply, Request};
-use dpucoll_common::rdma::{Connection, Endpoint, Gid, Hub, Place, Remote, Route};
+use dpucoll_common::rdma::{Connection, Endpoint, Gid, Hub, Place, Route};
 use dpucoll_common::{Error, Result, ensure, error};
 use std::sync::{Arc, OnceLock};
 
@@ -24,7 +24,6 @@ pub async fn host_link(
     agent: &Agent,
     channel: &Channel,
     theirs: Endpoint,
-    board: Option<Remote>,
 ) -> Result<(Box<dyn host::HostLink + Send>, Arc<OnceLock<Error>>)> {
     let route = Route { local: channel.local_address(), theirs: &[theirs.as_gid()] };
     let place = cards(agent)?.first(route)?;
@@ -38,7 +37,7 @@ pub async fn host_link(
         Protocol,
         "expected the host to be ready"
     );
-    let link = host::VerbsLink::new(pair, registry, board, agent.metrics.rdma("host"));
+    let link = host::VerbsLink::new(pair, registry, agent.metrics.rdma("host"));
     Ok((Box::new(link), place.device.fault.clone()))
 }
 

@@ -152,10 +152,7 @@ impl Execution {
                 "the agent at {peer} sent a chunk that fits no step"
             );
         }
-        let is_finished =
-            self.tasks.is_empty() && self.cursor.peek().is_none() && self.may_finish();
-        let is_whole = is_finished && self.shard == ShardId::MAIN;
-        if is_whole { self.binding.copy_edges().map(|()| true) } else { Ok(is_finished) }
+        Ok(self.tasks.is_empty() && self.cursor.peek().is_none() && self.may_finish())
     }
 
     /// Of a routine's chunk, among those of all stripes.

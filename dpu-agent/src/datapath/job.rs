@@ -3,17 +3,18 @@
 use crate::host::{Direction, Region};
 use crate::schedule::{Action, Instruction, Place, Program, Routine, Side, Span};
 use crate::sessions::Buffers;
-use crate::transfer::{Throttle, WorkId};
+use crate::transfer::{ALIASING_BYTES, Throttle, WorkId};
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Result, error};
-use dpucoll_reduce::{Form, Kernel, pack, unpack};
+use dpucoll_reduce::{FloatModes, Form, Kernel, pack, unpack};
 use smallvec::SmallVec;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 /// Each thread's own staging. It is used over and over, so it stays in that core's cache.
-pub const SCRATCH_BYTES: usize = 384 << 10;
+pub const SCRATCH_BYTES: usize = SLOTS_BYTES + ALIASING_BYTES;
+const SLOTS_BYTES: usize = 384 << 10;
 /// A routine with more slots than this would get pieces that are too small.
 pub const MAX_SCRATCH_SLOTS: usize = 96;
 
@@ -24,6 +25,8 @@ pub struct Binding {
     pub locals: SmallVec<[Buffers; 2]>,
     /// The results are too large to stay in the cache.
     pub streams: bool,
+    /// Those of all the local callers together.
+    pub float_modes: FloatModes,
     /// By stripe, how far it has come. Empty unless some chunk must wait for all before it.
     pub frontiers: Vec<AtomicU64>,
     pub throttle: Option<Arc<Throttle>>,
@@ -33,17 +36,6 @@ impl Binding {
     pub fn region(&self, span: &Span) -> &Region {
         let local = &self.locals[span.local];
         if span.side == Side::Input { &local.input } else { &local.output }
-    }
-
-    /// Once the result is whole.
-    pub fn copy_edges(&self) -> Result<()> {
-        for local in &self.locals {
-            for (result, place) in &local.edges {
-                let copied = place.copy(Direction::ToHost, 0, result);
-                copied.map_err(|error| error.within(local.rank).blaming(local.rank.0))?;
-            }
-        }
-        Ok(())
     }
 
     pub fn width(&self, form: Form) -> usize {
@@ -185,11 +177,28 @@ impl Job {
         instructions.map(|instruction| instruction.memory_bytes(reducer, count)).sum()
     }
 
+    /// The scratch, from where it is half a page off the first buffer that the kernel will copy to.
+    fn placed(&self, scratch: &Window) -> Window {
+        let target = self.routine().instructions.iter().find_map(|instruction| {
+            let Action::Store { to, .. } = &instruction.action else { return None };
+            let Region::Process { address, .. } = self.binding.region(to) else { return None };
+            let width = self.binding.width(Form::Element) as u64;
+            Some(address.wrapping_add((to.offset + self.elements.start) * width) as usize)
+        });
+        let wanted = target.unwrap_or(0).wrapping_add(ALIASING_BYTES / 2);
+        scratch.part(wanted.wrapping_sub(scratch.as_ptr().addr()) % ALIASING_BYTES, SLOTS_BYTES)
+    }
+
     pub fn run(&self, scratch: &Window) -> Result<()> {
+        self.binding.float_modes.apply_to(|| self.run_in(&self.placed(scratch)))
+    }
+
+    fn run_in(&self, scratch: &Window) -> Result<()> {
         let Range { start, end } = self.elements;
         let piece = match (&self.slots, self.routine().slots) {
             (None, slots @ 1..) => {
-                SCRATCH_BYTES / slots / self.binding.program.choice.widest / 64 * 64
+                let bytes = SLOTS_BYTES / slots / ALIASING_BYTES * ALIASING_BYTES;
+                bytes / self.binding.program.choice.widest / 64 * 64
             }
             _ => usize::MAX,
         };

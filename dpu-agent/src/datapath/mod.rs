@@ -18,11 +18,11 @@ pub use shard::{Mailbox, Order, Shard};
 pub use striped::Striped;
 
 use crate::fabric::Destination;
-use crate::host::Region;
 use crate::protocol::{OperationKey, Pace, Progress, Start};
-use crate::sessions::{Sessions, Word};
+use crate::sessions::Sessions;
 use crate::wire::{Header, Message, Peer, TeamKey};
 use dpucoll_common::{Error, Result};
+use dpucoll_reduce::FloatModes;
 use execution::Execution;
 use foldhash::HashMap;
 use job::Binding;
@@ -30,7 +30,6 @@ use slab::Slab;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::time::Instant;
 
 /// Results of at least this much on a node would only push other data out of the cache.
@@ -64,23 +63,12 @@ pub struct DataPath {
     pub memory_bytes: u64,
 }
 
-/// Claims an operation that every rank has posted. Returns false if the ranks have done so first.
-fn win(contest: &Word) -> bool {
-    let Region::Mapped(word) = &contest.region else { return true };
-    // One try, since only the ranks' own claim can come between, and a host must not keep us looping.
-    word.word().is_none_or(|word| {
-        let now = word.load(Acquire);
-        now <= contest.value && word.compare_exchange(now, contest.value, AcqRel, Acquire).is_ok()
-    })
-}
-
-/// Takes an operation's buffers from its sessions. `None` if the ranks have taken the work for themselves.
-pub fn bind(start: Start, sessions: &mut Sessions) -> Option<Run> {
+/// Takes an operation's buffers from its sessions.
+pub fn bind(start: Start, sessions: &mut Sessions) -> Run {
     let Start { key, group, program, requests, is_early, pace, .. } = start;
     let locals: SmallVec<[_; 2]> =
         requests.into_iter().filter_map(|request| sessions.take_buffers(request)).collect();
-    let contest = locals.iter().find_map(|local| local.contest.as_ref());
-    (group.topology.node_count() > 1 || contest.is_none_or(win)).then_some(())?;
+    let float_modes = FloatModes::of_bits(locals.iter().fold(0, |all, own| all | own.float_modes));
     let streams = locals.iter().map(|local| local.bytes).sum::<u64>() >= STREAMING_BYTES;
     let mut instructions = program.routines.iter().flat_map(|routine| &routine.instructions);
     let fenced = Some(program.choice.striping.stripes)
@@ -88,8 +76,8 @@ pub fn bind(start: Start, sessions: &mut Sessions) -> Option<Run> {
     let frontiers = (0..fenced.unwrap_or(0)).map(|_| 0.into()).collect();
     let sender = locals.first().filter(|_| group.topology.node_count() > 1 && !is_early);
     let throttle = sender.and_then(|local| sessions.throttle(local.session)?.clone());
-    let binding = Arc::new(Binding { program, locals, streams, frontiers, throttle });
-    Some(Run { key, group, binding, stripe: 0, is_early, pace })
+    let binding = Arc::new(Binding { program, locals, streams, float_modes, frontiers, throttle });
+    Run { key, group, binding, stripe: 0, is_early, pace }
 }
 
 impl DataPath {
@@ -99,11 +87,6 @@ impl DataPath {
 
     pub fn next_progress(&mut self) -> Option<(OperationKey, Progress)> {
         self.progress.pop_front()
-    }
-
-    /// For an operation that [`bind`] has left to the ranks.
-    pub fn decline(&mut self, key: OperationKey) {
-        self.progress.push_back((key, Progress::Declined));
     }
 
     pub fn start(&mut self, run: Run, io: &mut Io<'_>) {

@@ -1,17 +1,14 @@
 //! The main thread's side of the shards: it deals an operation's stripes to them, and joins what they report.
 
 use super::Run;
-use super::job::Binding;
 use super::shard::{Mailbox, Order, Report};
 use crate::host::Transfer;
 use crate::protocol::{OperationKey, Pace, Progress, SessionId};
 use crate::wire::{Credential, ShardId};
 use foldhash::HashMap;
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 struct Operation {
-    binding: Arc<Binding>,
     shards: Vec<ShardId>,
     /// Stripes that have yet to say their last word.
     running: usize,
@@ -69,7 +66,7 @@ impl Striped {
             self.order(*shard, Order::Start(Box::new(stripe), credential.clone()));
         }
         let operation =
-            Operation { binding: run.binding, running: shards.len(), shards, is_whole: true };
+            Operation { running: shards.len(), shards, is_whole: true };
         self.operations.insert(run.key, operation);
     }
 
@@ -112,12 +109,7 @@ impl Striped {
             if operation.running > 0 {
                 continue;
             }
-            let is_whole = std::mem::take(&mut operation.is_whole);
-            if let Some(Err(cause)) = is_whole.then(|| operation.binding.copy_edges()) {
-                // If the team has failed already, no cancellation will follow this.
-                self.cancel(key);
-                return Some((key, Progress::Broke(cause)));
-            }
+            let is_whole = operation.is_whole;
             self.operations.remove(&key);
             return Some((key, if is_whole { Progress::Finished } else { Progress::Drained }));
         }

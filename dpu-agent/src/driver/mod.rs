@@ -22,7 +22,7 @@ use crate::transfer::{Readiness, Staging};
 use crate::wire::{Peer, ShardId};
 use dpucoll_common::auth::Key;
 use dpucoll_common::error::Context;
-use dpucoll_common::limits::MAX_IN_FLIGHT;
+use dpucoll_common::limits::SLOTS;
 use dpucoll_common::memory::Mapping;
 use dpucoll_common::{Error, ErrorKind, Result, ensure};
 use hosts::Hosts;
@@ -109,7 +109,7 @@ fn parts(
         sessions: Sessions::new(limits, directory, now),
         fabric: Fabric::new(ShardId::MAIN, fabric.timeout),
         staging: Staging::new(engine.pool_size)?,
-        scratch: Mapping::anonymous(SCRATCH_BYTES)?.into(),
+        scratch: Staging::memory(SCRATCH_BYTES)?,
         job_depth: 4 * engine.threads,
     })
 }
@@ -393,7 +393,7 @@ impl Driver {
             LimitReached,
             "the agent has {most} sessions (limits.sessions)"
         );
-        let inline = Mapping::anonymous(MAX_IN_FLIGHT as usize * INLINE_BYTES_PER_SLOT)?;
+        let inline = Mapping::anonymous(SLOTS as usize * INLINE_BYTES_PER_SLOT)?;
         let source = Source::Session(sessions.next_id());
         link.wakeup_file().map_or(Ok(()), |file| self.poller.watch(file, source))?;
         tracing::debug!(%host, "session opened");

@@ -85,11 +85,11 @@ impl Node {
     }
 
     fn start(&mut self, mut start: Start) {
-        let (key, credential) = (start.key, start.credential.take());
-        match (datapath::bind(start, &mut self.parts.sessions), credential) {
-            (None, _) => self.datapath.decline(key),
-            (Some(run), Some(credential)) => self.striped.start(run, credential),
-            (Some(run), None) => {
+        let credential = start.credential.take();
+        let run = datapath::bind(start, &mut self.parts.sessions);
+        match credential {
+            Some(credential) => self.striped.start(run, credential),
+            None => {
                 let (datapath, mut io) = self.split();
                 datapath.start(run, &mut io)
             }

@@ -5,9 +5,11 @@ use crate::protocol::{JobStatus, News, Record, SessionId, Status};
 use crate::settings::Settings;
 use crate::telemetry::{Jobs, Metrics, Recorder, Viewer};
 use crate::wire::Peer;
+use dpucoll_common::types::Kind;
 use rustix::time::{ClockId, clock_gettime};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use strum::VariantArray;
 
 pub struct Reporter {
     address: Peer,
@@ -53,10 +55,17 @@ impl Reporter {
 
     pub fn settle_accounts(&mut self, node: &mut Node) {
         self.take_news(node);
-        node.parts
-            .sessions
-            .take_waits()
-            .for_each(|(session, time)| self.jobs.note_waiting(session, time));
+        for (session, waited, board) in node.parts.sessions.take_waits() {
+            self.jobs.note_waiting(session, waited);
+            let Some(board) = board else { continue };
+            for &kind in Kind::VARIANTS {
+                let [operations, bytes] = board.take_tally(kind);
+                if operations > 0 || bytes > 0 {
+                    self.jobs.add_by_ranks(session, operations, bytes);
+                    self.metrics.count_by_ranks(kind, operations, bytes);
+                }
+            }
+        }
         self.jobs.share_out(cpu_time(), node.is_running() || !node.striped.is_empty());
     }
 

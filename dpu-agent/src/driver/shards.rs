@@ -8,7 +8,6 @@ use crate::fabric::{Dial, Link, Linked};
 use crate::transfer::{Finished, Readiness, Staging};
 use crate::wire::{ShardId, TeamKey};
 use dpucoll_common::error::Context;
-use dpucoll_common::memory::Mapping;
 use dpucoll_common::{Error, ErrorKind, Result};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
@@ -51,8 +50,7 @@ impl Shards {
     pub fn start(&mut self, mailbox: Mailbox) -> Result<()> {
         let (settings, name) = (&self.surroundings.settings, format!("shard-{}", mailbox.id.0));
         let pool_bytes = settings.engine.pool_size / 2;
-        let (staging, scratch) =
-            (Staging::new(pool_bytes)?, Mapping::anonymous(SCRATCH_BYTES)?.into());
+        let (staging, scratch) = (Staging::new(pool_bytes)?, Staging::memory(SCRATCH_BYTES)?);
         let (poller, (sender, calls), gauges) =
             (Poller::new()?, mpsc::channel(), Arc::<Gauges>::default());
         self.all.push(Handle {

@@ -3,9 +3,10 @@
 use super::poller::Alarm;
 use crate::datapath::{Job, SCRATCH_BYTES};
 use crate::transfer::Finished;
+use crate::transfer::Staging;
 use crossbeam_queue::ArrayQueue;
 use dpucoll_common::error::Context;
-use dpucoll_common::memory::{Mapping, Window};
+use dpucoll_common::memory::Window;
 use dpucoll_common::{ErrorKind, Result};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -44,14 +45,14 @@ impl Workers {
             clock: AtomicU64::new(1),
         });
         let start = |index| {
-            let (queues, scratch) = (queues.clone(), Mapping::anonymous(SCRATCH_BYTES)?.into());
+            let (queues, scratch) = (queues.clone(), Staging::memory(SCRATCH_BYTES)?);
             let thread = thread::Builder::new()
                 .name(format!("worker-{index}"))
                 .spawn(move || work(&queues, index, &scratch, spin));
             Ok(thread.or_fail(ErrorKind::System, "cannot start a worker")?.thread().clone())
         };
         let threads = (0..helpers).map(start).collect::<Result<_>>()?;
-        Ok(Self { queues, threads, shared: 0, scratch: Mapping::anonymous(SCRATCH_BYTES)?.into() })
+        Ok(Self { queues, threads, shared: 0, scratch: Staging::memory(SCRATCH_BYTES)? })
     }
 
     /// Hands out jobs, does one, and collects those that have finished. Returns whether it did one.

@@ -117,6 +117,10 @@ impl HostLink for LocalLink {
         }
     }
 
+    fn board(&self) -> Option<&Board<Words>> {
+        Some(&self.board)
+    }
+
     fn share(&mut self, key: u32, window: Option<Window>) {
         match window {
             Some(window) => self.shared.insert(key, window),

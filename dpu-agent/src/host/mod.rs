@@ -11,8 +11,9 @@ pub use local::LocalLink;
 pub use verbs::VerbsLink;
 
 use crate::transfer::{Finished, Readiness, WorkId};
+use dpucoll_common::board::Board;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor};
-use dpucoll_common::memory::{ProcessMemory, Window};
+use dpucoll_common::memory::{ProcessMemory, Window, Words};
 use dpucoll_common::{Error, Result, error};
 use dpucoll_reduce::Kernel;
 use std::os::fd::BorrowedFd;
@@ -68,6 +69,11 @@ pub trait HostLink {
     fn flush(&mut self);
     /// The session has ended, so transfers need not finish well.
     fn close(&mut self, _cause: &Error) {}
+
+    /// Where a host on this machine counts what its node engine does.
+    fn board(&self) -> Option<&Board<Words>> {
+        None
+    }
 
     /// Adds or removes a mapping that descriptors name by `key`.
     fn share(&mut self, key: u32, window: Option<Window>);

@@ -1,12 +1,10 @@
 //! The link to a host on another computer, whose memory only RDMA reaches.
 //!
-//! A completion is a message, since only a receive's completion promises that earlier writes have landed. A
-//! version 1 host polls its board instead, so there the serial is written after a read has flushed the rest.
+//! A completion is a message, since only a receive's completion promises that earlier writes have landed.
 
 use super::{Direction, HostLink, Region, Transfer};
 use crate::transfer::RdmaCounters;
 use crate::transfer::{Finished, Readiness, WorkId};
-use dpucoll_common::board::Geometry;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor, Space};
 use dpucoll_common::limits::MAX_IN_FLIGHT;
 use dpucoll_common::memory::Window;
@@ -16,27 +14,18 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-pub enum Work {
-    Transfer(WorkId),
-    /// Once it has finished, these slots may get their serials.
-    Flush(Vec<(Remote, u32)>),
-}
-
 pub struct VerbsLink {
     /// Once it has ended, why.
-    pair: Result<Connection<Work>>,
+    pair: Result<Connection<WorkId>>,
     hub: Arc<Hub>,
     registry: Arc<Registry>,
-    board: Option<Remote>,
     requests: VecDeque<Descriptor>,
     /// Work that the send queue has had no room for.
     reads: VecDeque<Transfer>,
     writes: VecDeque<Transfer>,
     completions: VecDeque<(u32, Completion)>,
-    serials: VecDeque<(Remote, u32)>,
     message: Vec<u8>,
     finished: Vec<Finished>,
-    must_wake: bool,
     counters: RdmaCounters,
 }
 
@@ -51,26 +40,18 @@ impl VerbsLink {
     pub const CAPACITY: Capacity =
         Capacity { receives: 256, large_sends: 0, message_bytes: size_of::<Descriptor>() };
 
-    pub fn new(
-        pair: Connection<Work>,
-        registry: Arc<Registry>,
-        board: Option<Remote>,
-        counters: RdmaCounters,
-    ) -> Self {
-        let (requests, reads, writes, completions, serials, message, finished) = Default::default();
+    pub fn new(pair: Connection<WorkId>, registry: Arc<Registry>, counters: RdmaCounters) -> Self {
+        let (requests, reads, writes, completions, message, finished) = Default::default();
         Self {
             hub: pair.hub().clone(),
             pair: Ok(pair),
             registry,
-            board,
             requests,
             reads,
             writes,
             completions,
-            serials,
             message,
             finished,
-            must_wake: false,
             counters,
         }
     }
@@ -79,10 +60,7 @@ impl VerbsLink {
         let Ok(pair) = &mut self.pair else { return Ok(()) };
         let mut is_whole = true;
         pair.poll(|event| match event {
-            Event::Finished(Work::Transfer(work)) => {
-                self.finished.push(Finished { work, outcome: Ok(()) })
-            }
-            Event::Finished(Work::Flush(serials)) => self.serials.extend(serials),
+            Event::Finished(work) => self.finished.push(Finished { work, outcome: Ok(()) }),
             Event::Message { body: [], .. } => {}
             Event::Message { body, .. } => match bytemuck::try_pod_read_unaligned(body) {
                 Ok(descriptor) if self.requests.len() < 4 * MAX_IN_FLIGHT as usize => {
@@ -108,35 +86,8 @@ impl VerbsLink {
         }
     }
 
-    fn write_completions(&mut self, board: Remote) {
-        let Ok(pair) = &mut self.pair else { return };
-        while let Some((slot, serial)) = self.serials.pop_front_if(|_| pair.has_room(1)) {
-            pair.write_bytes(&serial.to_le_bytes(), slot);
-            self.must_wake = true;
-        }
-        if self.must_wake && pair.can_send(false) {
-            pair.send(&[], 0, None);
-            self.must_wake = false;
-        }
-        let mut written = Vec::new();
-        while let Some((slot, completion)) =
-            self.completions.pop_front_if(|_| pair.has_room(2) && pair.can_read())
-        {
-            let slot = board.plus(Geometry::REMOTE.slot_offset(slot) as u64);
-            let after_serial = &bytemuck::bytes_of(&completion)[4..8 * completion.used_words()];
-            pair.write_bytes(after_serial, slot.plus(4));
-            written.push((slot, completion.serial));
-        }
-        if !written.is_empty() {
-            pair.flush_writes(board, Work::Flush(written));
-        }
-    }
-
     fn transmit(&mut self) -> Result<()> {
-        match self.board {
-            Some(board) => self.write_completions(board),
-            None => self.send_completions(),
-        }
+        self.send_completions();
         let Ok(pair) = &mut self.pair else { return Ok(()) };
         while let Some(transfer) = self
             .writes
@@ -146,8 +97,8 @@ impl VerbsLink {
             let Transfer { direction, area, offset, window, work } = transfer;
             let remote = Remote { address: area.address, key: area.key }.plus(offset);
             match (self.registry.local(window), direction) {
-                (Ok(local), Direction::FromHost) => pair.read(local, remote, Work::Transfer(work)),
-                (Ok(local), Direction::ToHost) => pair.write(local, remote, Work::Transfer(work)),
+                (Ok(local), Direction::FromHost) => pair.read(local, remote, work),
+                (Ok(local), Direction::ToHost) => pair.write(local, remote, work),
                 (Err(error), _) => {
                     self.finished.push(Finished { work, outcome: Err(error.within("its agent")) })
                 }
@@ -234,10 +185,6 @@ impl HostLink for VerbsLink {
         if self.pair.is_ok() {
             let posted = std::mem::replace(&mut self.pair, Err(cause.clone()))
                 .map_or(Vec::new(), Connection::close);
-            let posted = posted.into_iter().filter_map(|work| match work {
-                Work::Transfer(work) => Some(work),
-                Work::Flush(_) => None,
-            });
             let waiting =
                 self.reads.drain(..).chain(self.writes.drain(..)).map(|transfer| transfer.work);
             self.finished.extend(

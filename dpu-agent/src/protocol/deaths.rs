@@ -3,6 +3,7 @@
 //! Each death is news for every node. When a job ends, all its ranks may die without freeing the team, and relaying
 //! each would take n² log n notices. So beyond the first few, those that fail no more operations are relayed in lists.
 
+use super::interface::Reply;
 use crate::wire::Notice;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, error};
@@ -29,6 +30,11 @@ impl Deaths {
     pub fn among(&self, ranks: &[Rank]) -> Option<&Error> {
         let is_listed = |(rank, _): &(&Rank, _)| ranks.is_empty() || ranks.contains(rank);
         self.causes.iter().find(is_listed).map(|(_, cause)| cause)
+    }
+
+    /// Four bytes for each.
+    pub fn list(&self) -> Reply {
+        Reply::Bytes(self.causes.keys().flat_map(|rank| rank.0.to_le_bytes()).collect())
     }
 
     /// Returns whether it is to be relayed at once.

@@ -9,6 +9,7 @@ use super::members::{Members, Presence};
 use super::operations::{Operations, Scope};
 use super::peers::Peers;
 use super::shrinking::Shrinking;
+use super::stalls::Stalls;
 use crate::wire::{FrameKind, Message, NodeId, Notice, Peer};
 use dpucoll_common::descriptor::OperationId;
 use dpucoll_common::types::Rank;
@@ -20,6 +21,7 @@ pub struct Formed {
     pub operations: Operations,
     pub shrinking: Option<Box<Shrinking>>,
     pub deaths: Deaths,
+    pub stalls: Stalls,
 }
 
 /// What a team has in every phase.
@@ -37,6 +39,7 @@ impl Formed {
             operations: Operations::default(),
             shrinking: None,
             deaths: Deaths::default(),
+            stalls: Stalls::default(),
         }
     }
 
@@ -189,10 +192,11 @@ impl Formed {
         })
     }
 
-    /// The team's nodes, and its last algorithm's name.
+    /// The team's nodes, its serial, and its last algorithm's name.
     pub fn describe(&self) -> Reply {
-        let nodes = self.peers.group.topology.node_count().to_le_bytes();
-        Reply::Bytes([&nodes, self.operations.last_algorithm.as_bytes()].concat())
+        let Group { topology, serial, .. } = &*self.peers.group;
+        let (nodes, serial) = (topology.node_count().to_le_bytes(), serial.to_le_bytes());
+        Reply::Bytes([&nodes[..], &serial, self.operations.last_algorithm.as_bytes()].concat())
     }
 
     pub fn probe(

@@ -6,8 +6,9 @@ use super::status::Record;
 use crate::schedule::Program;
 use crate::wire::{Credential, Header, Message, Offer, Peer, TeamKey};
 use dpucoll_common::call::Call;
-use dpucoll_common::descriptor::OperationId;
+use dpucoll_common::descriptor::{INLINE_BYTES, OperationId};
 use dpucoll_common::team::JoinRequest;
+use dpucoll_common::types::Kind;
 use dpucoll_common::{Error, ErrorKind, Result};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
@@ -61,11 +62,31 @@ pub struct Post {
     pub arrived: Instant,
 }
 
+/// A rank's own count of its ordinary operations, since those that its node engine ran never came here.
+#[derive(Clone, Copy)]
+pub struct OwnCount {
+    pub made: u64,
+    pub first_unfinished: Option<u64>,
+}
+
+/// An operation in which a rank waits in its node engine.
+pub struct Stall {
+    pub sequence: u64,
+    pub collective: Option<Kind>,
+    pub bytes: u64,
+    pub waited: Duration,
+    /// A bit for each local member that it waits for, in rank order.
+    pub missing: [u8; INLINE_BYTES],
+}
+
 pub enum Question {
     AwaitTeam,
     Abort,
     /// With the first rank that the answer covers.
-    Shrink(u64),
+    Shrink(u64, OwnCount),
+    Stalled(Stall),
+    /// With the timeout, if that is why.
+    GiveUp(Stall, Option<Duration>),
     /// With the tag.
     Probe(u64),
     /// An operation that failed its checks. The other ranks would wait for it for ever.
@@ -75,8 +96,6 @@ pub enum Question {
 /// What the data path says of an operation. Any but `Broke` is its last word.
 pub enum Progress {
     Finished,
-    /// The ranks have done the work themselves.
-    Declined,
     Broke(Error),
     /// It was cancelled, and nothing touches its buffers any more.
     Drained,
@@ -178,7 +197,6 @@ pub struct Start {
 pub enum Reply {
     /// An operation's result is in its output.
     Done,
-    Declined,
     Bytes(Vec<u8>),
     Failed(Error),
 }

@@ -2,7 +2,7 @@
 
 use super::causes::rank_left;
 use super::context::Context;
-use super::interface::{Effect, Post, Reply, RequestId, SessionId};
+use super::interface::{Effect, OwnCount, Post, Reply, RequestId, SessionId};
 use super::status::MemberStatus;
 use crate::wire::Survivors;
 use dpucoll_common::Error;
@@ -29,7 +29,7 @@ struct Member {
     pending: usize,
     /// Those of them that wait for a trigger or a chain.
     held: BTreeSet<RequestId>,
-    /// How many ordinary operations it has posted, and the first of those that failed.
+    /// How many ordinary operations it is known to have made, and the first of those that failed.
     posted: u64,
     first_failure: Option<u64>,
 }
@@ -101,8 +101,18 @@ impl Members {
     pub fn count_post(&mut self, rank: Rank, id: OperationId, held: Option<RequestId>) {
         if let Some(member) = self.all.get_mut(&rank) {
             member.pending += 1;
-            member.posted += u64::from(id.lane == Lane::ORDINARY);
+            if id.lane == Lane::ORDINARY {
+                member.posted = member.posted.max(id.sequence.saturating_add(1));
+            }
             member.held.extend(held);
+        }
+    }
+
+    pub fn note_own_count(&mut self, rank: Rank, own: OwnCount) {
+        if let Some(member) = self.all.get_mut(&rank) {
+            member.posted = member.posted.max(own.made);
+            member.first_failure =
+                member.first_failure.into_iter().chain(own.first_unfinished).min();
         }
     }
 

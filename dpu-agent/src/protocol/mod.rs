@@ -27,6 +27,7 @@ mod reservation;
 mod roll_call;
 mod session_id;
 mod shrinking;
+mod stalls;
 mod status;
 mod team;
 mod teams;
@@ -267,15 +268,17 @@ impl Protocol {
     }
 
     pub fn usage(&self) -> Usage {
-        let operations =
-            || self.teams.iter().filter_map(Team::formed).map(|formed| &formed.operations);
+        let formed = || self.teams.iter().filter_map(Team::formed);
+        let arrivals = formed().flat_map(|formed| {
+            [formed.operations.oldest_arrival(), formed.stalls.oldest_arrival()]
+        });
         Usage {
             teams: self.teams.len(),
             helped_teams: self.teams.helped(),
             meetings: self.meetings.len(),
             most_teams: self.cx.accounts.most_teams(),
-            oldest_arrival: operations().filter_map(|operations| operations.oldest_arrival()).min(),
-            buffered_bytes: operations().map(|operations| operations.buffered_bytes()).sum(),
+            oldest_arrival: arrivals.flatten().min(),
+            buffered_bytes: formed().map(|formed| formed.operations.buffered_bytes()).sum(),
         }
     }
 }

@@ -158,8 +158,7 @@ impl Operations {
     ) -> Result<()> {
         match progress {
             Progress::Broke(cause) => return Err(cause),
-            Progress::Finished => self.finish(id, Ok(false), scope),
-            Progress::Declined => self.finish(id, Ok(true), scope),
+            Progress::Finished => self.finish(id, Ok(()), scope),
             Progress::Drained => {
                 fault.into_iter().for_each(|fault| self.finish(id, Err(fault), scope))
             }
@@ -167,14 +166,12 @@ impl Operations {
         Ok(())
     }
 
-    /// The outcome says whether the ranks did the work.
-    fn finish(&mut self, id: OperationId, outcome: Result<bool, &Error>, scope: &mut Scope<'_>) {
+    fn finish(&mut self, id: OperationId, outcome: Result<(), &Error>, scope: &mut Scope<'_>) {
         let Some(operation) = self.all.remove(&id) else { return };
         let Scope { name, members, peers, cx } = scope;
         for (rank, post) in operation.posts() {
             let reply = match outcome {
-                Ok(false) => Reply::Done,
-                Ok(true) => Reply::Declined,
+                Ok(()) => Reply::Done,
                 Err(fault) => Reply::Failed(fault.clone()),
             };
             members.complete(*rank, post, reply, cx);
@@ -182,10 +179,7 @@ impl Operations {
         operation.refund(cx);
         self.admission.remove(peers.group.team, id, cx);
         self.last_progress = id.lane.is_collective().then_some(cx.now).or(self.last_progress);
-        if let Some(mut record) = operation.record(name, outcome.err(), cx.now) {
-            if outcome == Ok(true) {
-                (record.algorithm, record.matched) = ("by-ranks", None);
-            }
+        if let Some(record) = operation.record(name, outcome.err(), cx.now) {
             self.last_algorithm = record.algorithm;
             cx.emit(Effect::News(News::Finished(record)));
         }

@@ -18,7 +18,7 @@ const FEW_NODES: u32 = 64;
 
 /// Who ran out of time, and after how long.
 #[derive(Clone, Copy)]
-pub struct Overdue(Rank, Duration);
+pub struct Overdue(pub Rank, pub Duration);
 
 impl Overdue {
     /// `progress` is when the team was last known to be moving.

@@ -37,10 +37,8 @@ pub struct Status {
     pub sessions: usize,
     pub teams: Vec<TeamStatus>,
     /// Each connected agent, with the version of the protocol that the two speak.
-    #[serde(default)]
     pub peers: std::collections::BTreeMap<String, u32>,
     /// The busiest first.
-    #[serde(default)]
     pub jobs: Vec<JobStatus>,
 }
 

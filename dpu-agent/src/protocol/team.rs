@@ -10,6 +10,7 @@ use super::group::Group;
 use super::interface::{Effect, News, Post, Progress, Question, Reply, RequestId, SessionId};
 use super::members::{Members, Presence};
 use super::peers::Peers;
+use super::roll_call::Overdue;
 use super::status::TeamStatus;
 use crate::wire::{Credential, Enrolment, Message, Notice, Offer, Peer, Roster, TeamKey};
 use dpucoll_common::auth::Key;
@@ -223,8 +224,11 @@ impl Team {
                 return self.form(Err(cause), cx, then);
             }
             (Input::Tick, Phase::Forming(forming)) => return forming.check_times(cx.now),
-            (Input::Tick, Phase::Formed(formed)) if core.fault.is_none() => {
-                return formed.tick(core, cx);
+            (Input::Tick, Phase::Formed(formed)) => {
+                formed.stalls.expire(cx.now);
+                if core.fault.is_none() {
+                    return formed.tick(core, cx);
+                }
             }
             _ => {}
         }
@@ -244,13 +248,18 @@ impl Team {
                 cx.reply(request, Reply::Failed(fault.clone()));
                 return Err(fault);
             }
-            (Deferred::Ask(rank, request, Question::Shrink(first)), Phase::Formed(formed), _) => {
+            (
+                Deferred::Ask(rank, request, Question::Shrink(first, own)),
+                Phase::Formed(formed),
+                _,
+            ) => {
+                self.core.members.note_own_count(rank, own);
                 formed.shrinking.get_or_insert_default().ask(rank, request, first);
                 self.core.members.set_presence(rank, Presence::Shrinking);
                 let wish = || error!(Aborted, "{rank} is shrinking the team").blaming(rank.0);
                 return Err(self.hindrance(&[]).cloned().unwrap_or_else(wish));
             }
-            (Deferred::Ask(_, request, Question::Shrink(_)), ..) => {
+            (Deferred::Ask(_, request, Question::Shrink(..)), ..) => {
                 let error = error!(InvalidArgument, "a team that has not formed cannot shrink");
                 cx.reply(request, Reply::Failed(error));
             }
@@ -276,6 +285,19 @@ impl Team {
             }
             (Deferred::Ask(rank, request, Question::Probe(tag)), Phase::Formed(formed), _) => {
                 formed.probe((rank, tag), request, &self.core, cx)
+            }
+            (Deferred::Ask(rank, request, Question::Stalled(stall)), Phase::Formed(formed), _) => {
+                let hope = stall.check(&self.core.members);
+                cx.reply(request, hope.map_or_else(Reply::Failed, |()| formed.deaths.list()));
+                formed.stalls.note(rank, stall, cx.now);
+            }
+            (Deferred::Ask(rank, request, Question::GiveUp(stall, timeout)), ..) => {
+                let (members, overdue) =
+                    (&self.core.members, Overdue(rank, timeout.unwrap_or_default()));
+                let fault =
+                    stall.check(members).err().unwrap_or_else(|| stall.timed_out(overdue, members));
+                cx.reply(request, Reply::Failed(fault.clone()));
+                return Err(fault);
             }
             (Deferred::Ask(_, request, _), Phase::Formed(formed), _) => {
                 cx.reply(request, formed.describe())
@@ -454,8 +476,11 @@ impl Team {
             error: self.fault().map(Error::to_string),
             members: self.core.members.status(cx),
             session: self.core.members.any_session(),
-            operations: formed
-                .map_or(Vec::new(), |formed| formed.operations.status(&formed.peers, cx.now)),
+            operations: formed.map_or(Vec::new(), |formed| {
+                let mut all = formed.operations.status(&formed.peers, cx.now);
+                all.extend(formed.stalls.status(&self.core.members, cx.now));
+                all
+            }),
         }
     }
 }

@@ -14,39 +14,27 @@ pub fn specification(
     rank: Rank,
 ) -> Vec<(u64, u64, Terms)> {
     let call = &calls[rank.index()];
-    let (root, count, is_root) = (call.root, call.count, rank == call.root);
-    let everyone = |offset| {
-        order.iter().flat_map(|node| topology.ranks_on(*node)).map(|from| (*from, offset)).collect()
-    };
-    let below = |end| (0..end).map(|from| (Rank(from), 0)).collect();
-    let from_each = |source: &dyn Fn(Rank, &Call) -> u64| {
-        let run = |from: Rank| {
-            let block = call.output_block(from);
-            (block.offset, block.count, vec![(from, source(from, &calls[from.index()]))])
-        };
-        topology.ranks().filter(|from| !(call.in_place && *from == rank)).map(run).collect()
-    };
-    match call.kind {
-        Kind::Broadcast | Kind::Scatter | Kind::Scatterv if is_root && call.in_place => vec![],
-        Kind::Allreduce => vec![(0, count, everyone(0))],
-        Kind::Scan => vec![(0, count, below(rank.0 + 1))],
-        Kind::Exscan if rank.0 > 0 => vec![(0, count, below(rank.0))],
-        Kind::Reduce if is_root => vec![(0, count, everyone(0))],
-        Kind::ReduceScatter | Kind::ReduceScatterv => {
-            vec![(0, count, everyone(call.input_block(rank).offset))]
-        }
-        Kind::Broadcast => vec![(0, count, vec![(root, 0)])],
-        Kind::Scatter | Kind::Scatterv => {
-            vec![(0, count, vec![(root, calls[root.index()].input_block(rank).offset)])]
-        }
-        Kind::Gather | Kind::Gatherv if is_root => from_each(&|_, _| 0),
-        Kind::Allgather | Kind::Allgatherv => from_each(&|from, theirs| {
-            if theirs.in_place { theirs.output_block(from).offset } else { 0 }
-        }),
-        Kind::Alltoall | Kind::Alltoallv => from_each(&|_, theirs| theirs.input_block(rank).offset),
-        Kind::Receive => vec![(0, count, vec![(Rank(0), 0)])],
-        _ => vec![],
+    if call.kind == Kind::Receive {
+        return vec![(0, call.count, vec![(Rank(0), 0)])];
     }
+    let senders = call.senders(rank, topology.size());
+    let term = |from: Rank| (from, calls[from.index()].sent_block(from, rank).offset);
+    if !call.kind.reduces() {
+        let run = |from: Rank| {
+            let block = call.received_block(from);
+            (block.offset, block.count, vec![term(from)])
+        };
+        let is_moved = |from: &Rank| !(call.keeps_own_block() && *from == rank);
+        return senders.map(Rank).filter(is_moved).map(run).collect();
+    }
+    let terms: Terms = match call.kind.scans() {
+        true => senders.map(Rank).map(term).collect(),
+        false => {
+            let by_node = order.iter().flat_map(|node| topology.ranks_on(*node)).copied();
+            by_node.filter(|from| senders.contains(&from.0)).map(term).collect()
+        }
+    };
+    if terms.is_empty() { vec![] } else { vec![(0, call.count, terms)] }
 }
 
 /// Joins runs that continue each other, so that two divisions of one result compare equal.

@@ -2,7 +2,7 @@
 
 use super::memory::{Buffers, Memory, Word};
 use crate::host::Region;
-use crate::protocol::{Post, RequestId};
+use crate::protocol::{Post, RequestId, Stall};
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{Descriptor, Lane, Space};
 use dpucoll_common::memory::Window;
@@ -47,22 +47,34 @@ pub fn operation(
         }
         _ => None,
     };
-    let mut trigger = memory.trigger(descriptor)?;
-    let contest = trigger.take_if(|_| descriptor.flags & Descriptor::CONTESTED != 0);
+    let trigger = memory.trigger(descriptor)?;
     let post = Post {
         request,
         id: descriptor.id,
         call,
         mapped: [&input, &output].map(|region| matches!(region, Region::Mapped(_))),
         bytes,
-        timeout: (descriptor.timeout_ms > 0)
-            .then(|| Duration::from_millis(descriptor.timeout_ms.into())),
+        timeout: timeout(descriptor),
         is_patient: descriptor.hints & Descriptor::PATIENT != 0,
         arrived: now,
     };
-    let edges = memory.edges(&output, descriptor.edges)?;
-    let buffers = Buffers { rank, session: request.session, input, output, bytes, edges, contest };
+    let (session, float_modes) = (request.session, descriptor.float_modes);
+    let buffers = Buffers { rank, session, input, output, bytes, float_modes };
     Ok(Checked { post, buffers, inline_output, trigger })
+}
+
+pub fn timeout(descriptor: &Descriptor) -> Option<Duration> {
+    (descriptor.timeout_ms > 0).then(|| Duration::from_millis(descriptor.timeout_ms.into()))
+}
+
+pub fn stall(descriptor: &Descriptor) -> Stall {
+    Stall {
+        sequence: descriptor.id.sequence,
+        collective: Kind::from_repr(descriptor.kind),
+        bytes: descriptor.count,
+        waited: Duration::from_millis(descriptor.after.into()),
+        missing: descriptor.inline,
+    }
 }
 
 fn is_on_its_lane(call: &Call, rank: Rank, lane: Lane) -> bool {

@@ -2,16 +2,13 @@
 
 use crate::host::{HostLink, Region};
 use crate::protocol::SessionId;
-use dpucoll_common::descriptor::{Area, Descriptor, Edges, INLINE_BYTES, Space};
+use dpucoll_common::descriptor::{Area, Descriptor, INLINE_BYTES, Space};
 use dpucoll_common::memory::Window;
 use dpucoll_common::types::Rank;
-use dpucoll_common::{Result, ensure, error};
+use dpucoll_common::{Result, ensure};
 
 /// Each completion slot has room of the agent's own for an inline input, an inline output and a trigger's value.
 pub const INLINE_BYTES_PER_SLOT: usize = 3 * INLINE_BYTES;
-
-/// An edge is less than a page, and the driver's own thread copies it.
-const MAX_EDGE_BYTES: u32 = 64 << 10;
 
 /// A word in host memory, and the value that matters.
 pub struct Word {
@@ -27,10 +24,7 @@ pub struct Buffers {
     pub output: Region,
     /// In the larger of the two.
     pub bytes: u64,
-    /// Parts of the result that must also be copied into the process.
-    pub edges: Vec<(Window, Region)>,
-    /// The word through which the ranks may take the work for themselves.
-    pub contest: Option<Word>,
+    pub float_modes: u8,
 }
 
 pub struct Memory<'a> {
@@ -69,26 +63,6 @@ impl Memory<'_> {
         let copy = self.inline.part(usize::from(is_output) * INLINE_BYTES, needed as usize);
         copy.write(&descriptor.inline);
         Ok(Region::Mapped(copy))
-    }
-
-    /// Each of an output's edges, and its place in the process.
-    pub fn edges(
-        &self,
-        output: &Region,
-        Edges { address, lens }: Edges,
-    ) -> Result<Vec<(Window, Region)>> {
-        let edge = |(len, is_last): (u32, bool)| {
-            let misfit = || error!(Protocol, "an edge of {len} bytes does not fit the output");
-            let (Region::Mapped(output), ..=MAX_EDGE_BYTES) = (output, len) else {
-                return Err(misfit());
-            };
-            let offset = if is_last { output.len().saturating_sub(len as usize) } else { 0 };
-            let window = output.get(offset, len as usize).ok_or_else(misfit)?;
-            let place =
-                Area::new(Space::Process, 0, address.wrapping_add(offset as u64), len.into());
-            Ok((window, self.region("output", &place, len.into())?))
-        };
-        lens.into_iter().zip([false, true]).filter(|(len, _)| *len > 0).map(edge).collect()
     }
 
     pub fn trigger(&self, descriptor: &Descriptor) -> Result<Option<Word>> {

@@ -6,7 +6,7 @@ mod memory;
 mod session;
 mod slots;
 
-pub use memory::{Buffers, INLINE_BYTES_PER_SLOT, Word};
+pub use memory::{Buffers, INLINE_BYTES_PER_SLOT};
 pub use session::Limits;
 
 use crate::fabric::Directory;
@@ -14,8 +14,9 @@ use crate::host::{HostLink, Transfer};
 use crate::protocol::{Event, Reply, RequestId, SessionId};
 use crate::transfer::{Finished, Readiness, Staging, Throttle};
 use dpucoll_common::Result;
+use dpucoll_common::board::Board;
 use dpucoll_common::limits::MAX_RING_ENTRIES;
-use dpucoll_common::memory::Window;
+use dpucoll_common::memory::{Window, Words};
 use session::{Intake, Session};
 use slab::Slab;
 use std::collections::VecDeque;
@@ -154,10 +155,15 @@ impl Sessions {
         self.all.iter().any(|(_, session)| session.has_triggers())
     }
 
-    pub fn take_waits(&mut self) -> impl Iterator<Item = (SessionId, Duration)> {
-        self.all
-            .iter_mut()
-            .map(|(index, session)| (SessionId(index), std::mem::take(&mut session.waited)))
+    /// What each host has waited, and its board, where it counts the operations of its node engine.
+    pub fn take_waits(
+        &mut self,
+    ) -> impl Iterator<Item = (SessionId, Duration, Option<&Board<Words>>)> {
+        self.all.iter_mut().map(|(index, session)| {
+            let board = session.link.board();
+            let in_engine = board.map_or(Duration::ZERO, Board::take_wait);
+            (SessionId(index), std::mem::take(&mut session.waited) + in_engine, board)
+        })
     }
 
     pub fn throttle(&mut self, id: SessionId) -> Option<&mut Option<Arc<Throttle>>> {

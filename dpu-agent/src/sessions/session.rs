@@ -6,7 +6,7 @@ use super::memory::{Buffers, INLINE_BYTES_PER_SLOT, Memory};
 use super::slots::Slots;
 use crate::fabric::Directory;
 use crate::host::{Direction, HostLink, Region, Transfer};
-use crate::protocol::{Event, Question, Reply, RequestId, SessionId, TeamHandle};
+use crate::protocol::{Event, OwnCount, Question, Reply, RequestId, SessionId, TeamHandle};
 use crate::transfer::{Lease, Need, Staging, Throttle, WorkId};
 use crate::wire::Credential;
 use dpucoll_common::descriptor::{Descriptor, Verb};
@@ -196,7 +196,15 @@ impl Session {
             }
             Some(Verb::AwaitTeam) => Question::AwaitTeam,
             Some(Verb::Abort) => Question::Abort,
-            Some(Verb::Shrink) => Question::Shrink(descriptor.count),
+            Some(Verb::Shrink) => {
+                let first_unfinished = descriptor.trigger_value.checked_sub(1);
+                let own = OwnCount { made: descriptor.id.sequence, first_unfinished };
+                Question::Shrink(descriptor.count, own)
+            }
+            Some(Verb::Stalled) => Question::Stalled(check::stall(descriptor)),
+            Some(Verb::GiveUp) => {
+                Question::GiveUp(check::stall(descriptor), check::timeout(descriptor))
+            }
             Some(Verb::Probe) => Question::Probe(descriptor.id.lane.tag),
             Some(Verb::Leave) | None => {
                 let error =

@@ -2,8 +2,8 @@
 
 use super::memory::Buffers;
 use crate::protocol::Reply;
-use dpucoll_common::descriptor::{Completion, Descriptor, INLINE_BYTES, Receipt};
-use dpucoll_common::limits::MAX_IN_FLIGHT;
+use dpucoll_common::descriptor::{Completion, INLINE_BYTES, Receipt};
+use dpucoll_common::limits::SLOTS;
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Error, Result, ensure};
 use std::time::Instant;
@@ -21,7 +21,6 @@ pub struct Pending {
     list_bytes: usize,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost every request an allocation")]
 enum Slot {
     /// With its last request's error, for an operation that is chained to that.
     Free(Option<Box<Error>>),
@@ -47,7 +46,7 @@ impl Slots {
 
     /// An error here means that the host breaks the protocol.
     pub fn take(&mut self, Receipt { slot, serial }: Receipt) -> Result<()> {
-        ensure!(slot < MAX_IN_FLIGHT, Protocol, "it named completion slot {slot}");
+        ensure!(slot < SLOTS, Protocol, "it named completion slot {slot}");
         if self.all.len() <= slot as usize {
             self.all.resize_with(slot as usize + 1, || Slot::Free(None));
         }
@@ -95,9 +94,7 @@ impl Slots {
             std::mem::take(self.get(slot)?);
         (self.pending, self.list_bytes) = (self.pending - 1, self.list_bytes - list_bytes);
         let mut result = [0; INLINE_BYTES];
-        let time = timed_since.map(|since| (now - since).as_nanos() as u64);
-        let word = if let Reply::Declined = reply { Some(Descriptor::DECLINED) } else { time }
-            .map(u64::to_le_bytes);
+        let word = timed_since.map(|since| ((now - since).as_nanos() as u64).to_le_bytes());
         let outcome = match (&reply, inline_output) {
             (Reply::Failed(error), _) => Err(error),
             (Reply::Bytes(bytes), _) => Ok(&bytes[..]),

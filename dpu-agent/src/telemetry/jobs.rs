@@ -72,6 +72,14 @@ impl Jobs {
         }
     }
 
+    /// Operations of the node engine, which cost the agent nothing.
+    pub fn add_by_ranks(&mut self, session: SessionId, operations: u64, bytes: u64) {
+        if let Some(job) = self.sessions.get(&session).and_then(|(key, _)| self.all.get_mut(key)) {
+            job.totals.operations = job.totals.operations.saturating_add(operations);
+            job.totals.bytes = job.totals.bytes.saturating_add(bytes);
+        }
+    }
+
     pub fn add(&mut self, record: &Record) {
         let posts = record.sessions.iter().zip(&record.arrivals);
         let first = record.arrivals.iter().map(|(_, arrived)| *arrived).min();

@@ -172,6 +172,12 @@ impl Metrics {
         }
     }
 
+    pub fn count_by_ranks(&self, kind: dpucoll_common::types::Kind, operations: u64, bytes: u64) {
+        let labels = [kind.into(), "by-ranks"];
+        self.operations.with_label_values(&labels).inc_by(operations);
+        self.operation_bytes.with_label_values(&labels).inc_by(bytes);
+    }
+
     pub fn count_error(&self, kind: ErrorKind) {
         self.errors.with_label_values(&[<&str>::from(kind)]).inc();
     }

@@ -3,7 +3,7 @@
 mod staging;
 mod throttle;
 
-pub use staging::{Lease, Need, Staging};
+pub use staging::{ALIASING_BYTES, Lease, Need, Staging};
 pub use throttle::Throttle;
 
 use crate::protocol::{RequestId, SessionId};

@@ -3,10 +3,13 @@
 //! The pool only adds speed: a chunk that its team cannot do without gets memory beyond it.
 
 use dpucoll_common::Result;
-use dpucoll_common::memory::{Mapping, Window};
+use dpucoll_common::memory::{HUGE_PAGE_BYTES, Mapping, Window};
 use range_alloc::RangeAllocator;
 use std::ops::Range;
 
+/// Some processors copy several times slower to just past the source's place within this span, as from the
+/// start of a page to `malloc`'s memory. So staging lies half of it away.
+pub const ALIASING_BYTES: usize = 4096;
 /// Small operations have an arena of their own, so that they do not break up the pool.
 const SMALL_ARENA_BYTES: usize = 2 << 20;
 /// Memory from beyond the arenas is kept for reuse, up to this much.
@@ -68,8 +71,14 @@ pub struct Staging {
 
 impl Staging {
     pub fn new(pool_bytes: usize) -> Result<Self> {
-        let arena = |bytes| Mapping::anonymous(bytes).inspect(Mapping::prefer_huge_pages);
-        Ok(Self::within(arena(SMALL_ARENA_BYTES)?.into(), arena(pool_bytes)?.into()))
+        Ok(Self::within(Self::memory(SMALL_ARENA_BYTES)?, Self::memory(pool_bytes)?))
+    }
+
+    /// On huge pages, where the kernel has them.
+    pub fn memory(bytes: usize) -> Result<Window> {
+        let mapping = Mapping::anonymous((bytes + ALIASING_BYTES).max(HUGE_PAGE_BYTES))?;
+        mapping.prefer_huge_pages();
+        Ok(Window::from(mapping).part(ALIASING_BYTES / 2, bytes))
     }
 
     pub fn within(small: Window, pool: Window) -> Self {

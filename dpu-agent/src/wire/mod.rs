@@ -5,12 +5,11 @@ mod handshake;
 mod names;
 mod notice;
 mod runs;
-mod signature;
 
+pub use dpucoll_common::signature::Signature;
 pub use frame::{FrameKind, HEADER_BYTES, Header, Message, Position};
 pub use handshake::{Answer, Hello, Transport, VERSIONS};
 pub use names::{Credential, NodeId, Peer, ShardId, TeamKey};
 pub use notice::{
     Enrolment, Notice, Offer, Overrides, Roster, Shrink, Standing, Survivors, Tuning,
 };
-pub use signature::Signature;

@@ -32,7 +32,7 @@ pub fn main(Arguments { output, library }: Arguments) -> Result<ExitCode> {
     if variable(AS_RANK).is_none() {
         let mut again =
             Command::new(std::env::current_exe().context("cannot find this program's file")?);
-        again.args(std::env::args_os().skip(1)).envs(preload::variables(true)?);
+        again.args(std::env::args_os().skip(1)).envs(preload::variables()?);
         again.envs([(AS_RANK, "1"), ("DPUCOLL_MPI_OFFLOAD", "auto"), ("DPUCOLL_MPI_REPORT", "0")]);
         again.envs(output.map(|file| ("DPUCOLL_MPI_TABLE", file)));
         // An MPI that brings its own libibverbs cannot use the one that this program would load.

@@ -37,21 +37,9 @@ pub trait Link: Send + Sync {
 
     /// Makes new memory that stays within the agent's reach, and the area at its start.
     fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)>;
-    /// Has the agent map a sealed memory file, and gives the area at its start.
-    fn share(&self, _file: BorrowedFd<'_>) -> Result<(Area, Guard)> {
-        Err(dpucoll_common::error!(Protocol, "an agent on another computer cannot map a file"))
-    }
-    /// Whether the agent takes an output's [`Edges`](dpucoll_common::descriptor::Edges).
-    fn writes_edges(&self) -> bool {
-        false
-    }
     /// A smaller buffer costs less to copy than to expose.
     fn copy_below(&self) -> usize {
         0
-    }
-    /// Whether a forked child would have memory that stays exposed.
-    fn may_stay_exposed(&self) -> bool {
-        true
     }
     /// Puts ordinary memory within the agent's reach.
     fn expose(

@@ -33,8 +33,6 @@ pub struct VerbsLink {
     pair: Mutex<Option<rdma::Connection<()>>>,
     failure: OnceLock<Error>,
     hub: Arc<Hub>,
-    /// Only a version 1 agent writes to the board.
-    _board_region: Option<Region>,
     board: Board<Words>,
     control: Arc<Connection>,
     copy_below: usize,
@@ -75,12 +73,9 @@ impl VerbsLink {
         let place = Devices::default().open_first(&settings.rdma, &candidates, |_| ())?;
         let hub = Hub::new(Domain::new(place.device.clone())?, CAPACITY)?;
         let mapping = Mapping::anonymous(Geometry::REMOTE.bytes())?;
-        let register = || hub.domain.register_mapping(&mapping, Access::ReadWrite);
-        let region = (control.welcome.version == 1).then(register).transpose()?;
         let mut pair = rdma::Connection::new(&hub, &place, SHAPE)?;
-        let board = region.as_ref().map(|region| region.remote);
         let (Reply::OpenedRemote { endpoint }, _) =
-            control.ask(&Request::OpenRemote { endpoint: pair.endpoint(), board }, &[])?
+            control.ask(&Request::OpenRemote { endpoint: pair.endpoint() }, &[])?
         else {
             return Err(control.unexpected());
         };
@@ -92,7 +87,6 @@ impl VerbsLink {
             pair: Mutex::new(Some(pair)),
             failure: OnceLock::new(),
             hub,
-            _board_region: region,
             board,
             control,
             copy_below: settings.copy_below,
@@ -170,10 +164,6 @@ impl Link for VerbsLink {
 
     fn copy_below(&self) -> usize {
         self.copy_below
-    }
-
-    fn may_stay_exposed(&self) -> bool {
-        !self.hides_pages
     }
 
     fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)> {

@@ -4,6 +4,7 @@
 
 use crate::schedule::builder::{Builder, Flow, Value};
 use crate::schedule::topology::NodeId;
+use dpucoll_common::doubling::Doubling;
 use dpucoll_reduce::Form;
 
 pub fn describe(builder: &mut Builder<'_, '_>) {
@@ -18,12 +19,8 @@ fn result(flow: &mut Flow<'_>) -> Value {
     if nodes == 1 {
         return flow.reduce_locally(0, Form::Element);
     }
-    let rounds = nodes.ilog2();
-    // The first nodes pair up, so that each player stands for neighbours and order is kept.
-    let pairs = nodes - (1 << rounds);
-    let twin = (node < 2 * pairs).then_some(NodeId(node ^ 1));
-    let node_of_player = |player: u32| NodeId(player + player.min(pairs));
-    let player = node - node.div_ceil(2).min(pairs);
+    let doubling = Doubling::new(nodes);
+    let (rounds, twin) = (doubling.rounds, doubling.twin(node).map(NodeId));
 
     let mut partial = flow.reduce_locally(0, Form::Partial);
     if let Some(twin) = twin {
@@ -35,7 +32,7 @@ fn result(flow: &mut Flow<'_>) -> Value {
         partial = flow.reduce(vec![partial, theirs], Form::Partial);
     }
     for round in 0..rounds {
-        let partner = node_of_player(player ^ (1 << round));
+        let partner = NodeId(doubling.partner(node, round));
         flow.send(partial, partner, Form::Partial);
         let theirs = flow.receive(partner, Form::Partial);
         let operands = if node < partner.0 { vec![partial, theirs] } else { vec![theirs, partial] };

@@ -1,4 +1,4 @@
-//! The layers that a program is started with.
+//! The MPI layer, which a program is started with.
 
 use anyhow::{Context, Result, ensure};
 use std::ffi::OsString;
@@ -23,26 +23,15 @@ fn joined(parts: impl IntoIterator<Item = OsString>) -> OsString {
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(":".as_ref())
 }
 
-/// Ours come after whatever is preloaded already, so that a profiler or another allocator stays in front.
-pub fn variables(mpi: bool) -> Result<Variables> {
-    let mut layers = Vec::new();
-    if mpi {
-        layers.push(find("libdpucoll_mpi.so")?.into_os_string());
-    }
-    // The command alone, as `cargo install` gives it, works without this one.
-    if dpucoll_common::heap::is_wanted()? {
-        layers.extend(find("libdpucoll_heap.so").map(PathBuf::into_os_string));
-    }
+/// Ours comes after whatever is preloaded already, so that a profiler stays in front.
+pub fn variables() -> Result<Variables> {
+    let layer = find("libdpucoll_mpi.so")?.into_os_string();
     let present = std::env::var_os("LD_PRELOAD").unwrap_or_default();
-    layers.retain(|layer| !present.to_string_lossy().contains(&*layer.to_string_lossy()));
-    if layers.is_empty() {
+    if present.to_string_lossy().contains(&*layer.to_string_lossy()) {
         return Ok(Vec::new());
     }
-    // AddressSanitizer refuses to follow another library, though ours pass every allocation on to it.
+    // AddressSanitizer refuses to follow another library, though ours stands in front of no allocator.
     let sanitizer =
         ["verify_asan_link_order=0".into(), std::env::var_os("ASAN_OPTIONS").unwrap_or_default()];
-    Ok(vec![
-        ("LD_PRELOAD", joined([present].into_iter().chain(layers))),
-        ("ASAN_OPTIONS", joined(sanitizer)),
-    ])
+    Ok(vec![("LD_PRELOAD", joined([present, layer])), ("ASAN_OPTIONS", joined(sanitizer))])
 }

@@ -30,7 +30,7 @@ impl Width {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
     /// One block of this count.
     One(Word),

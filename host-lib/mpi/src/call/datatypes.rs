@@ -11,7 +11,22 @@ const MAX_PARTS: u32 = 1 << 12;
 const MAX_DEPTH: u32 = 64;
 
 /// Bytes of data in one.
+#[inline]
 pub fn size(datatype: Word) -> Result<u64, Reason> {
+    plain_size(datatype).map_or_else(|| ask_size(datatype), Ok)
+}
+
+/// The size of a predefined type that has no gaps, which no call can change.
+#[inline]
+pub fn plain_size(datatype: Word) -> Option<u64> {
+    let named = elements::named(datatype)?;
+    *named.plain_size.get_or_init(|| {
+        let bytes = ask_size(datatype).ok().filter(|bytes| *bytes > 0)?;
+        (ask_extent(datatype) == bytes as i64).then_some(bytes)
+    })
+}
+
+fn ask_size(datatype: Word) -> Result<u64, Reason> {
     let mut size = -1i64;
     if ![0, ABI.no_datatype].contains(&ABI.handle(datatype)) {
         host!("Type_size_x", datatype, out(&mut size));
@@ -21,6 +36,10 @@ pub fn size(datatype: Word) -> Result<u64, Reason> {
 
 /// Bytes from one to the next.
 pub fn extent(datatype: Word) -> i64 {
+    plain_size(datatype).map_or_else(|| ask_extent(datatype), |bytes| bytes as i64)
+}
+
+fn ask_extent(datatype: Word) -> i64 {
     let (mut start, mut extent) = (0i64, 0i64);
     host!("Type_get_extent_x", datatype, out(&mut start), out(&mut extent));
     extent
@@ -28,6 +47,9 @@ pub fn extent(datatype: Word) -> i64 {
 
 /// Where its data starts, and how far that reaches.
 pub fn true_extent(datatype: Word) -> (i64, i64) {
+    if let Some(bytes) = plain_size(datatype) {
+        return (0, bytes as i64);
+    }
     let (mut start, mut extent) = (0i64, 0i64);
     host!("Type_get_true_extent_x", datatype, out(&mut start), out(&mut extent));
     (start, extent)
@@ -183,7 +205,7 @@ impl Walk {
 
 /// If `count` of them are one run of bytes, in order: where that starts.
 pub fn run(datatype: Word, count: u64) -> Option<i64> {
-    Walk(MAX_PARTS).run((datatype, count), 0)
+    plain_size(datatype).map(|_| 0).or_else(|| Walk(MAX_PARTS).run((datatype, count), 0))
 }
 
 pub fn reduction(datatype: Word, op: Word) -> Result<Reduction, Reason> {

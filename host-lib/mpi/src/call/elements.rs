@@ -6,7 +6,7 @@ use crate::host::{ABI, Word};
 use dpucoll::DataType::{self, *};
 use dpucoll::Op;
 use foldhash::HashMap;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 pub const LONG_DOUBLE: DataType = if IS_X86 { F80 } else { F128 };
@@ -91,14 +91,27 @@ const OPS: [(&str, u32, Op); 12] = [
     ("op_minloc", 0x38, Op::MinLoc), ("op_maxloc", 0x39, Op::MaxLoc),
 ];
 
-pub fn class_of(named: Word) -> Option<Class> {
-    static CLASSES: LazyLock<HashMap<Word, Class>> = LazyLock::new(|| {
+/// A predefined type.
+pub struct Named {
+    class: Class,
+    /// MPI is asked at its first use, since it may refuse a type that it was built without.
+    pub plain_size: OnceLock<Option<u64>>,
+}
+
+#[inline]
+pub fn named(datatype: Word) -> Option<&'static Named> {
+    static ALL: LazyLock<HashMap<Word, Named>> = LazyLock::new(|| {
         let handles = |(class, names): (Class, &'static [Predefined])| {
-            names.iter().map(move |name| (ABI.family.predefined(*name), class))
+            let named = move || Named { class, plain_size: OnceLock::new() };
+            names.iter().map(move |name| (ABI.family.predefined(*name), named()))
         };
         NAMED.into_iter().flat_map(handles).collect()
     });
-    CLASSES.get(&ABI.handle(named)).copied()
+    ALL.get(&ABI.handle(datatype))
+}
+
+pub fn class_of(datatype: Word) -> Option<Class> {
+    named(datatype).map(|named| named.class)
 }
 
 pub fn operator(op: Word) -> Result<Op, Reason> {
@@ -157,9 +170,9 @@ impl Reduction {
         dtype.supports(op).then_some(Self { dtype, op, pair })
     }
 
-    /// Whether it needs a type that only this layer uses.
-    pub fn is_exotic(&self) -> bool {
-        !DataType::documented().any(|dtype| dtype == self.dtype)
+    /// Whether it has only scalar code, or its elements must be converted, so that the host MPI is faster.
+    pub fn is_slow(&self) -> bool {
+        self.dtype as u8 >= I128 as u8 || self.pair.is_some()
     }
 
     /// How many of the agent's elements this much of MPI's data makes.

@@ -78,6 +78,7 @@ impl Name {
     }
 
     /// Whether every rank can tell the size of the message from its own arguments.
+    #[inline(always)]
     pub fn has_common_size(self) -> bool {
         self.kind().is_some_and(|kind| !kind.has_private_counts())
     }
@@ -107,8 +108,6 @@ pub enum Reason {
     Off,
     #[strum(to_string = "a rank cannot reach its agent")]
     NoAgent,
-    #[strum(to_string = "an agent is of a release that lacks this")]
-    OldAgent,
     #[strum(to_string = "an intercommunicator, or processes of another job")]
     Communicator,
     #[strum(to_string = "a rank has too many communicators")]
@@ -117,20 +116,34 @@ pub enum Reason {
     UserOp,
     #[strum(to_string = "the agent has no such op on this datatype")]
     Datatype,
-    #[strum(to_string = "the agent has no vector code for this op and datatype")]
+    #[strum(to_string = "dpucoll has no vector code for this op and datatype")]
     SlowDatatype,
     #[strum(to_string = "an invalid argument")]
     Invalid,
     #[strum(to_string = "a communicator of one")]
     Alone,
-    #[strum(to_string = "too small to gain, by the table")]
+    #[strum(to_string = "too small to gain")]
     Small,
-    #[strum(to_string = "no gain at this size and layout, by the table")]
+    #[strum(to_string = "no gain at this size and layout")]
     NoGain,
     #[strum(to_string = "only some ranks know its size")]
     UnknownSize,
-    #[strum(to_string = "a rank's buffer has gaps, is not from malloc, or is a device's")]
+    #[strum(
+        to_string = "a rank's buffer is a device's, overlaps another, or is large and has gaps"
+    )]
     Memory,
-    #[strum(to_string = "too small for the agent, and the ranks cannot do it themselves")]
-    Unshared,
+}
+
+/// Who does a call that the host MPI does not.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+pub enum Runner {
+    #[strum(to_string = "on the agent")]
+    Agent,
+    #[strum(to_string = "by the waiting ranks")]
+    Ranks,
+    /// Each node's ranks combine first, and its first rank carries the result to the others over the host MPI.
+    #[strum(to_string = "by the ranks, and between nodes over MPI")]
+    LeadersOverHost,
+    #[strum(to_string = "by the ranks, and between nodes on the agent")]
+    LeadersOverAgent,
 }

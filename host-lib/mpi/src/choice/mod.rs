@@ -2,6 +2,6 @@
 
 pub mod policy;
 pub mod profile;
-pub mod question;
 pub mod report;
+mod rule;
 pub mod table;

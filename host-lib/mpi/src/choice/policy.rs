@@ -1,22 +1,19 @@
 //! Whether a call is offloaded. Only what every rank knows may count, and never a time, so that all ranks
 //! choose alike and a rerun keeps its bits.
 
-use super::question::{Question, Runner, gains_if_copied};
+use super::rule::Situation;
 use super::table::{Sizes, Table};
-use crate::call::arguments::{Arguments, Sides};
-use crate::call::{Form, Name, Reason};
-use crate::host::Word;
+use crate::call::arguments::Arguments;
+use crate::call::{Form, Reason, Runner};
+use crate::host::{ABI, Word, out};
 use crate::job::Job;
-use crate::job::communicators::{self, Communicator, Refusal};
+use crate::job::communicators::{self, Communicator};
 use crate::run::valid_call::Call;
-use crate::run::{direct, transfer};
-use dpucoll_common::lock;
+use dpucoll::node::{Wish, route};
 use dpucoll_common::types::Kind;
-use std::sync::OnceLock;
+use dpucoll_reduce::Reducer;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-/// Below this, some rank's result could come back in the completion, which then cannot say who did the work.
-const SMALLEST_CONTESTED: u64 = 64 << 10;
+use std::sync::{Arc, OnceLock};
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::EnumString)]
 #[strum(ascii_case_insensitive)]
@@ -28,129 +25,142 @@ pub enum Mode {
 
 pub struct Policy {
     pub mode: Mode,
-    /// The user's, and the built-in one for the layouts that it lacks.
-    pub tables: [Table; 2],
+    /// The user's. For the layouts that it has, it overrides the rule.
+    pub table: Table,
     /// For `dpucoll tune`: every size of every collective counts as a gain.
     pub is_racing: AtomicBool,
 }
 
 pub static POLICY: OnceLock<Policy> = OnceLock::new();
 
-/// The parts of a call that count on this rank, with the peers of each, and its size as far as this rank knows.
-#[inline(always)]
-fn measure(
-    arguments: &Arguments,
-    communicator: &Communicator,
-) -> Result<((Sides, [usize; 2]), u64), Reason> {
+#[derive(Clone, Copy)]
+pub enum Choice {
+    Run(Runner),
+    /// Only some ranks know its size, so they tell each other their wishes as it begins in the node engine.
+    Poll(Wish),
+}
+
+/// The call, and its size as far as this rank knows.
+pub fn read<'a>(
+    arguments: &'a Arguments,
+    communicator: &Arc<Communicator>,
+) -> Result<(Call<'a>, u64), Reason> {
     let (rank, size) = (communicator.rank, communicator.size());
     let peers = match arguments.name.kind() {
         Some(_) => [size as usize; 2],
         None => communicator.neighbours()?.each_ref().map(Vec::len),
     };
     let sides = arguments.significant(rank, size)?;
-    Ok(((sides, peers), arguments.bytes(sides, rank, peers)?))
+    let bytes = arguments.bytes(sides, rank, peers)?;
+    Ok((Call::new(arguments, communicator.clone(), (sides, peers))?, bytes))
+}
+
+fn situation(job: &Job, call: &Call<'_>, form: Form, bytes: u64) -> Situation {
+    let (name, communicator, reduction) = (call.arguments.name, &call.communicator, call.reduction);
+    let (dtype, op, ranks) = (reduction.dtype, reduction.op, communicator.size());
+    let fits = |kind: Kind| {
+        let divides = call.arguments.call(kind).divides_input()
+            || matches!(kind, Kind::Allgather | Kind::Gather);
+        // Listed blocks may be uneven, so each counts as all of them.
+        let is_listed = matches!(kind, Kind::Allgatherv | Kind::ReduceScatterv);
+        let count = if divides && !is_listed { bytes / u64::from(ranks) } else { bytes };
+        route::is_small(&dpucoll_common::call::Call { count, ..call.arguments.call(kind) }, ranks)
+    };
+    Situation {
+        name,
+        is_blocking: form == Form::Blocking,
+        bytes: name.has_common_size().then_some(bytes),
+        fits_in_slot: matches!(form, Form::Immediate(_)) && name.kind().is_some_and(fits),
+        can_be_tiered: Reducer { dtype, op, ranks, wide: true, wire: Default::default() }
+            .input_is_partial(),
+        layout: communicator.layout(),
+        has_engine: communicator.tiers.is_some(),
+        facts: job.facts,
+    }
+}
+
+/// The most of any rank.
+fn largest(bytes: u64, communicator: &Communicator) -> u64 {
+    let mut most = bytes.min(i64::MAX as u64);
+    host!("Allreduce", ABI.in_place, out(&mut most), 1, ABI.int64, ABI.max, communicator.handle);
+    most
 }
 
 impl Policy {
-    /// The sizes at which this sort of call gains.
-    #[inline(always)]
-    fn sizes(&self, name: Name, form: Form, communicator: &Communicator) -> Result<Sizes, Reason> {
+    /// The sizes at which a table says that this sort of call gains. `None` if it says nothing of the layout.
+    fn sizes(
+        &self,
+        arguments: &Arguments,
+        form: Form,
+        communicator: &Communicator,
+    ) -> Result<Option<Sizes>, Reason> {
         if communicator.size() == 1 {
             return Err(Reason::Alone);
         } else if self.is_racing.load(Relaxed) {
-            return Ok(Sizes { from: 0, until: None });
+            return Ok(Some(Sizes::ALL));
         }
-        let row = self
-            .tables
-            .iter()
-            .find_map(|table| table.row(communicator.layout()))
-            .ok_or(Reason::NoGain)?;
+        let Some(row) = self.table.row(communicator.layout()) else { return Ok(None) };
         let sizes = if form == Form::Blocking { &row.blocking } else { &row.nonblocking };
-        sizes.get(&name).copied().ok_or(Reason::NoGain)
+        sizes.get(&arguments.name).copied().map(Some).ok_or(Reason::NoGain)
     }
 
-    /// The call's size, and whether `auto` would take it, going by this rank's own size and datatypes.
+    /// The call's size, and whether `auto` would take it, going by this rank's own size.
     pub fn assess(
         &self,
+        job: &Job,
         arguments: &Arguments,
         form: Form,
         handle: Word,
     ) -> Result<(u64, bool), Reason> {
-        let (name, communicator) = (arguments.name, communicators::find(handle)?);
-        let (sides, bytes) = measure(arguments, &communicator)?;
-        let gains = |call: Call<'_>| {
-            let has_gaps = call.pieces.iter().any(|side| transfer::within_one_run(side).is_none());
-            let is_refused = has_gaps
-                && form == Form::Blocking
-                && !gains_if_copied(name, &call.communicator, bytes);
-            !call.reduction.is_exotic() && !is_refused
-        };
-        let is_listed =
-            self.sizes(name, form, &communicator).and_then(|sizes| sizes.check(bytes)).is_ok();
-        Ok((bytes, is_listed && Call::new(arguments, communicator, sides).is_ok_and(gains)))
+        let communicator = communicators::find(handle)?;
+        let (call, bytes) = read(arguments, &communicator)?;
+        let has_engine = communicator.tiers.is_some() || self.mode != Mode::Auto;
+        let gains = self.sizes(arguments, form, &communicator).and_then(|sizes| match sizes {
+            Some(sizes) => sizes.check(bytes),
+            None => Situation { has_engine, ..situation(job, &call, form, bytes) }.gains(),
+        });
+        Ok((bytes, gains.is_ok() && !call.reduction.is_slow()))
     }
 
-    /// For a job that has its agents. The cheapest reasons to pass a call on come first.
-    #[inline(always)]
-    pub fn accept<'a>(
+    /// For a job that has its agents.
+    pub fn choose<'a>(
         &self,
         job: &Job,
         arguments: &'a Arguments,
         form: Form,
-        handle: Word,
-    ) -> Result<(Call<'a>, Runner), Reason> {
-        let (name, communicator) = (arguments.name, communicators::find(handle)?);
-        let sizes =
-            (self.mode == Mode::Auto).then(|| self.sizes(name, form, &communicator)).transpose()?;
-        let mut common_bytes = 0;
+        communicator: &Arc<Communicator>,
+    ) -> Result<(Call<'a>, Choice), Reason> {
+        if form.request() == Some(0) {
+            return Err(Reason::Invalid);
+        } else if self.mode == Mode::Always {
+            return Ok((read(arguments, communicator)?.0, Choice::Run(Runner::Agent)));
+        }
+        let sizes = self.sizes(arguments, form, communicator)?;
+        if sizes.is_none() && arguments.name.kind().is_none() {
+            return Err(Reason::NoGain);
+        }
+        let (call, bytes) = read(arguments, communicator)?;
+        if call.reduction.is_slow() {
+            return Err(Reason::SlowDatatype);
+        }
+        let situation = situation(job, &call, form, bytes);
+        let runner = situation.runner();
         match sizes {
-            Some(sizes) if name.has_common_size() => {
-                common_bytes = measure(arguments, &communicator)?.1;
-                sizes.check(common_bytes)?;
+            None => situation.gains()?,
+            Some(sizes) if sizes == Sizes::ALL || situation.bytes.is_some() => {
+                sizes.check(bytes)?
             }
-            Some(Sizes { from: 0, until: None }) | None => {}
             Some(_) if form != Form::Blocking => return Err(Reason::UnknownSize),
-            Some(_) => {}
-        }
-        let asks = sizes.filter(|_| form == Form::Blocking && name != Name::Barrier);
-        let sort = (name, common_bytes.checked_ilog2().unwrap_or(0));
-        if asks.is_some()
-            && let Some(Refusal { left: left @ 1.., reason: Some(reason), .. }) =
-                lock(&communicator.refusals).get_mut(&sort)
-        {
-            *left -= 1;
-            return Err(*reason);
-        }
-
-        let (sides, bytes) = measure(arguments, &communicator)?;
-        let call = Call::new(arguments, communicator, sides)?;
-        let is_new = call.reduction.is_exotic() || name.kind().is_some_and(Kind::scans);
-        let is_contested = matches!(form, Form::Immediate(_))
-            && call.communicator.meetings.is_some()
-            && !job.facts.lacks_heap
-            && direct::is_shareable(name)
-            && (SMALLEST_CONTESTED..direct::AGENT_FROM_BYTES).contains(&common_bytes);
-        match sizes {
-            _ if form.request() == Some(0) => Err(Reason::Invalid),
-            _ if is_new && job.facts.has_old_agent => Err(Reason::OldAgent),
-            Some(_) if call.reduction.is_exotic() => Err(Reason::SlowDatatype),
-            Some(sizes) if asks.is_some() => Question {
-                call: &call,
-                sizes,
-                bytes,
-                sort,
-                is_racing: self.is_racing.load(Relaxed),
+            Some(sizes) if runner == Runner::Ranks => {
+                let wish = match sizes.check(bytes) {
+                    Ok(()) => Wish::Here,
+                    Err(Reason::Small) => Wish::Anywhere,
+                    Err(_) => Wish::Caller,
+                };
+                return Ok((call, Choice::Poll(wish)));
             }
-            .ask(),
-            Some(_) if is_contested => Ok(Runner::AgentOrRanks),
-            Some(_)
-                if job.facts.lacks_heap
-                    && !gains_if_copied(name, &call.communicator, common_bytes) =>
-            {
-                Err(Reason::Memory)
-            }
-            _ => Ok(Runner::Agent),
+            Some(sizes) => sizes.check(largest(bytes, communicator))?,
         }
-        .map(|runner| (call, runner))
+        Ok((call, Choice::Run(runner)))
     }
 }

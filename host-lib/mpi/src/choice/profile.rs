@@ -1,6 +1,6 @@
 //! What `DPUCOLL_MPI_REPORT=1` measures on each rank.
 
-use crate::call::{Form, Name, Reason};
+use crate::call::{Form, Name, Reason, Runner};
 use crate::host::{ABI, Word};
 use dpucoll_common::lock;
 use foldhash::HashMap;
@@ -16,9 +16,9 @@ pub struct Sort {
     pub is_blocking: bool,
     /// The size, rounded down to a power of four.
     pub size: u64,
-    pub passed: Option<Reason>,
-    pub is_by_ranks: bool,
-    /// The table has it.
+    /// Who did it, or why the host MPI did.
+    pub taker: Result<Runner, Reason>,
+    /// `auto` would take it.
     pub would_gain: bool,
     pub function: std::borrow::Cow<'static, str>,
 }

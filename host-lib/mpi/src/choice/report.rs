@@ -2,7 +2,7 @@
 
 use super::profile::{Measured, Sort, Totals};
 use super::table::Bytes;
-use crate::call::Reason;
+use crate::call::{Reason, Runner};
 use crate::host::{self, ABI, array, out};
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -43,22 +43,19 @@ pub fn print(own: &Measured) {
 fn fates(ranks: &[Measured]) -> String {
     let first = |passed: bool| -> u64 {
         let own = ranks.iter().take(1).flat_map(|rank| &rank.totals);
-        own.filter(|(sort, _)| sort.passed.is_some() == passed)
-            .map(|(_, totals)| totals.calls)
-            .sum()
+        own.filter(|(sort, _)| sort.taker.is_err() == passed).map(|(_, totals)| totals.calls).sum()
     };
     let mut by_rank = BTreeMap::<_, Vec<u64>>::new();
     for (index, rank) in ranks.iter().enumerate() {
         for (sort, totals) in &rank.totals {
-            by_rank
-                .entry((sort.passed, sort.is_by_ranks, &sort.function))
-                .or_insert_with(|| vec![0; ranks.len()])[index] += totals.calls;
+            by_rank.entry((sort.taker, &sort.function)).or_insert_with(|| vec![0; ranks.len()])
+                [index] += totals.calls;
         }
     }
     let mut text = format!("dpucoll: offloaded {}, passed {}\n", first(false), first(true));
-    for ((reason, is_by_ranks, function), counts) in by_rank {
-        let ours = if is_by_ranks { "by the waiting ranks" } else { "on the agent" };
-        let fate = reason.map_or(ours.into(), |reason| format!("left to MPI: {reason}"));
+    for ((taker, function), counts) in by_rank {
+        let fate = taker
+            .map_or_else(|reason| format!("left to MPI: {reason}"), |runner| runner.to_string());
         text += &format!("  {:>9} MPI_{function:<22} {fate}\n", counts.iter().max().unwrap_or(&0));
     }
     text
@@ -89,8 +86,12 @@ fn times(ranks: &[Measured]) -> String {
 
     let mut rows = BTreeMap::<_, Totals>::new();
     for (sort, totals) in ranks.iter().flat_map(|rank| &rank.totals) {
-        let ours = if sort.is_by_ranks { "ranks" } else { "agent" };
-        let by = if sort.passed.is_some() { "MPI" } else { ours };
+        let by = match sort.taker {
+            Err(_) => "MPI",
+            Ok(Runner::Agent) => "agent",
+            Ok(Runner::LeadersOverAgent) => "both",
+            Ok(Runner::Ranks | Runner::LeadersOverHost) => "ranks",
+        };
         let row = rows.entry((sort.name, !sort.is_blocking, sort.size, by)).or_default();
         (row.calls, row.bytes) = (row.calls + totals.calls, row.bytes.saturating_add(totals.bytes));
         (row.exposed, row.hidden) = (row.exposed + totals.exposed, row.hidden + totals.hidden);
@@ -105,7 +106,7 @@ fn times(ranks: &[Measured]) -> String {
     }
 
     let is_idle =
-        |(sort, _): &(Sort, Totals)| matches!(sort.passed, Some(Reason::Off | Reason::NoAgent));
+        |(sort, _): &(Sort, Totals)| matches!(sort.taker, Err(Reason::Off | Reason::NoAgent));
     if ranks.iter().flat_map(|rank| &rank.totals).any(is_idle) {
         let share = percent(ranks, |sort| sort.would_gain);
         let advice = if share >= WORTHWHILE_PERCENT { "should pay" } else { "would not pay" };

@@ -1,7 +1,6 @@
-//! The sizes at which `auto` offloads each collective, by layout: built in, or from `dpucoll tune`.
+//! The sizes at which `auto` offloads each collective, by layout, as `dpucoll tune` or the user has written them.
 
 use crate::call::{Name, Reason};
-use crate::job::Facts;
 use crate::job::communicators::Layout;
 use dpucoll::{ErrorKind, Result};
 use dpucoll_common::error::Context;
@@ -17,13 +16,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const SYSTEM_FILE: &str = "/etc/dpucoll/mpi-table.toml";
-const BUILT_IN: &str = include_str!("built-in.toml");
 
 /// By `dpucoll tune`, so it need not exist yet.
 pub static IS_BEING_MADE: AtomicBool = AtomicBool::new(false);
 
 /// Bytes in the larger buffer, written as `256KiB..` or, with its end left out, `1MiB..64MiB`.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Sizes {
     pub from: u64,
@@ -51,6 +49,8 @@ pub struct Table {
 }
 
 impl Sizes {
+    pub const ALL: Self = Self { from: 0, until: None };
+
     pub fn check(self, bytes: u64) -> Result<(), Reason> {
         match bytes {
             _ if bytes < self.from => Err(Reason::Small),
@@ -74,16 +74,6 @@ impl Table {
             "it is of version {}, and this release reads {VERSION}",
             table.version
         );
-        Ok(table)
-    }
-
-    /// What was measured here holds only for agents that map the ranks' memory and have MPI's network.
-    pub fn built_in(facts: Facts) -> Result<Self> {
-        let mut table = Self::parse(BUILT_IN)?;
-        table
-            .rows
-            .retain(|row| if row.nodes == 1 { !facts.has_dpu } else { !facts.has_faster_network });
-        table.rows.iter_mut().filter(|_| facts.has_dpu).for_each(|row| row.blocking.clear());
         Ok(table)
     }
 

@@ -136,9 +136,7 @@ impl Requests {
         waiting::until(|patience| {
             while !is_done {
                 let Some(running) = self.advance(ours) else { return true };
-                if needs_all {
-                    ours.0[running].1.help();
-                } else {
+                if !needs_all {
                     let mut flag = 0i32;
                     code = Some(test(out(&mut flag)))
                         .filter(|code| *code != SUCCESS || outcome.has_come(Some(out(&mut flag))));
@@ -223,7 +221,7 @@ impl Requests {
     fn free(self, host: impl FnOnce() -> Code) -> Code {
         let mut ours = self.take();
         // MPI forbids freeing a collective that is running. Its buffers are in use, so it finishes first.
-        waiting::until(|patience| ours.0.iter().all(|(_, entry)| entry.wait(patience)));
+        waiting::until(|patience| ours.0.iter_mut().all(|(_, entry)| entry.wait(patience)));
         ours.advance();
         ours.0.drain(..).for_each(|(_, mut entry)| _ = entry.report());
         if let Some(mut profile) = profile::get() {

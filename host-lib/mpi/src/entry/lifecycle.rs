@@ -72,25 +72,13 @@ fn agree_and_connect() -> Result<()> {
     })?;
     let session = (mode != Mode::Never).then(Session::connect);
     let own = session.iter().flatten().map(Facts::of).next().unwrap_or_default();
-    let [
-        auto,
-        always,
-        never,
-        reports,
-        has_failures,
-        has_dpu,
-        has_old_agent,
-        lacks_heap,
-        has_faster_network,
-    ] = on_any_rank([
+    let [auto, always, never, reports, has_failures, has_dpu, has_faster_network] = on_any_rank([
         mode == Mode::Auto,
         mode == Mode::Always,
         mode == Mode::Never,
         variable("DPUCOLL_MPI_REPORT").is_some_and(|value| value != "0"),
         matches!(session, Some(Err(_))),
         own.has_dpu,
-        own.has_old_agent,
-        own.lacks_heap,
         own.has_faster_network,
     ]);
     let modes = [auto, always, never].into_iter().filter(|is_set| *is_set).count();
@@ -113,9 +101,9 @@ fn agree_and_connect() -> Result<()> {
     if session.is_err() && !reports {
         return Ok(());
     }
-    let facts = Facts { has_dpu, has_old_agent, lacks_heap, has_faster_network };
-    let tables = [users_table()?, Table::built_in(facts)?];
-    let (job, formed) = Job::new(session, facts, Wishes { may_share_work: auto, reports })?;
+    let facts = Facts { has_dpu, has_faster_network };
+    let table = users_table()?;
+    let (job, formed) = Job::new(session, facts, Wishes { uses_engine: auto, reports })?;
     let job = JOB.get_or_init(|| job);
     if let Some(formed) = formed {
         waiting::until(|patience| formed.wait_for(patience));
@@ -126,7 +114,7 @@ fn agree_and_connect() -> Result<()> {
     for handle in [ABI.world, ABI.own] {
         communicators::replace(handle, Some(Communicator::agree(job, handle, None)));
     }
-    POLICY.get_or_init(|| Policy { mode, tables, is_racing: false.into() });
+    POLICY.get_or_init(|| Policy { mode, table, is_racing: false.into() });
     if reports {
         profile::start();
     }

@@ -4,5 +4,6 @@ mod collectives;
 mod completion;
 mod constructors;
 mod lifecycle;
+mod memory;
+mod recent;
 mod routing;
-mod windows;

@@ -1,16 +1,20 @@
 //! The intracommunicators. As one is made, its ranks agree on its team's name and that each has room for
 //! one more; the team itself forms when a call first needs it, without any rank waiting.
 
-use super::node::Meetings;
+use super::tiers::{Members, Tiers};
 use super::{Agent, Job};
+use crate::call::Reason;
 use crate::call::neighbours::{self, Edge};
-use crate::call::{Name, Reason};
 use crate::host::{self, ABI, Code, Word, array, errors, out};
-use dpucoll::{Error, Result, Team};
+use dpucoll::node::LocalTeam;
+use dpucoll::{Error, ErrorKind, Result, Team};
 use dpucoll_common::auth::Key;
+use dpucoll_common::error;
+use dpucoll_common::types::Kind;
 use foldhash::HashMap;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, OnceLock, PoisonError, RwLock};
+use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Layout {
@@ -19,16 +23,21 @@ pub struct Layout {
     pub ranks_per_node: u32,
 }
 
-/// A communicator's ranks in the world, in order.
-struct Members {
-    ranks: Vec<u32>,
-    layout: Layout,
+/// Which of a communicator's ranks form a team on the agent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tier {
+    All,
+    Leaders,
+    /// Those on this node.
+    Local,
 }
 
-/// Room for one team among those that a session may have.
+/// Room for its teams among those that a session may have.
 struct Reservation {
     name: Key,
-    team: OnceLock<Result<Team>>,
+    /// By [`Tier`].
+    teams: [OnceLock<Result<Team>>; 3],
+    count: usize,
 }
 
 static RESERVED: AtomicUsize = AtomicUsize::new(0);
@@ -36,33 +45,28 @@ static RESERVED: AtomicUsize = AtomicUsize::new(0);
 impl Drop for Reservation {
     fn drop(&mut self) {
         // The agent must hear of the leaving before the next joining.
-        self.team.take();
-        RESERVED.fetch_sub(1, Relaxed);
+        self.teams = Default::default();
+        RESERVED.fetch_sub(self.count, Relaxed);
     }
-}
-
-/// How many more calls of one sort stay with the host MPI unasked, and why. See `policy`.
-#[derive(Clone, Copy, Default)]
-pub struct Refusal {
-    pub left: u32,
-    pub length: u32,
-    pub reason: Option<Reason>,
 }
 
 pub struct Communicator {
     pub handle: Word,
     pub rank: u32,
-    members: Arc<Members>,
+    pub members: Arc<Members>,
     /// One that `MPI_Comm_idup` made could agree on nothing, so it is a channel of its parent's team.
     channel: Option<(u64, OnceLock<Team>)>,
     reservation: Arc<Reservation>,
     /// Counts what its ranks make in the same order, to name each.
     made: AtomicU64,
     neighbours: OnceLock<Option<[Vec<Edge>; 2]>>,
-    /// Set if its ranks can do a call's work themselves.
-    pub meetings: Option<Meetings>,
-    /// By collective and size.
-    pub refusals: Mutex<HashMap<(Name, u32), Refusal>>,
+    /// Set if its ranks use the node engine.
+    pub tiers: Option<Tiers>,
+    /// Count its blocking calls, and its non-blocking ones, that have gone there.
+    pub numbers: [AtomicU64; 2],
+    /// The program has freed its handle.
+    pub is_freed: AtomicBool,
+    failure: OnceLock<Error>,
     /// Its calls that the agent has, and those that wait for room there.
     pub posted: AtomicUsize,
     pub queued: AtomicUsize,
@@ -80,40 +84,27 @@ pub fn find(handle: Word) -> Known {
 /// Returns what the handle stood for.
 pub fn replace(handle: Word, entry: Option<Known>) -> Option<Known> {
     let mut known = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
-    match entry {
+    entry.iter().flatten().for_each(|entry| entry.is_freed.store(false, Relaxed));
+    let before = match entry {
         Some(entry) => known.insert(handle, entry),
         None => known.remove(&handle),
-    }
+    };
+    before.iter().flatten().for_each(|before| before.is_freed.store(true, Relaxed));
+    before
 }
 
 pub fn forget_all() {
     std::mem::take(&mut *KNOWN.write().unwrap_or_else(PoisonError::into_inner));
 }
 
-impl Members {
-    /// `None` if some were not started with this rank, and so may not run this layer.
-    fn of(job: &Job, handle: Word, size: u32) -> Option<Self> {
-        let (mut groups, mut own): ([Word; 2], Vec<_>) = ([0; 2], (0..size).collect());
-        let mut ranks = vec![u32::MAX; own.len()];
-        host!("Comm_group", handle, out(&mut groups[0]));
-        host!("Comm_group", ABI.world, out(&mut groups[1]));
-        host!(
-            "Group_translate_ranks",
-            groups[0],
-            size,
-            array(&mut own),
-            groups[1],
-            array(&mut ranks)
-        );
-        groups.iter_mut().for_each(|group| _ = host!("Group_free", out(group)));
-        let mut on_node = HashMap::<u64, u32>::default();
-        for rank in &ranks {
-            *on_node.entry(*job.nodes.get(*rank as usize)?).or_default() += 1;
-        }
-        let layout =
-            Layout { nodes: on_node.len() as u32, ranks_per_node: on_node.into_values().max()? };
-        Some(Self { ranks, layout })
-    }
+fn ranks_in_world(handle: Word, size: u32) -> Vec<u32> {
+    let (mut groups, mut own): ([Word; 2], Vec<_>) = ([0; 2], (0..size).collect());
+    let mut ranks = vec![u32::MAX; own.len()];
+    host!("Comm_group", handle, out(&mut groups[0]));
+    host!("Comm_group", ABI.world, out(&mut groups[1]));
+    host!("Group_translate_ranks", groups[0], size, array(&mut own), groups[1], array(&mut ranks));
+    groups.iter_mut().for_each(|group| _ = host!("Group_free", out(group)));
+    ranks
 }
 
 impl Communicator {
@@ -125,26 +116,38 @@ impl Communicator {
         let (rank, size) = host::place(handle);
         let members = twin
             .map(|twin| twin.members.clone())
-            .or_else(|| Members::of(job, handle, size).map(Arc::new));
+            .or_else(|| Members::new(job, ranks_in_world(handle, size), rank).map(Arc::new));
         let members = members.ok_or(Reason::Communicator)?;
 
-        let reserved = RESERVED.fetch_add(1, Relaxed);
-        let mut reservation = Reservation { name: Key::default(), team: OnceLock::new() };
+        let is_one_node = members.leaders.len() == 1;
+        let count = if is_one_node || members.ranks_per_node == 1 { 1 } else { 3 };
+        let reserved = RESERVED.fetch_add(count, Relaxed) + count;
+        let mut reservation =
+            Reservation { name: Key::default(), teams: Default::default(), count };
         let name = if rank == 0 { Key::random().ok() } else { Some(Key::default()) };
-        let is_full = job.agent.as_ref().is_ok_and(|agent| reserved >= agent.most_teams);
-        let node = job.node.as_ref().filter(|_| members.layout.nodes == 1 && size > 1);
-        let slot = node.filter(|_| rank == 0).and_then(|node| node.reserve(&members.ranks));
-        let mut agreed = [(is_full || name.is_none()).into(); 19];
+        let is_full = job.agent.as_ref().is_ok_and(|agent| reserved > agent.most_teams);
+        let mut has_engine = Tiers::is_possible(job, &members);
+        // On one node, the only leader knows the name already, which saves a second round.
+        let mut tiers = None;
+        if has_engine && is_one_node && rank == 0 {
+            tiers = name.and_then(|name| Tiers::lead(job, &members, name));
+            has_engine = tiers.is_some();
+        }
+        let mut agreed = [0; 18];
         agreed[..16].copy_from_slice(&name.unwrap_or_default().0);
-        agreed[17..].copy_from_slice(&slot.map_or(0, |slot| slot + 1).to_le_bytes());
+        (agreed[16], agreed[17]) = ((is_full || name.is_none()).into(), (!has_engine).into());
         host::join_bits(handle, &mut agreed);
         reservation.name.0.copy_from_slice(&agreed[..16]);
-        let slot = u16::from_le_bytes([agreed[17], agreed[18]]).checked_sub(1);
-        let meetings =
-            node.zip(slot).map(|(node, slot)| Meetings::new(node.slot(slot, &members.ranks)));
-        (agreed[16] == 0).then_some(()).ok_or(Reason::Limit)?;
+        if agreed[16] != 0 {
+            return Err(Reason::Limit);
+        }
+        let tiers = match agreed[17] {
+            0 if is_one_node => tiers.or_else(|| Tiers::follow(job, &members, reservation.name)),
+            0 => Tiers::agree(job, &members, handle, rank, reservation.name),
+            _ => None,
+        };
         Ok(Arc::new(Self {
-            meetings,
+            tiers,
             ..Self::new((handle, rank), members, Arc::new(reservation), None)
         }))
     }
@@ -163,10 +166,12 @@ impl Communicator {
             reservation,
             made: AtomicU64::new(0),
             neighbours: OnceLock::new(),
-            refusals: Mutex::default(),
             posted: AtomicUsize::new(0),
             queued: AtomicUsize::new(0),
-            meetings: None,
+            tiers: None,
+            numbers: Default::default(),
+            is_freed: AtomicBool::new(false),
+            failure: OnceLock::new(),
         }
     }
 
@@ -190,7 +195,16 @@ impl Communicator {
     }
 
     pub fn layout(&self) -> Layout {
-        self.members.layout
+        Layout {
+            nodes: self.members.leaders.len() as u32,
+            ranks_per_node: self.members.ranks_per_node,
+        }
+    }
+
+    /// Its ranks on this node, if it uses the node engine and they are several.
+    #[inline]
+    pub fn local(&self) -> Option<&Arc<LocalTeam>> {
+        self.tiers.as_ref()?.local.as_ref()
     }
 
     pub fn neighbours(&self) -> Result<&[Vec<Edge>; 2], Reason> {
@@ -200,25 +214,77 @@ impl Communicator {
             .ok_or(Reason::Invalid)
     }
 
-    pub fn team(&self, agent: &Agent) -> Result<&Team> {
-        let Reservation { name, team } = &*self.reservation;
-        let join = || agent.root()?.named_subset(self.members.ranks.clone(), self.rank, *name);
-        let team = team.get_or_init(join).as_ref().map_err(Error::clone)?;
+    /// This rank must be in the tier.
+    pub fn team(&self, agent: &Agent, tier: Tier) -> Result<&Team> {
+        let Members { ranks, leaders, local, .. } = &*self.members;
+        let (tier, members) = match tier {
+            Tier::Leaders if leaders.len() < ranks.len() => (tier, Some(leaders)),
+            Tier::Local if local.len() < ranks.len() => (tier, Some(local)),
+            _ => (Tier::All, None),
+        };
+        let join = || {
+            let name = self.reservation.name.derive("tier", &[tier as u8]);
+            let Some(members) = members else {
+                return agent.root()?.named_subset(ranks.clone(), self.rank, name);
+            };
+            let own = members.binary_search(&self.rank).unwrap_or(0) as u32;
+            let in_world = members.iter().map(|rank| ranks[*rank as usize]).collect();
+            agent.root()?.named_subset(
+                in_world,
+                own,
+                name.derive("first", &members[0].to_le_bytes()),
+            )
+        };
+        let team = self.reservation.teams[tier as usize]
+            .get_or_init(join)
+            .as_ref()
+            .map_err(Error::clone)?;
         Ok(self
             .channel
             .as_ref()
             .map_or(team, |(name, own)| own.get_or_init(|| team.channel(*name))))
     }
 
-    /// Fails the team, since its other ranks would wait for this one.
+    /// Fails if an earlier call has.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Fails if one of its ranks is known to have died, on any node.
+    pub fn check_lives(&self, agent: &Agent, kind: Kind, waited: Duration) -> Result<()> {
+        let deaths = agent.root()?.witness().deaths(kind, waited)?;
+        match deaths.into_iter().find(|dead| self.members.ranks.contains(dead)) {
+            Some(dead) => {
+                Err(error!(RankLost, "rank {dead} of MPI_COMM_WORLD has ended").blaming(dead))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Fails its teams, since their other ranks would wait for this one.
     pub fn abort(&self) {
-        self.reservation.team.get().into_iter().flatten().for_each(|team| _ = team.abort());
+        self.reservation
+            .teams
+            .iter()
+            .filter_map(OnceLock::get)
+            .flatten()
+            .for_each(|team| _ = team.abort());
+        self.local().inspect(|local| local.fail());
     }
 
     /// Aborts, and tells the program.
     pub fn fail(&self, error: &Error) -> Code {
+        // Another rank's giving up is no cause, if a death made it.
+        let agent = super::JOB
+            .get()
+            .and_then(|job| job.agent.as_ref().ok())
+            .filter(|_| error.kind() == ErrorKind::Aborted);
+        let death =
+            agent.and_then(|agent| self.check_lives(agent, Kind::Barrier, Duration::ZERO).err());
+        let error = death.as_ref().unwrap_or(error);
+        self.failure.get_or_init(|| error.clone());
         self.abort();
-        let is_alive = find(self.handle).is_ok_and(|known| std::ptr::eq(&*known, self));
-        errors::raise(if is_alive { self.handle } else { ABI.world }, error)
+        errors::raise(if self.is_freed.load(Relaxed) { ABI.world } else { self.handle }, error)
     }
 }

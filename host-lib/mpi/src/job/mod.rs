@@ -1,32 +1,28 @@
 //! What this rank knows of its job: the other ranks, their agents, and each communicator.
 
 pub mod communicators;
-pub mod node;
+pub mod tiers;
 
 use crate::call::Reason;
 use crate::host::{self, ABI, Word, array, out};
-use dpucoll::{Collective, JoinOptions, Request, Result, Session, Team};
+use dpucoll::node::{MAX_RANKS, Meeting, Segment};
+use dpucoll::{Collective, JoinOptions, Request, Result, Session, Team, TeamId};
 use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::variable;
-use dpucoll_common::limits::{MAX_ADDRESS_BYTES, MAX_IN_FLIGHT};
+use dpucoll_common::limits::MAX_ADDRESS_BYTES;
 use dpucoll_common::{error, lock};
-use node::Node;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 /// What holds of some rank, and so counts for all.
 #[derive(Clone, Copy, Default)]
 pub struct Facts {
     pub has_dpu: bool,
-    /// An agent speaks the first version of the protocol.
-    pub has_old_agent: bool,
-    /// The heap layer is off, so the agent copies that rank's buffers.
-    pub lacks_heap: bool,
     /// MPI can use RDMA, and the agents use TCP.
     pub has_faster_network: bool,
 }
 
 pub struct Wishes {
-    pub may_share_work: bool,
+    pub uses_engine: bool,
     pub reports: bool,
 }
 
@@ -46,8 +42,13 @@ pub struct Job {
     pub facts: Facts,
     /// By rank in the world: a number for its agent or, without one, for its machine.
     nodes: Vec<u64>,
-    /// Set on all of a node's ranks or on none.
-    pub node: Option<Node>,
+    /// The world's ranks on this node. Each one's place in the segment is its place here.
+    neighbours: Vec<u32>,
+    segment: Option<Arc<Segment>>,
+    /// Whether its communicators are to use the node engine, if all their ranks can.
+    pub uses_engine: bool,
+    /// With several nodes, a copy of the world on which their leaders send to each other.
+    pub bridge: Word,
     /// A communicator of this rank alone, which the program does not know.
     pub private: Word,
 }
@@ -57,26 +58,38 @@ pub static JOB: OnceLock<Job> = OnceLock::new();
 
 impl Facts {
     pub fn of(session: &Session) -> Self {
-        let has_rdma = std::fs::read_dir("/sys/class/infiniband")
-            .is_ok_and(|mut devices| devices.next().is_some());
+        // Slingshot's cards are not among InfiniBand's.
+        let has_rdma = ["/sys/class/infiniband", "/sys/class/cxi"].into_iter().any(|class| {
+            std::fs::read_dir(class).is_ok_and(|mut devices| devices.next().is_some())
+        });
         Self {
             has_dpu: session.is_remote(),
-            has_old_agent: session.welcome().version < 2,
-            lacks_heap: dpucoll_common::heap::find().is_none(),
             has_faster_network: has_rdma && !session.welcome().has_rdma_fabric,
         }
     }
 }
 
-fn open_node(nodes: &[u64], session: &Session) -> Option<Node> {
-    let own = host::place(ABI.world).0 as usize;
-    let is_here = |rank: &u32| nodes[*rank as usize] == nodes[own];
-    let ranks: Vec<_> = (0..nodes.len() as u32).filter(is_here).collect();
-    let (first, mut has_failed) = (ranks[0] as usize, vec![0; nodes.len()]);
-    let node = Node::open(ranks, session);
-    has_failed[first] = node.is_none().into();
-    host::join_bits(ABI.world, &mut has_failed);
-    node.filter(|_| has_failed[first] == 0)
+/// Every rank of the world calls this, with its own node's `neighbours`.
+fn meet(secret: Key, neighbours: &[u32]) -> Option<Arc<Segment>> {
+    let (own, places) = (host::place(ABI.world).0, neighbours.len() as u32);
+    let place = neighbours.binary_search(&own).ok().filter(|_| (2..=MAX_RANKS).contains(&places));
+    let secret = secret.derive("node", &neighbours[0].to_le_bytes());
+    let mut meeting = place.map(|place| Meeting::new(secret, place as u32, places));
+    for step in 0..Meeting::STEPS {
+        if step > 0 {
+            host!("Barrier", ABI.world);
+        }
+        meeting.iter_mut().for_each(Meeting::step);
+    }
+    meeting?.segment().cloned()
+}
+
+/// Rank 0's.
+fn share_id(session: &Session) -> Result<TeamId> {
+    let mut id = session.new_team_id()?.to_string().into_bytes();
+    id.resize(33 + MAX_ADDRESS_BYTES, b' ');
+    host!("Bcast", array(&mut id), id.len(), ABI.byte, 0, ABI.world);
+    String::from_utf8_lossy(&id).parse()
 }
 
 impl Job {
@@ -84,7 +97,7 @@ impl Job {
     pub fn new(
         session: Result<Session, Reason>,
         facts: Facts,
-        Wishes { may_share_work, reports }: Wishes,
+        Wishes { uses_engine, reports }: Wishes,
     ) -> Result<(Self, Option<Request<()>>)> {
         let (mut private, mut nodes): (Word, _) =
             (0, vec![0u64; host::place(ABI.world).1 as usize]);
@@ -96,17 +109,30 @@ impl Job {
         let mut own = Key::default().derive("node", place);
         host!("Allgather", out(&mut own), 8, ABI.byte, array(&mut nodes), 8, ABI.byte, ABI.world);
 
-        let may_share = may_share_work && !facts.has_dpu && !facts.has_old_agent;
-        let node = session.as_ref().ok().filter(|_| may_share).and_then(|s| open_node(&nodes, s));
+        let here = nodes[host::place(ABI.world).0 as usize];
+        let neighbours: Vec<_> =
+            (0..nodes.len() as u32).filter(|rank| nodes[*rank as usize] == here).collect();
+        let (uses_engine, mut segment, mut bridge) = (uses_engine && session.is_ok(), None, 0);
         let agent = match session {
-            Ok(session) => Ok(Agent::join(session, reports)?),
+            Ok(session) => {
+                let id = share_id(&session)?;
+                segment = uses_engine.then(|| meet(id.token, &neighbours)).flatten();
+                Ok(Agent::join(session, &id, reports)?)
+            }
             Err(reason) => Err(reason),
         };
+        if uses_engine && neighbours.len() < nodes.len() {
+            host!("Comm_dup", ABI.world, out(&mut bridge));
+            host!("Comm_set_errhandler", bridge, ABI.errors_return);
+        }
         let formed = match &agent {
             Ok(agent) => Some(agent.root()?.post(Collective::barrier(), ())?),
             Err(_) => None,
         };
-        Ok((Self { agent, facts, nodes, node, private }, formed))
+        Ok((
+            Self { agent, facts, nodes, neighbours, segment, uses_engine, bridge, private },
+            formed,
+        ))
     }
 
     /// The lowest rank on the same node.
@@ -130,16 +156,12 @@ impl Agent {
         lock(&self.root).take();
     }
 
-    fn join(session: Session, is_timed: bool) -> Result<Self> {
+    fn join(session: Session, id: &TeamId, is_timed: bool) -> Result<Self> {
         let (rank, size) = host::place(ABI.world);
-        let mut id = session.new_team_id()?.to_string().into_bytes();
-        id.resize(33 + MAX_ADDRESS_BYTES, b' ');
-        host!("Bcast", array(&mut id), id.len(), ABI.byte, 0, ABI.world);
         let options =
             JoinOptions::new(rank, size).name(variable("DPUCOLL_JOB_NAME").unwrap_or("mpi".into()));
-        let root = session.join(&String::from_utf8_lossy(&id).parse()?, options)?;
-        let (teams, operations) =
-            session.welcome().limits.unwrap_or((MAX_IN_FLIGHT as usize, MAX_IN_FLIGHT as usize));
+        let root = session.join(id, options.keep_to_agent())?;
+        let (teams, operations) = session.welcome().limits;
         // Beyond the half that all share, each team may have one operation in flight and one join.
         Ok(Self {
             session,

@@ -4,10 +4,9 @@
 #![allow(unsafe_code)]
 
 use crate::job::Agent;
-use crate::job::communicators::Communicator;
+use crate::job::communicators::{Communicator, Tier};
 use dpucoll::raw::{Operation, Persistent};
 use dpucoll::{Request, Result, Team};
-use dpucoll_common::descriptor::Descriptor;
 use dpucoll_common::{error, lock};
 use foldhash::HashSet;
 use slab::Slab;
@@ -24,13 +23,14 @@ pub enum Posting {
     Again(Box<Persistent>),
 }
 
+#[expect(clippy::large_enum_variant, reason = "a flight is boxed whole")]
 enum Stage {
     Idle,
     Queued,
     /// With its place in [`POSTED`]. If one could not be posted, that error comes too.
     Posted(SmallVec<[Request<()>; 1]>, usize, Result<()>),
-    /// With how long the agent had it, or `None` if the ranks did the work.
-    Finished(Result<Option<Duration>>),
+    /// With how long the agent had it.
+    Finished(Result<Duration>),
 }
 
 pub struct Flight {
@@ -49,10 +49,10 @@ impl Flight {
     pub fn new(
         agent: &'static Agent,
         communicator: Arc<Communicator>,
-        operations: Vec<Operation>,
+        team: Team,
+        operations: impl IntoIterator<Item = Operation>,
         is_persistent: bool,
     ) -> Result<Arc<Self>> {
-        let team = communicator.team(agent)?.clone();
         let posting = |operation: Operation| match is_persistent {
             true => {
                 // SAFETY: MPI has the program keep the buffers until it frees the request.
@@ -109,6 +109,21 @@ impl Flight {
         true
     }
 
+    /// For a blocking call.
+    pub fn run(
+        agent: &'static Agent,
+        communicator: &Arc<Communicator>,
+        tier: Tier,
+        operation: Operation,
+    ) -> Result<()> {
+        let team = communicator.team(agent, tier)?.clone();
+        let flight =
+            Self::new(agent, communicator.clone(), team, [operation.awaited(true)], false)?;
+        flight.start();
+        super::waiting::until(|patience| flight.wait(patience).is_some());
+        flight.wait(Duration::ZERO).transpose().map(drop)
+    }
+
     /// Gives its room back if it finishes in time.
     fn settle(&self, (postings, stage): &mut (Vec<Posting>, Stage), patience: Duration) {
         let Stage::Posted(requests, place, posted) = stage else { return };
@@ -123,9 +138,8 @@ impl Flight {
             let longest = requests.iter().filter_map(Request::answer).max().unwrap_or(0);
             let outcomes = requests.drain(..).map(|request| Ok(request.wait()?));
             let outcome = outcomes.fold(posted.clone(), Result::and);
-            let time = (longest != Descriptor::DECLINED).then(|| Duration::from_nanos(longest));
             self.give_room_back(*place, postings.len());
-            *stage = Stage::Finished(outcome.map(|()| time));
+            *stage = Stage::Finished(outcome.map(|()| Duration::from_nanos(longest)));
         }
     }
 
@@ -135,20 +149,8 @@ impl Flight {
         self.communicator.posted.fetch_sub(1, SeqCst);
     }
 
-    pub fn is_posted(&self) -> bool {
-        matches!(lock(&self.state).1, Stage::Posted(_, _, Ok(())))
-    }
-
-    /// The ranks have done the work, so the agent will touch nothing and need not be waited for.
-    pub fn forsake(&self) {
-        let (postings, stage) = &mut *lock(&self.state);
-        if let Stage::Posted(_, place, _) = std::mem::replace(stage, Stage::Finished(Ok(None))) {
-            self.give_room_back(place, postings.len());
-        }
-    }
-
     /// The outcome, if it has finished within `patience`.
-    pub fn wait(&self, patience: Duration) -> Option<Result<Option<Duration>>> {
+    pub fn wait(&self, patience: Duration) -> Option<Result<Duration>> {
         let mut state = lock(&self.state);
         self.settle(&mut state, patience);
         match &state.1 {

@@ -1,8 +1,10 @@
-//! Carrying a call out on the agent: its buffers, its operations, its request, and waiting for it.
+//! Carrying a call out, in the node engine or on the agent: its buffers, its operations, its request, and waiting.
 
-pub mod direct;
+pub mod by_ranks;
 mod flight;
+pub mod leaders;
 pub mod offload;
+mod operations;
 mod packing;
 pub mod requests;
 pub mod transfer;

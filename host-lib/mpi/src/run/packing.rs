@@ -13,7 +13,7 @@ use dpucoll_common::{ensure, error, lock};
 use std::ops::DerefMut;
 use std::sync::Mutex;
 
-/// Up to this size, library buffers are pooled. Above it, the heap layer's reuse is cheaper.
+/// Up to this size, library buffers are pooled. Above it, each would be a file of its own.
 const POOLED_BYTES: usize = 1 << 20;
 const MOST: u64 = i32::MAX as u64;
 /// On the private communicator.
@@ -78,7 +78,7 @@ pub struct Packed {
     pieces: Vec<Piece>,
     _datatypes: Vec<Datatype>,
     pair: Option<Pair>,
-    is_host_memory: bool,
+    pub is_host_memory: bool,
 }
 
 impl Packed {

@@ -111,7 +111,7 @@ impl Entry {
             ACTIVE.fetch_add(1, Relaxed);
             self.state = State::Running;
             if let Err(error) = self.offload.start() {
-                self.offload.communicator().abort();
+                self.offload.communicator.abort();
                 self.finish(Err(error));
             }
         }
@@ -131,12 +131,8 @@ impl Entry {
         self.state = outcome.map_or_else(State::Failed, |_| State::Idle);
     }
 
-    pub fn help(&mut self) {
-        self.offload.help();
-    }
-
     /// Whether it has stopped running within `patience`.
-    pub fn wait(&self, patience: Duration) -> bool {
+    pub fn wait(&mut self, patience: Duration) -> bool {
         !matches!(self.state, State::Running) || self.offload.wait(patience)
     }
 
@@ -147,7 +143,7 @@ impl Entry {
     /// Called once MPI has completed the request: raises its error, if it had one.
     pub fn report(&mut self) -> Option<Code> {
         let State::Failed(error) = &self.state else { return None };
-        let code = self.offload.communicator().fail(error);
+        let code = self.offload.communicator.fail(error);
         ACTIVE.fetch_sub(1, Relaxed);
         self.state = State::Idle;
         Some(code)

@@ -1,4 +1,4 @@
-//! From MPI's buffers to the agent's. A buffer is used where it lies if it can be, and is otherwise packed,
+//! From MPI's buffers to dpucoll's. A buffer is used where it lies if it can be, and is otherwise packed,
 //! so that no rank's datatype or memory changes what the ranks do together.
 
 use super::packing::Packed;
@@ -6,21 +6,19 @@ use crate::call::arguments::Piece;
 use crate::call::datatypes;
 use crate::call::elements::Reduction;
 use crate::host::Word;
+use dpucoll::node::is_host_memory;
 use dpucoll::{Block, Result, Session};
-use dpucoll_common::heap::{self, SMALLEST_BLOCK_BYTES};
-use dpucoll_common::memory::{Mapping, ProcessMemory, Window};
 use smallvec::SmallVec;
 use std::ops::Range;
-use std::sync::LazyLock;
 
 /// Some pieces of a buffer, as the agent sees them.
 pub struct View {
     pub start: Word,
     /// In the agent's elements, as the blocks are.
     pub len: usize,
-    pub blocks: Vec<Block>,
+    pub blocks: SmallVec<[Block; 2]>,
     width: usize,
-    pub packed: Option<Packed>,
+    pub packed: Option<Box<Packed>>,
 }
 
 /// Where each piece's data starts, if each is one run of bytes.
@@ -43,31 +41,9 @@ fn span(pieces: &[Piece], starts: &[Word]) -> Range<Word> {
     ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
 }
 
-type Places = SmallVec<[Range<usize>; 4]>;
-
-/// Their span and each one's place in it, if each is one run of bytes.
-pub fn within_one_run(pieces: &[Piece]) -> Option<(Range<Word>, Places)> {
-    let starts = runs(pieces)?;
-    let span = span(pieces, &starts);
-    let part = |(piece, start): (&Piece, &Word)| match piece.bytes as usize {
-        0 => 0..0,
-        bytes => start - span.start..(start - span.start).saturating_add(bytes),
-    };
-    let parts = pieces.iter().zip(&starts).map(part).collect();
-    Some((span, parts))
-}
-
-fn is_on_heap(bytes: &Range<Word>) -> bool {
-    heap::find().is_some_and(|heap| (heap.is_movable)(bytes.start, bytes.len()))
-}
-
-/// Asks the kernel, which refuses a GPU's address as it would refuse the agent. Nothing is dereferenced.
-fn is_host_memory(address: Word) -> bool {
-    static SINK: LazyLock<Option<Window>> =
-        LazyLock::new(|| Mapping::anonymous(1).ok().map(Window::from));
-    let own = || ProcessMemory::Attached(std::process::id() as i32);
-    is_on_heap(&(address..address))
-        || SINK.as_ref().is_some_and(|sink| own().read(address as u64, sink).is_ok())
+/// Whether each is one run of bytes.
+pub fn are_runs(pieces: &[Piece]) -> bool {
+    runs(pieces).is_some()
 }
 
 /// Whether the host can touch the pieces. Only those of an alltoallw or of `MPI_BOTTOM` can be of several kinds.
@@ -76,17 +52,10 @@ pub fn are_host_memory(pieces: &[Piece]) -> bool {
     let is_reachable = |piece: &Piece| {
         is_host_memory(
             piece.address.wrapping_add_signed(datatypes::true_extent(piece.datatype).0 as isize),
+            piece.bytes as usize,
         )
     };
     used.next().into_iter().chain(used.next_back()).all(is_reachable)
-}
-
-/// Whether the agent will reach the pieces with no copy, or they are too small for that to matter.
-pub fn are_direct(pieces: &[Piece]) -> bool {
-    let data: u64 = pieces.iter().map(|piece| piece.bytes).sum();
-    let is_mappable = |bytes: Range<Word>| data >= bytes.len() as u64 && is_on_heap(&bytes);
-    data < SMALLEST_BLOCK_BYTES as u64
-        || runs(pieces).is_some_and(|starts| is_mappable(span(pieces, &starts)))
 }
 
 impl View {
@@ -123,9 +92,9 @@ impl View {
         Ok(Self {
             start: packed.start(),
             len,
-            blocks: Block::packed(counts),
+            blocks: Block::packed(counts).into(),
             width,
-            packed: Some(packed),
+            packed: Some(Box::new(packed)),
         })
     }
 

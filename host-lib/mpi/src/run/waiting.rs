@@ -1,11 +1,13 @@
-//! Sleeping on the agent while the host MPI, which moves only when it is called, still gets its turns.
+//! Waiting for the agent or for other ranks while the host MPI, which moves only when it is called, still gets its turns.
 //!
 //! No MPI says whether a poll did anything, but one that handles a message takes several times as long as
 //! one that does not. So after each sleep a rank polls for a moment, and goes on for as long as slow polls
 //! keep coming.
 
-use crate::host::{ABI, Word, out};
+use crate::host::{ABI, SUCCESS, Word, out};
 use crate::job::JOB;
+use dpucoll::Result;
+use dpucoll::node::{LocalTeam, Outcome, Work};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -99,42 +101,41 @@ pub fn until(mut is_done: impl FnMut(Duration) -> bool) {
     }
 }
 
-/// Waits for other ranks as the host MPI would, polling it and `is_done`, and after a while mostly asleep.
-pub fn busily(mut is_done: impl FnMut() -> bool) {
-    const WITHOUT_MPI: Duration = Duration::from_micros(10);
-    const WITHOUT_YIELD: Duration = Duration::from_micros(50);
+/// Waits for the other ranks as the host MPI would, polling it, and after a while mostly asleep.
+#[cold]
+pub fn for_engine(work: &mut Work<&LocalTeam>) -> Result<Outcome> {
+    const WITHOUT_MPI: Duration = Duration::from_micros(20);
     const WITHOUT_SLEEP: Duration = Duration::from_millis(5);
-    if is_done() {
-        return;
-    }
-    let (since, mut probe) = (Instant::now(), None);
-    while !is_done() {
-        match since.elapsed() {
-            waited if waited < WITHOUT_MPI => std::hint::spin_loop(),
-            waited if waited < WITHOUT_SLEEP => {
-                probe.get_or_insert_with(Probe::new).poll();
-                if waited > WITHOUT_YIELD {
-                    std::thread::yield_now();
-                }
-            }
-            _ => {
-                return until(|sleep| {
-                    is_done() || {
-                        std::thread::sleep(sleep.min(since.elapsed() / 32));
-                        is_done()
-                    }
-                });
-            }
+    let mut probe = None;
+    loop {
+        let mut outcome = work.spin();
+        match work.waited() {
+            waited if outcome.is_some() || waited < WITHOUT_MPI => {}
+            waited if waited < WITHOUT_SLEEP => _ = probe.get_or_insert_with(Probe::new).poll(),
+            _ => until(|sleep| {
+                outcome = outcome
+                    .take()
+                    .or_else(|| if sleep.is_zero() { work.test() } else { work.sleep(sleep) });
+                outcome.is_some() || work.waited() < WITHOUT_SLEEP
+            }),
+        }
+        if let Some(outcome) = outcome {
+            return outcome;
         }
     }
 }
 
-/// Waits for a request of the host MPI's own.
-pub fn for_host(request: &mut Word) {
-    let mut is_done = 0i32;
-    busily(|| {
-        let has_failed =
-            is_done == 0 && host!("Test", out(request), out(&mut is_done), ABI.no_status) != 0;
-        has_failed || is_done != 0
-    });
+/// Waits for a request of the host MPI's own, and returns whether it succeeded. `check` may end a long wait.
+pub fn for_host(request: &mut Word, mut check: impl FnMut() -> Result<()>) -> Result<bool> {
+    for poll in 1u64.. {
+        let mut is_done = 0i32;
+        let code = host!("Test", out(request), out(&mut is_done), ABI.no_status);
+        if code != SUCCESS || is_done != 0 {
+            return Ok(code == SUCCESS);
+        } else if poll % u64::from(POLLS_BETWEEN_YIELDS) == 0 {
+            check()?;
+            std::thread::yield_now();
+        }
+    }
+    Ok(false)
 }

@@ -1,0 +1,77 @@
+//! What `auto` offloads where no table says otherwise, and who does a call that is offloaded. This only decides.
+//!
+//! `docs/mpi-and-pytorch.md` gives the rule in words, and `docs/performance.md` the figures behind its sizes.
+
+use crate::call::{Name, Reason, Runner};
+use crate::job::Facts;
+use crate::job::communicators::Layout;
+use crate::run::leaders::SMALL_BYTES;
+use dpucoll_common::types::Kind;
+
+const MIB: u64 = 1 << 20;
+
+/// What every rank knows of a call.
+#[derive(Clone, Copy)]
+pub struct Situation {
+    pub name: Name,
+    pub is_blocking: bool,
+    /// In the larger buffer. `None` if only some ranks know.
+    pub bytes: Option<u64>,
+    /// It is not persistent, and what each rank sends fits in a slot of the node engine.
+    pub fits_in_slot: bool,
+    /// A node's sum has the type of its operands, so that it can be combined again.
+    pub can_be_tiered: bool,
+    pub layout: Layout,
+    /// The communicator's ranks share a segment on each node.
+    pub has_engine: bool,
+    pub facts: Facts,
+}
+
+impl Situation {
+    /// Who does it, if it is offloaded.
+    pub fn runner(&self) -> Runner {
+        let Some(kind) = self.name.kind().filter(|_| self.has_engine) else { return Runner::Agent };
+        let is_small = self.bytes.is_some_and(|bytes| bytes <= SMALL_BYTES);
+        match kind {
+            _ if self.layout.nodes == 1 && (self.is_blocking || self.fits_in_slot) => Runner::Ranks,
+            _ if self.layout.nodes == 1 || !self.is_blocking || !self.can_be_tiered => {
+                Runner::Agent
+            }
+            Kind::Allreduce | Kind::Barrier if is_small => Runner::LeadersOverHost,
+            Kind::Allreduce | Kind::Broadcast if self.layout.ranks_per_node > 1 => {
+                Runner::LeadersOverAgent
+            }
+            _ => Runner::Agent,
+        }
+    }
+
+    /// Whether that gains over the host MPI.
+    pub fn gains(&self) -> Result<(), Reason> {
+        let kind = self.name.kind().ok_or(Reason::NoGain)?;
+        let from = match self.runner() {
+            Runner::Ranks | Runner::LeadersOverHost => return Ok(()),
+            _ if self.layout.nodes > 1 && self.facts.has_faster_network => None,
+            Runner::LeadersOverAgent => Some(if kind == Kind::Allreduce { 0 } else { MIB }),
+            Runner::Agent => self.least_for_agent(kind),
+        };
+        match (from, self.bytes) {
+            (None, _) => Err(Reason::NoGain),
+            (_, None) => Err(Reason::UnknownSize),
+            (Some(from), Some(bytes)) if bytes < from => Err(Reason::Small),
+            _ => Ok(()),
+        }
+    }
+
+    /// An agent copies ordinary memory in and out, which only reducing, or the network's time, makes up for.
+    fn least_for_agent(&self, kind: Kind) -> Option<u64> {
+        let is_sum_for_all =
+            matches!(kind, Kind::Allreduce | Kind::ReduceScatter | Kind::ReduceScatterv);
+        match (self.layout.nodes, self.is_blocking) {
+            (1, false) if kind.reduces() && !self.facts.has_dpu => Some(4 * MIB),
+            (1, _) => None,
+            (_, true) => (is_sum_for_all && !self.facts.has_dpu).then_some(4 * MIB),
+            (_, false) if is_sum_for_all => Some(2 * MIB),
+            (_, false) => Some(if kind.reduces() { 4 * MIB } else { 16 * MIB }),
+        }
+    }
+}

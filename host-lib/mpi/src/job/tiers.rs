@@ -1,0 +1,118 @@
+//! A communicator as the node engine sees it: its ranks on this node, and the first rank of each node, which *leads*.
+
+use super::Job;
+use crate::host::{self, Word};
+use dpucoll::node::LocalTeam;
+use dpucoll_common::auth::Key;
+use dpucoll_common::lock;
+use foldhash::HashMap;
+use slab::Slab;
+use std::sync::{Arc, Mutex};
+
+/// The least that MPI's tags may go up to.
+const MOST_TAGS: usize = 32767;
+
+/// A communicator's ranks.
+pub struct Members {
+    /// In the world.
+    pub ranks: Vec<u32>,
+    /// By rank, its node. Nodes are in the order of their leaders.
+    pub nodes: Vec<u32>,
+    pub leaders: Vec<u32>,
+    /// Those on this node.
+    pub local: Vec<u32>,
+    /// On the node that has the most.
+    pub ranks_per_node: u32,
+}
+
+impl Members {
+    /// `None` if some were not started with this rank, and so may not run this layer.
+    pub fn new(job: &Job, ranks: Vec<u32>, own: u32) -> Option<Self> {
+        let (mut known, mut nodes, mut leaders, mut sizes) =
+            (HashMap::default(), Vec::new(), Vec::new(), Vec::new());
+        for (world_rank, rank) in ranks.iter().zip(0..) {
+            let node = *known.entry(*job.nodes.get(*world_rank as usize)?).or_insert_with(|| {
+                leaders.push(rank);
+                sizes.push(0);
+                leaders.len() - 1
+            });
+            sizes[node] += 1;
+            nodes.push(node as u32);
+        }
+        let local = (0..ranks.len() as u32)
+            .filter(|rank| nodes[*rank as usize] == nodes[own as usize])
+            .collect();
+        Some(Self { ranks, nodes, leaders, local, ranks_per_node: sizes.into_iter().max()? })
+    }
+}
+
+/// What messages to this leader carry for one communicator, so that threads do not take each other's.
+struct Tag(usize);
+
+static TAGS: Mutex<Slab<()>> = Mutex::new(Slab::new());
+
+impl Drop for Tag {
+    fn drop(&mut self) {
+        lock(&TAGS).try_remove(self.0);
+    }
+}
+
+/// Every rank of a communicator has one, or none has.
+pub struct Tiers {
+    /// `None` if this rank is alone on its node.
+    pub local: Option<Arc<LocalTeam>>,
+    /// By node.
+    pub tags: Vec<u16>,
+    _tag: Option<Tag>,
+}
+
+impl Tiers {
+    /// `None` if this rank is not alone on its node, and cannot join the others there.
+    fn join(job: &Job, members: &Members, name: Key) -> Option<Option<Arc<LocalTeam>>> {
+        if members.local.len() == 1 {
+            return Some(None);
+        }
+        let place = |rank: &u32| {
+            job.neighbours.binary_search(&members.ranks[*rank as usize]).ok().map(|at| at as u32)
+        };
+        let places = members.local.iter().map(place).collect::<Option<_>>()?;
+        let witness = job.agent.as_ref().ok()?.root().ok()?.witness();
+        LocalTeam::join(job.segment.clone()?, witness, name, places, 0)
+            .map(|local| Some(Arc::new(local)))
+    }
+
+    /// Whether this rank could join the others on its node, if the segment has room.
+    pub fn is_possible(job: &Job, members: &Members) -> bool {
+        job.uses_engine
+            && members.ranks.len() > 1
+            && (job.segment.is_some() || members.local.len() == 1)
+    }
+
+    /// For each node's leader, which goes first so that the others find the team in the segment.
+    pub fn lead(job: &Job, members: &Members, name: Key) -> Option<Self> {
+        let tag = (members.leaders.len() > 1).then(|| Tag(lock(&TAGS).insert(())));
+        let local = Self::join(job, members, name)
+            .filter(|_| tag.as_ref().is_none_or(|tag| tag.0 <= MOST_TAGS))?;
+        Some(Self { local, tags: Vec::new(), _tag: tag })
+    }
+
+    /// For the other ranks, once all leaders are known to have their own.
+    pub fn follow(job: &Job, members: &Members, name: Key) -> Option<Self> {
+        Self::join(job, members, name).map(|local| Self { local, tags: Vec::new(), _tag: None })
+    }
+
+    /// Every rank of a communicator on several nodes calls this.
+    pub fn agree(job: &Job, members: &Members, handle: Word, rank: u32, name: Key) -> Option<Self> {
+        let (node, leads) = (members.nodes[rank as usize] as usize, members.local[0] == rank);
+        let own = leads.then(|| Self::lead(job, members, name)).flatten();
+        // The last is set if any leader has failed.
+        let mut tags = vec![0u16; members.leaders.len() + 1];
+        tags[node] = own.as_ref().and_then(|own| own._tag.as_ref()).map_or(0, |tag| tag.0 as u16);
+        tags[members.leaders.len()] = (leads && own.is_none()).into();
+        host::join_bits(handle, bytemuck::cast_slice_mut(&mut tags));
+        if tags.pop() != Some(0) {
+            return None;
+        }
+        Some(Self { tags, ..own.or_else(|| Self::follow(job, members, name))? })
+    }
+}

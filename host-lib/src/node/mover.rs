@@ -1,0 +1,198 @@
+//! The engine's copies and reductions, on the real segment and a caller's real buffers.
+
+#![allow(unsafe_code)]
+
+use super::exchange::Seating;
+use super::layout::owner;
+use super::machine::{Machine, Place, Words};
+use super::segment::{Segment, knob};
+use crate::valgrind;
+use dpucoll_common::call::Extent;
+use dpucoll_common::processor::caches;
+use dpucoll_reduce::{FloatModes, Kernel, Operands};
+use smallvec::SmallVec;
+use std::ptr::{with_exposed_provenance_mut, without_provenance_mut};
+use std::sync::LazyLock;
+
+/// The C library is the fastest below this. Above, it may use `rep movsb`, which some processors run badly.
+const OWN_LOOP_FROM_BYTES: usize = 1 << 10;
+static LOOP: LazyLock<usize> = LazyLock::new(|| knob("K_LOOP", OWN_LOOP_FROM_BYTES));
+static STREAM: LazyLock<usize> = LazyLock::new(|| knob("K_STREAM", caches().shared_bytes));
+static NTRING: LazyLock<usize> = LazyLock::new(|| knob("K_NTRING", usize::MAX));
+
+/// A caller's buffers for one call, with the promise that they may be used.
+#[derive(Clone, Copy)]
+pub struct Buffers {
+    input: (usize, usize),
+    output: (usize, usize),
+}
+
+impl Buffers {
+    /// For a rank that wants the work done elsewhere.
+    pub const NONE: Self = Self { input: (0, 0), output: (0, 0) };
+
+    /// With no input in `extent`, the output is both.
+    ///
+    /// # Safety
+    /// As far as `extent` reaches, the input must be readable and the output writable, and nothing else may use
+    /// them, whenever an operation that was given this is advanced.
+    #[inline]
+    pub unsafe fn new(input: usize, output: usize, extent: Extent) -> Self {
+        let output = (output, extent.output as usize);
+        Self {
+            input: if extent.input == 0 { output } else { (input, extent.input as usize) },
+            output,
+        }
+    }
+
+    /// In the larger.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.input.1.max(self.output.1)
+    }
+
+    #[inline]
+    pub fn are_host_memory(&self) -> bool {
+        let is_host = |(address, bytes)| bytes == 0 || super::reach::is_host_memory(address, bytes);
+        is_host(self.output) && (self.input == self.output || is_host(self.input))
+    }
+
+    #[inline]
+    pub(super) fn mark_output_defined(&self) {
+        valgrind::mark_defined(self.output.0, self.output.1);
+    }
+}
+
+pub struct Mover<'a> {
+    pub segment: &'a Segment,
+    pub seating: &'a Seating,
+    pub buffers: Buffers,
+    pub kernel: Option<Kernel>,
+    pub width: usize,
+}
+
+impl Mover<'_> {
+    /// `None` if the range does not lie inside, which only a broken rank's flag can cause.
+    #[inline(always)]
+    fn address(&self, place: Place, bytes: usize) -> Option<*mut u8> {
+        let within = |(start, len): (usize, usize), at: usize| {
+            (at.checked_add(bytes)? <= len).then(|| with_exposed_provenance_mut(start + at))
+        };
+        match place {
+            Place::Input(at) => within(self.buffers.input, at),
+            Place::Output(at) => within(self.buffers.output, at),
+            Place::Segment(at) => self.segment.address(at, bytes),
+        }
+    }
+
+    /// An output that cannot stay in the cache anyway is written past it, which saves reading it first.
+    #[inline]
+    fn streams(&self, to: Place) -> bool {
+        let Buffers { input, output } = self.buffers;
+        (matches!(to, Place::Output(_)) && output.1 >= *STREAM)
+            || (matches!(to, Place::Segment(_)) && input.1 >= *NTRING)
+    }
+}
+
+impl Words for Mover<'_> {
+    #[inline]
+    fn load(&self, at: usize) -> u64 {
+        self.segment.load(at)
+    }
+
+    #[inline]
+    fn store(&self, at: usize, value: u64) {
+        self.segment.store(at, value);
+    }
+
+    #[inline]
+    fn update(&self, at: usize, change: impl FnMut(u64) -> Option<u64>) -> Result<u64, u64> {
+        self.segment.update(at, change)
+    }
+
+    #[inline]
+    fn fence(&self) {
+        self.segment.fence();
+    }
+}
+
+impl Machine for Mover<'_> {
+    #[inline]
+    fn copy(&self, from: Place, to: Place, bytes: usize) {
+        let Some((source, target)) = self.address(from, bytes).zip(self.address(to, bytes)) else {
+            return;
+        };
+        // SAFETY: both ranges lie in the segment or in the buffers, for which their maker vouches.
+        unsafe {
+            if bytes < *LOOP {
+                target.copy_from(source, bytes);
+            } else if source != target {
+                let (inputs, streamed) = (&[source.cast_const()], self.streams(to).into());
+                Kernel::copy().run(&Operands {
+                    inputs,
+                    outputs: &[target],
+                    streamed,
+                    count: bytes,
+                });
+            }
+        }
+    }
+
+    #[inline]
+    fn reduce(
+        &self,
+        from: impl Iterator<Item = Place>,
+        to: &[Place],
+        bytes: usize,
+        modes: FloatModes,
+    ) {
+        let (mut inputs, mut outputs) = (SmallVec::<[_; 8]>::new(), [std::ptr::null_mut(); 2]);
+        for place in from {
+            let Some(input) = self.address(place, bytes) else { return };
+            inputs.push(input.cast_const());
+        }
+        // The caller's output goes first, since the kernel aligns its stores to that.
+        for (place, output) in to.iter().rev().zip(&mut outputs) {
+            let Some(address) = self.address(*place, bytes) else { return };
+            *output = address;
+        }
+        let Some((kernel, last)) = self.kernel.as_ref().zip(to.last()) else { return };
+        let is_new = !inputs.contains(&outputs[0].cast_const());
+        let (outputs, streamed) =
+            (&outputs[..to.len().min(2)], usize::from(is_new && self.streams(*last)));
+        let operands = Operands { inputs: &inputs, outputs, streamed, count: bytes / self.width };
+        // SAFETY: as in `copy`.
+        modes.apply_to(|| unsafe { kernel.run(&operands) });
+    }
+
+    fn address_of_input(&self, offset: usize) -> u64 {
+        (self.buffers.input.0 + offset) as u64
+    }
+
+    /// Each call also reads the rank's proof, since in another PID namespace its id is some other process.
+    fn pull(&self, rank: u32, address: u64, offset: usize, bytes: usize) -> bool {
+        let Some(target) = self.address(Place::Output(offset), bytes) else { return false };
+        let of_owner = |word| self.load(self.seating.areas[rank as usize] + word);
+        let (mut done, mut proof) = (0, 0u64);
+        while done < bytes {
+            let part =
+                |iov_base: *mut u8, iov_len| libc::iovec { iov_base: iov_base.cast(), iov_len };
+            let theirs = |address: u64, len| part(without_provenance_mut(address as usize), len);
+            let local =
+                [part((&raw mut proof).cast(), 8), part(target.wrapping_add(done), bytes - done)];
+            let remote = [
+                theirs(of_owner(owner::PROOF_ADDRESS), 8),
+                theirs(address + done as u64, bytes - done),
+            ];
+            let pid = of_owner(owner::PID) as libc::pid_t;
+            // SAFETY: the local ranges are the proof and a part of the output. The kernel checks the remote ones.
+            let read =
+                unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+            if read <= 8 || proof != of_owner(owner::PROOF) {
+                return false;
+            }
+            done += read as usize - 8;
+        }
+        true
+    }
+}

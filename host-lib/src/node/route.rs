@@ -1,0 +1,50 @@
+//! Who does the work of a collective whose ranks are all on one node. This only decides.
+//!
+//! | The call | Done by |
+//! |---|---|
+//! | Small | The ranks: each copies its input in as it posts, and takes the result when it tests or waits |
+//! | Larger, and every rank blocks in it | The ranks |
+//! | Larger, and some rank only posts it; triggered or chained | The agent, which finishes it with every rank frozen |
+
+use super::flags::Wish;
+use super::layout::POSTED_BYTES;
+use dpucoll_common::call::Call;
+
+/// In library buffers of this size, the agent's one pass beats the two copies of a few ranks.
+const MAPPED_FROM_BYTES: usize = 2 << 20;
+/// As many as an agent has threads, by default.
+const FEW_RANKS: u32 = 4;
+
+/// What one rank knows of its own call.
+#[derive(Clone, Copy)]
+pub struct Circumstances {
+    /// It will do nothing but wait.
+    pub blocks: bool,
+    /// Its input is there now, in memory that it can touch.
+    pub is_at_hand: bool,
+    /// Bytes in its larger buffer, if the agent maps both.
+    pub mapped_bytes: Option<usize>,
+}
+
+/// Whether what each rank sends fits in a slot. Every rank finds the same.
+#[inline]
+pub fn is_small(call: &Call, size: u32) -> bool {
+    let count = match call.input_blocks.as_ref().or(call.output_blocks.as_ref()) {
+        _ if call.kind.has_private_counts() => return false,
+        Some(blocks) => blocks.iter().map(|block| block.count).max().unwrap_or(0),
+        None => call.count,
+    };
+    let blocks = if call.divides_input() { size as usize - 1 } else { 1 };
+    (count as usize * call.dtype.size()).next_multiple_of(8).saturating_mul(blocks) <= POSTED_BYTES
+}
+
+/// This rank's say. The ranks do the work only if all are for it.
+#[inline]
+pub fn wish(call: &Call, size: u32, own: Circumstances) -> Wish {
+    let is_agent_faster =
+        size <= FEW_RANKS && own.mapped_bytes.is_some_and(|bytes| bytes >= MAPPED_FROM_BYTES);
+    match own.is_at_hand && (is_small(call, size) || (own.blocks && !is_agent_faster)) {
+        true => Wish::Here,
+        false => Wish::Agent,
+    }
+}
