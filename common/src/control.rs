@@ -137,6 +137,8 @@ pub struct Welcome {
     pub ring_entries: u32,
     /// The most teams, and operations in flight, that a session may have.
     pub limits: (usize, usize),
+    /// That copy and reduce.
+    pub threads: usize,
     pub has_rdma_fabric: bool,
     /// Of the ports on which the agent can be reached, so that a host can choose one in their subnet.
     pub gids: Vec<Gid>,

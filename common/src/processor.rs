@@ -1,4 +1,4 @@
-//! This machine's caches, from which sizes are taken.
+//! This machine's processor and its caches, by which sizes and ways of copying are chosen.
 
 use std::sync::LazyLock;
 
@@ -32,6 +32,24 @@ pub fn caches() -> Caches {
         }
     });
     *CACHES
+}
+
+/// Of the whole machine, whichever this process may use.
+#[allow(unsafe_code)]
+pub fn cores_online() -> usize {
+    // SAFETY: this only asks for a number.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN).max(1) as usize }
+}
+
+#[inline]
+pub fn is_amd() -> bool {
+    static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    });
+    *IS_AMD
 }
 
 /// Where a thread runs. Threads with equal values share their last cache.

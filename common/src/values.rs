@@ -7,10 +7,13 @@ use std::time::Duration;
 /// Units are powers of 1024, however they are spelt: `256K`, `256KiB` and `256 kB` are the same.
 pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
     let text = String::deserialize(deserializer)?;
-    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
-    size.map(|size| size as usize).map_err(|_| {
+    parse_size(&text).ok_or_else(|| {
         D::Error::custom(format!("expected a size such as \"256KiB\", found {text:?}"))
     })
+}
+
+pub fn parse_size(text: &str) -> Option<usize> {
+    parse_size::Config::new().with_binary().parse_size(text.trim()).ok().map(|size| size as usize)
 }
 
 pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

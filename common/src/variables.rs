@@ -3,7 +3,7 @@
 const PREFIX: &str = "DPUCOLL_";
 const SECTIONS: [&str; 7] = ["HOST", "FABRIC", "RDMA", "HTTP", "ENGINE", "LIMITS", "LOG"];
 /// Beside those of the sections, whose keys the agent checks.
-const KNOWN: [&str; 24] = [
+const KNOWN: [&str; 25] = [
     "AGENT",
     "ALGORITHM",
     "CACHE",
@@ -21,6 +21,7 @@ const KNOWN: [&str; 24] = [
     "ROLE",
     "SERVE_GLOO",
     "SHOW_ALL_JOBS",
+    "SINGLE_COPY_FROM",
     "SIZE",
     "SUCCESSION",
     "TEAM_ID",

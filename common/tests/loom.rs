@@ -1,6 +1,6 @@
 //! The board under every ordering that a weak memory model allows. loom calls a lost wake-up a deadlock.
 
-use dpucoll_common::{Result, descriptor, ensure, limits};
+use dpucoll_common::{Result, descriptor, ensure, limits, types};
 use loom::sync::{Arc, Notify, atomic};
 
 #[allow(dead_code)]

@@ -3,8 +3,9 @@
 use crate::node::{LocalTeam, Outcome, Work};
 use crate::operation::Operation;
 use crate::pending::Pending;
-use crate::timer;
+use crate::{Collective, timer};
 use dpucoll_common::Result;
+use dpucoll_common::types::Kind;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -15,18 +16,13 @@ const POLL_PAUSES: [Duration; 2] = [Duration::from_micros(20), Duration::from_mi
 pub trait Sponsor: Send + Sync {
     /// Fails in a forked child, which lacks the segment.
     fn check_process(&self) -> Result<()>;
-    /// The engine is done with it. `None` unless it has gone to the agent.
-    fn conclude(
-        self: Arc<Self>,
-        operation: &Operation,
-        number: u64,
-        outcome: Result<Outcome>,
-    ) -> Result<Option<Pending>>;
+    fn note_end(&self, kind: Kind, number: u64, outcome: Result<Outcome>) -> Result<Outcome>;
+    fn post_to_agent(self: Arc<Self>, operation: &Operation, number: u64) -> Result<Pending>;
 }
 
 #[expect(clippy::large_enum_variant, reason = "boxing would allocate on the posting path")]
 enum State {
-    InEngine(Work<Arc<LocalTeam>>),
+    InEngine(Work<'static, Arc<LocalTeam>>),
     OnAgent(Pending),
     Ended(Result<()>),
 }
@@ -34,24 +30,33 @@ enum State {
 pub struct NodeRequest {
     state: State,
     team: Arc<dyn Sponsor>,
-    operation: Operation,
     number: u64,
+    /// What the agent needs beyond the call, if it takes over.
+    timeout: Option<Duration>,
+    hints: u64,
 }
 
 impl NodeRequest {
+    #[inline]
     pub fn new(
-        work: Work<Arc<LocalTeam>>,
+        work: Work<'static, Arc<LocalTeam>>,
         team: Arc<dyn Sponsor>,
-        operation: Operation,
+        collective: &Collective,
         number: u64,
     ) -> Self {
-        Self { state: State::InEngine(work), team, operation, number }
+        Self {
+            state: State::InEngine(work),
+            team,
+            number,
+            timeout: collective.timeout,
+            hints: collective.hints,
+        }
     }
 
     /// Returns whether it has ended.
     fn advance(
         &mut self,
-        in_engine: impl FnOnce(&mut Work<Arc<LocalTeam>>) -> Option<Result<Outcome>>,
+        in_engine: impl FnOnce(&mut Work<'static, Arc<LocalTeam>>) -> Option<Result<Outcome>>,
         on_agent: impl FnOnce(&mut Pending) -> bool,
     ) -> bool {
         if let State::InEngine(work) = &mut self.state {
@@ -60,8 +65,14 @@ impl NodeRequest {
                 .check_process()
                 .map_or_else(|error| Some(Err(error)), |()| in_engine(work));
             let Some(outcome) = outcome else { return false };
-            self.state = match self.team.clone().conclude(&self.operation, self.number, outcome) {
-                Ok(Some(pending)) => State::OnAgent(pending),
+            self.state = match self.team.note_end(work.call().kind, self.number, outcome) {
+                Ok(Outcome::ForAgent | Outcome::ForCaller) => {
+                    let mut operation = Operation::of_call(work.call(), work.buffers());
+                    (operation.collective.timeout, operation.collective.hints) =
+                        (self.timeout, self.hints);
+                    let posted = self.team.clone().post_to_agent(&operation, self.number);
+                    posted.map_or_else(|error| State::Ended(Err(error)), State::OnAgent)
+                }
                 outcome => State::Ended(outcome.map(drop)),
             };
         }
@@ -77,7 +88,7 @@ impl NodeRequest {
     }
 
     pub fn poll(&mut self, waker: &Waker) -> bool {
-        let in_engine = |work: &mut Work<_>| {
+        let in_engine = |work: &mut Work<'_, _>| {
             work.test().or_else(|| {
                 timer::wake_after((work.waited() / 4).clamp(POLL_PAUSES[0], POLL_PAUSES[1]), waker);
                 None
@@ -100,8 +111,8 @@ impl NodeRequest {
         self.test();
         match &mut self.state {
             State::OnAgent(pending) => pending.hand_over(data),
-            State::InEngine(_) => {
-                _ = self.team.clone().conclude(&self.operation, self.number, Ok(Outcome::Done))
+            State::InEngine(work) => {
+                _ = self.team.note_end(work.call().kind, self.number, Ok(Outcome::Done))
             }
             State::Ended(_) => {}
         }

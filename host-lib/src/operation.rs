@@ -1,6 +1,6 @@
 //! A collective and the memory that it works on.
 
-use crate::{Collective, DataType, Wire};
+use crate::{Collective, DataType};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Slice {
@@ -64,11 +64,6 @@ impl Operation {
     /// starts it with one release store. A word in a [`Buffer`](crate::Buffer) is seen soonest.
     pub fn trigger(self, word: *const u64, value: u64) -> Self {
         Self { trigger: Some((word.expose_provenance(), value)), ..self }
-    }
-
-    /// Fixes the wire, which the team's might not stay.
-    pub(crate) fn with_wire(self, wire: Wire) -> Self {
-        Self { collective: self.collective.wire(wire), ..self }
     }
 
     /// For dpucoll's bindings: the caller does nothing but wait, so it may do the work, or copy the result.

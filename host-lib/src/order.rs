@@ -18,6 +18,7 @@ use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{Descriptor, Verb};
 use dpucoll_common::lock;
 use smallvec::SmallVec;
+use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
@@ -191,12 +192,13 @@ impl Order {
         &self,
         team: &Target<'_>,
         operation: &Operation,
-    ) -> Option<(Work<Arc<LocalTeam>>, u64)> {
+    ) -> Option<(Work<'static, Arc<LocalTeam>>, u64)> {
         self.local.get()?.as_ref().filter(|_| operation.trigger.is_none())?;
         let (call, extent, [input, output]) = team.check(operation).ok()?;
         let local = self.usable()?;
         // SAFETY: whoever posts an operation vouches for its buffers until its request is done with.
-        let buffers = unsafe { Buffers::new(input.address, output.address, extent) };
+        let buffers =
+            unsafe { Buffers::new([input.address, output.address], extent, call.in_place) };
         let is_library = |address, bytes| {
             Some(bytes == 0 || team.queue.allocator.find(address, bytes as usize).ok()?.is_some())
         };
@@ -223,10 +225,11 @@ impl Order {
         let is_patient = operation.collective.hints & Descriptor::PATIENT != 0;
         let limit = operation.collective.timeout.or(team.timeout);
         let timeout = limit.map(|limit| Timeout { limit, since: (!is_patient).then(Instant::now) });
-        Some((
-            Work::posted(local.clone(), ticket, Task { call, buffers, number, timeout }, wish),
-            number,
-        ))
+        let plan = Cow::Owned(local.plan_posted(call));
+        let mut work =
+            Work::posted(local.clone(), ticket, Task { plan, buffers, number, timeout }, wish);
+        work.post();
+        Some((work, number))
     }
 
     /// Numbers a call that goes to the agent, and tells any rank that has begun it in the engine.
@@ -239,8 +242,9 @@ impl Order {
         if let Some(local) = self.usable()
             && let Entrance::Slot(ticket) = local.enter(number, Wish::Agent)
         {
-            let task = Task { call: call.clone(), buffers: Buffers::NONE, number, timeout: None };
-            Work::posted(&**local, ticket, task, Wish::Agent);
+            let plan = Cow::Owned(local.plan_posted(call.clone()));
+            let task = Task { plan, buffers: Buffers::NONE, number, timeout: None };
+            Work::posted(&**local, ticket, task, Wish::Agent).post();
         }
         (count.next, count.was_last_in_engine) = (number + 1, false);
         number

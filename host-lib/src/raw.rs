@@ -2,15 +2,17 @@
 
 #![allow(unsafe_code)]
 
+use crate::node::Buffers;
 pub use crate::operation::Operation;
 use crate::pending::{Label, Pending};
 use crate::prepare::{Prepared, Timing};
 use crate::queue::Queue;
-use crate::{Request, Result, Session, Team};
+use crate::{Collective, Request, Result, Session, Team};
 use dpucoll_common::call::{Call, Extent};
 use dpucoll_common::descriptor::Descriptor;
 use dpucoll_common::ensure;
 use dpucoll_common::types::Rank;
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
 impl Operation {
@@ -28,6 +30,23 @@ impl Operation {
     pub fn interpret(&self, rank: u32, size: u32) -> Result<(Call, Extent, [usize; 2])> {
         let (call, extent, slices) = crate::prepare::interpret(self, Rank(rank), size)?;
         Ok((call, extent, slices.map(|slice| slice.address)))
+    }
+
+    /// The operation that [`interpret`](Self::interpret) makes this call of, for the agent to take over.
+    #[doc(hidden)]
+    pub fn of_call(call: &Call, buffers: Buffers) -> Self {
+        let blocks = [call.input_blocks.as_deref(), call.output_blocks.as_deref()];
+        let collective =
+            Collective::from_parts(call.kind, call.op, (call.root.0, 0), blocks).wire(call.wire);
+        let [input, output] = buffers
+            .ranges()
+            .map(|(start, bytes)| (with_exposed_provenance_mut(start), bytes / call.dtype.size()));
+        match call.in_place {
+            true => Self::new(collective, call.dtype).in_place(output.0, output.1),
+            false => {
+                Self::new(collective, call.dtype).input(input.0, input.1).output(output.0, output.1)
+            }
+        }
     }
 
     /// Sets the operation up to be started many times. All ranks must set up a team's persistent

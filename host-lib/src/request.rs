@@ -150,6 +150,12 @@ impl<D: Send + 'static> Request<D> {
         if let Place::Agent(pending) = &self.place { pending.answer() } else { None }
     }
 
+    /// For dpucoll's bindings: whether it began in the node engine, and so fills its output only in a test or a wait.
+    #[doc(hidden)]
+    pub fn is_in_engine(&self) -> bool {
+        matches!(self.place, Place::Node(_))
+    }
+
     /// Sleeps until the operation has finished, and hands back its buffers.
     pub fn wait(mut self) -> Result<D, Failure<D>> {
         loop {

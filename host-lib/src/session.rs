@@ -34,6 +34,7 @@ impl Session {
     }
 
     fn open(agent: &str, settings: &HostSettings) -> Result<Self> {
+        crate::node::pull_from()?;
         let connection = Arc::new(Connection::open(agent, settings)?);
         let link = crate::link::open(connection.clone(), settings)?;
         Ok(Self {

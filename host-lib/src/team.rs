@@ -283,8 +283,12 @@ impl Team {
         if !operation.collective.kind.is_point_to_point()
             && let Some((work, number)) = self.0.order.start_in_engine(&target, operation)
         {
-            let operation = operation.clone().with_wire(work.call().wire);
-            return Ok(Request::on_node(NodeRequest::new(work, self.0.clone(), operation, number)));
+            return Ok(Request::on_node(NodeRequest::new(
+                work,
+                self.0.clone(),
+                &operation.collective,
+                number,
+            )));
         }
         let prepared = Prepared::new(&target, operation, Timing::AtPosting)?;
         self.submit_prepared(&prepared, || self.next_sequence(&prepared)).map(Request::on_agent)
@@ -369,23 +373,18 @@ impl Sponsor for Member {
         self.queue.connection.owner.check()
     }
 
-    fn conclude(
-        self: Arc<Self>,
-        operation: &Operation,
-        number: u64,
-        outcome: Result<Outcome>,
-    ) -> Result<Option<Pending>> {
-        let outcome = outcome
-            .map_err(|error| self.standing.blame(error, operation.collective.kind, number))?;
+    fn note_end(&self, kind: Kind, number: u64, outcome: Result<Outcome>) -> Result<Outcome> {
+        let outcome = outcome.map_err(|error| self.standing.blame(error, kind, number))?;
         self.order.note_end(number, outcome == Outcome::Done);
-        if outcome == Outcome::Done {
-            return Ok(None);
-        }
+        Ok(outcome)
+    }
+
+    fn post_to_agent(self: Arc<Self>, operation: &Operation, number: u64) -> Result<Pending> {
         let team = Team(self);
         let prepared = Prepared::new(&team.target(), operation, Timing::AtPosting);
         // The others would wait for it for ever.
         let posted = prepared.and_then(|prepared| team.submit_prepared(&prepared, || number));
-        posted.inspect_err(|_| _ = team.abort()).map(Some)
+        posted.inspect_err(|_| _ = team.abort())
     }
 }
 

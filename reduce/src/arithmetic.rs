@@ -17,6 +17,9 @@ pub struct Context {
 
 /// An operator on accumulators of type `A`.
 pub trait Combine<A> {
+    /// It is used enough to be worth the time that more variants of its loop take to compile.
+    const IS_COMMON: bool = false;
+
     #[inline(always)]
     fn prepare(value: A, _: Context) -> A {
         value
@@ -208,10 +211,12 @@ macro_rules! floats {
 floats!(f32: 0x7fc0_0000, f64: 0x7ff8_0000_0000_0000);
 
 macro_rules! operators {
-    ($bound:ident, |$value:ident| $finish:expr; $($name:ident = |$a:ident, $b:ident| $combine:expr;)*) => {$(
+    ($bound:ident, $is_common:literal, |$value:ident| $finish:expr; $($name:ident = |$a:ident, $b:ident| $combine:expr;)*) => {$(
         pub struct $name;
 
         impl<T: $bound> Combine<T> for $name {
+            const IS_COMMON: bool = $is_common;
+
             #[inline(always)]
             fn combine($a: T, $b: T) -> T {
                 $combine
@@ -225,8 +230,11 @@ macro_rules! operators {
     )*};
 }
 
-operators! { Integer, |value| value;
+operators! { Integer, true, |value| value;
     WrappingSum = |a, b| a.plus(b);
+}
+
+operators! { Integer, false, |value| value;
     WrappingProduct = |a, b| a.times(b);
     Least = |a, b| a.min(b);
     Greatest = |a, b| a.max(b);
@@ -235,14 +243,17 @@ operators! { Integer, |value| value;
     BitXor = |a, b| a ^ b;
 }
 
-operators! { Integer, |value| value.is_true().into();
+operators! { Integer, false, |value| value.is_true().into();
     All = |a, b| (a.is_true() & b.is_true()).into();
     Any = |a, b| a | b;
     Parity = |a, b| (a.is_true() ^ b.is_true()).into();
 }
 
-operators! { Float, |value| value.canonical();
+operators! { Float, true, |value| value.canonical();
     FloatSum = |a, b| a + b;
+}
+
+operators! { Float, false, |value| value.canonical();
     FloatProduct = |a, b| a * b;
     FloatMin = |a, b| a.least(b);
     FloatMax = |a, b| -(-a).least(-b);

@@ -14,9 +14,6 @@ use std::sync::LazyLock;
 const TILE: usize = 32;
 /// For what is left after the last whole tile.
 const SMALL_TILE: usize = 4;
-const CACHE_LINE_BYTES: usize = 64;
-/// In a shorter output, the values before its first whole cache line would cost more than they save.
-const ALIGNED_FROM_BYTES: usize = 4096;
 
 /// The vector instructions that a kernel uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -195,12 +192,16 @@ unsafe fn tiles<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usi
 }
 
 /// `stream` is as for [`tiles`].
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
     operands: &Operands<'_>,
     context: Context,
     stream: impl Fn(*mut [D; N], &[D; N]) -> bool,
 ) {
+    const CACHE_LINE_BYTES: usize = 64;
+    /// In a shorter output, the values before its first whole cache line would cost more than they save.
+    const ALIGNED_FROM_BYTES: usize = 4096;
     let Operands { outputs, streamed, count, .. } = *operands;
     // malloc's memory starts in the middle of a cache line, where every other vector would span two.
     let to_line = outputs.first().map_or(0, |output| output.align_offset(CACHE_LINE_BYTES));
@@ -209,12 +210,23 @@ unsafe fn sweep<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usi
     // SAFETY: the caller guarantees `count` values behind every pointer, and no range goes beyond.
     unsafe {
         let done = tiles::<S, A, D, C, 1>(operands, context, 0..head, |_, _| false);
-        // Apart from `stream`, it stores whole vectors.
-        let done = match streamed {
-            0 => tiles::<S, A, D, C, N>(operands, context, done..count, |_, _| false),
+        let done = match (operands.inputs, outputs, streamed) {
+            // The commonest cases keep their addresses in registers. Apart from `stream`, all store whole vectors.
+            (&[a, b], &[to], 0) if const { C::IS_COMMON && size_of::<S>() > 1 } => {
+                let pair = Operands { inputs: &[a, b], outputs: &[to], streamed: 0, count };
+                tiles::<S, A, D, C, N>(&pair, context, done..count, |_, _| false)
+            }
+            (&[a, b], &[to, also], 0) if const { C::IS_COMMON && size_of::<S>() > 1 } => {
+                let pair = Operands { inputs: &[a, b], outputs: &[to, also], streamed: 0, count };
+                tiles::<S, A, D, C, N>(&pair, context, done..count, |_, _| false)
+            }
+            (.., 0) => tiles::<S, A, D, C, N>(operands, context, done..count, |_, _| false),
             _ => tiles::<S, A, D, C, N>(operands, context, done..count, stream),
         };
-        let done = tiles::<S, A, D, C, SMALL_TILE>(operands, context, done..count, |_, _| false);
+        let done = match const { C::IS_COMMON } {
+            true => tiles::<S, A, D, C, SMALL_TILE>(operands, context, done..count, |_, _| false),
+            false => done,
+        };
         tiles::<S, A, D, C, 1>(operands, context, done..count, |_, _| false);
     }
 }
@@ -223,8 +235,11 @@ unsafe fn baseline<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: 
     operands: &Operands<'_>,
     context: Context,
 ) {
-    // SAFETY: the caller's guarantee is `sweep`'s.
-    unsafe { sweep::<S, A, D, C, N>(&Operands { streamed: 0, ..*operands }, context, |_, _| false) }
+    // SAFETY: the caller guarantees `count` values behind every pointer.
+    unsafe {
+        let done = tiles::<S, A, D, C, N>(operands, context, 0..operands.count, |_, _| false);
+        tiles::<S, A, D, C, 1>(operands, context, done..operands.count, |_, _| false);
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

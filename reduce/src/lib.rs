@@ -3,12 +3,14 @@
 
 mod arithmetic;
 mod codec;
+mod copy;
 mod exotic;
 mod float_modes;
 mod kernel;
 mod minifloat;
 mod packing;
 
+pub use copy::{copy, prefetch};
 pub use float_modes::FloatModes;
 pub use kernel::{Instructions, Kernel, Operands};
 pub use packing::{pack, unpack};

@@ -1,11 +1,11 @@
 import pytest
-from harness.mpi import MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5
+from harness.mpi import INTEL_MPI, MPICH_4, MPICH_5, MVAPICH, OPEN_MPI_4, OPEN_MPI_5
 
 
-@pytest.fixture(params=[OPEN_MPI_4, OPEN_MPI_5, MPICH_4, MPICH_5], ids=lambda mpi: mpi.name)
+@pytest.fixture(params=[OPEN_MPI_4, OPEN_MPI_5, MPICH_4, MPICH_5, INTEL_MPI, MVAPICH], ids=lambda mpi: mpi.name)
 def mpi(request):
     if not request.param.tool("mpirun").exists():
-        pytest.skip("it needs micromamba, to install this MPI")
+        pytest.skip("it needs micromamba, or for Intel MPI x86, to install this MPI")
     return request.param
 
 

@@ -33,7 +33,7 @@ def test_offloaded_calls_behave_as_mpi_says(mpi, scenario):
     assert ", passed 0" in in_lab(TWO_NODES, f"{mpi.offloaded(TWO_NODES, 'always')} {program} {scenario}")
 
 
-def test_a_call_that_the_ranks_could_do_finishes_with_all_of_them_frozen():
+def test_by_default_a_large_post_finishes_with_every_rank_frozen():
     program = OPEN_MPI_4.compiled("tests/programs/mpi_behaviour.c", flags="-pthread")
     line = f"{OPEN_MPI_4.offloaded(Layout(), 'auto')} {program} frozen-while-waiting"
     assert "offloaded 1, passed 0" in in_lab(Layout(), line)

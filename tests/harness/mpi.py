@@ -26,7 +26,11 @@ class Mpi:
         each = layout.ranks // layout.nodes
         hosts = ",".join(f"198.18.0.{node + 1}:{each}" for node in range(layout.nodes))
         start = f"{quoted(self.tool('mpirun'))} -n {layout.ranks} {self.options}"
-        if self.name.startswith("MPICH"):
+        if self.name == "Intel MPI":
+            return self._launch_intel(layout, start)
+        if self.name == "MVAPICH" and layout.nodes == 1:
+            return f"UCX_TLS=self,sm {start} -launcher fork -hosts 127.0.0.1 {'-bind-to core' * self.binds}"
+        if self.name.startswith(("MPICH", "MVAPICH")):
             # With or without dpucoll, MPICH 4.0 often hangs in MPI_Finalize over TCP.
             uses_tcp = layout.nodes > 1 and self != MPICH_4
             start = f"UCX_TLS={'tcp,self' if uses_tcp else 'self,sm'} MPIR_CVAR_NOLOCAL={int(layout.nodes > 1)} {start}"
@@ -39,10 +43,25 @@ class Mpi:
             start += " --mca btl self,tcp --mca pml ob1 -x UCX_TLS=tcp,self -x UCX_NET_DEVICES=eth0"
         return start
 
+    def _launch_intel(self, layout: Layout, start: str) -> str:
+        prefix = quoted(self.prefix)
+        settings = f"I_MPI_ROOT={prefix} FI_PROVIDER_PATH={prefix}/lib LD_LIBRARY_PATH={prefix}/lib"
+        settings += " I_MPI_PIN_PROCESSOR_LIST=0,1" if self.binds else " I_MPI_PIN=0"
+        start = start.replace("mpirun", "mpiexec")
+        if layout.nodes == 1:
+            return f"{settings} I_MPI_FABRICS=shm {start} -bootstrap fork -hosts 127.0.0.1"
+        hosts = ",".join(f"198.18.0.{node + 1}" for node in range(layout.nodes))
+        start += f" -bootstrap rsh -bootstrap-exec $NETLAB_SSH -localhost 198.18.0.1 -hosts {hosts}"
+        return f"{settings} FI_PROVIDER=tcp FI_TCP_IFACE=eth0 {start} -ppn {layout.ranks // layout.nodes}"
+
     def offloaded(self, layout: Layout, mode: str, reports: bool = True) -> str:
         return f"{self.launch(layout)} env DPUCOLL_MPI_OFFLOAD={mode} DPUCOLL_MPI_REPORT={int(reports)} {quoted(DPUCOLL)} run --mpi --"
 
     def compiled(self, source: str, compiler: str = "mpicc", flags: str = "") -> str:
+        if self.name == "Intel MPI":
+            # Its wrapper does not find the headers where pip puts them.
+            flags += f" -I{self.prefix}/include -L{self.prefix}/lib -lmpi -Wl,-rpath,{self.prefix}/lib"
+            return quoted(build(Path("/usr/bin/gcc"), source, flags))
         return quoted(build(self.tool(compiler), source, f"{flags} -Wl,-rpath,{self.prefix}/lib"))
 
 
@@ -61,3 +80,5 @@ OPEN_MPI_4 = Mpi("Open MPI 4", Path("/usr"), ".openmpi")
 OPEN_MPI_5 = Mpi("Open MPI 5", CACHE / "openmpi5")
 MPICH_4 = Mpi("MPICH 4", Path("/usr"), ".mpich")
 MPICH_5 = Mpi("MPICH 5", CACHE / "mpich5")
+INTEL_MPI = Mpi("Intel MPI", CACHE / "intel")
+MVAPICH = Mpi("MVAPICH", CACHE / "mvapich")

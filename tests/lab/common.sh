@@ -75,6 +75,8 @@ need_peers() {
     grafana-foundation-sdk==1769699379!11.6.0
   need_conda openmpi5 openmpi=5 || skipped "Open MPI 5 and UCC" micromamba
   need_conda mpich5 mpich=5 || skipped "MPICH 5" micromamba
+  need_conda mvapich mvapich=4.1 || skipped MVAPICH micromamba
+  if [[ $(uname -m) == x86_64 ]]; then need_pip intel impi-{rt,devel}==2021.18.1; else skipped "Intel MPI" x86; fi
   need_conda torch pytorch-cpu=2.13 numpy pip || skipped "conda-forge's torch" micromamba
   need_in_torch torch "${TRAINER[@]}"
 }

@@ -120,7 +120,9 @@ static struct times medians(int n, double sleep_us, uint64_t steps) {
 
 static float *allocate(size_t count, const char *memory) {
   void *start;
-  if (strcmp(memory, "heap")) MPI_Alloc_mem(4 * count + 4, MPI_INFO_NULL, &start);
+  MPI_Info named;
+  MPI_Info_create(&named), MPI_Info_set(named, "dpucoll_memory", "library");
+  if (strcmp(memory, "heap")) MPI_Alloc_mem(4 * count + 4, named, &start);
   else start = malloc(4 * count + 4);
   return memset(start, 0xff, 4 * count);
 }

@@ -207,9 +207,9 @@ static void frozen(void) {
   for (int way = ALLREDUCE; way < WAYS; way++) freeze_during(way, LARGE / 4, 1);
 }
 
-/* Rank 1 is stopped in its wait, where it has offered to do the work, before rank 0 posts and is stopped too. */
+/* Rank 1 is stopped in its wait before rank 0 posts and is stopped too. */
 static void frozen_while_waiting(void) {
-  enum { COUNT = 1 << 18 };
+  enum { COUNT = 4 << 20 };
   float *values = malloc(4 * COUNT), *wanted = malloc(4 * COUNT);
   MPI_Request request;
   for (int i = 0; i < COUNT; i++) values[i] = input_at(rank, i), wanted[i] = result_at(ALLREDUCE, i, 0);

@@ -76,7 +76,7 @@ def all_reduce(p):
 
 
 def all_reduce_again_and_again(p):
-    """The heap layer moves a tensor that keeps being used."""
+    """A tensor may be used again and again."""
     tensor = p.tensor(p.rows, is_dense=True)
     for _ in range(3):
         dist.all_reduce(tensor.copy_(torch.randint(3, tensor.shape, generator=p.values)), p.op, p.group)

@@ -232,6 +232,14 @@ pub fn team_of(sessions: Vec<Session>, adjust: impl Fn(JoinOptions) -> JoinOptio
     ranks
 }
 
+/// Every rank of a team on one node calls this. It returns once their calls go to the node engine.
+pub fn enter_engine(team: &Team) {
+    crate::process::eventually("the team uses the node engine", || {
+        team.run(dpucoll::Collective::barrier(), ()).unwrap();
+        team.last_algorithm().unwrap() == "by-ranks"
+    });
+}
+
 /// Runs `work` for every item at once, each in a thread.
 pub fn each<I: Sync, T: Send>(items: &[I], work: impl Fn(&I) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {

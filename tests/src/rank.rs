@@ -234,6 +234,18 @@ fn fork(Rank { team, .. }: &Rank) -> Result<()> {
     Ok(())
 }
 
+/// Once its team is in the node engine, it makes a blocking allreduce of each length that it is told.
+fn in_engine(Rank { team, .. }: &Rank) -> Result<()> {
+    dpucoll_tests::cluster::enter_engine(team);
+    println!("running");
+    for line in std::io::stdin().lines() {
+        let mut values = vec![1u32; line.unwrap().parse().unwrap()];
+        team.run(Collective::allreduce(Op::Sum), &mut values)?;
+        println!("{} {}", team.last_algorithm()?, values.iter().all(|value| *value == team.size()));
+    }
+    Ok(())
+}
+
 fn run(arguments: &[&str]) -> Result<()> {
     let session = Session::connect()?;
     let rank = Rank { team: session.world()?, session };
@@ -251,6 +263,7 @@ fn run(arguments: &[&str]) -> Result<()> {
             await_word();
             rank.team.duplicate()?.ready()
         }
+        ["engine"] => in_engine(&rank),
         ["steady", lens @ ..] => steady(&rank, lens),
         ["repeat", len] => repeat(&rank, len.parse().unwrap()),
         _ => panic!("no scenario {arguments:?}"),

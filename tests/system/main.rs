@@ -19,6 +19,7 @@ mod frozen;
 mod hostile;
 mod hostless;
 mod memory;
+mod node_engine;
 mod operator;
 mod progress;
 #[cfg(feature = "verbs")]

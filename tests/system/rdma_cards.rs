@@ -6,7 +6,7 @@ use dpucoll::raw::Operation;
 use dpucoll::{Collective, DataType, Op};
 use dpucoll_common::memory::Mapping;
 use dpucoll_tests::case::{Case, Kind, Memory};
-use dpucoll_tests::cluster::{Agent, Cluster, each, rank_commands};
+use dpucoll_tests::cluster::{Agent, Cluster, each};
 use dpucoll_tests::process::{Process, assert_says, built, eventually, success};
 use std::io::{Read, Write};
 use std::process::Command;

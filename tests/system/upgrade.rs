@@ -121,5 +121,5 @@ fn an_idle_agent_leaves_its_name_and_one_whose_successor_fails_goes_on() {
     agent.process.signal(Signal::HUP);
     let successor = Successor::next_of(agent);
     assert!(agent.process.wait().success() && successor.fabric == agent.fabric);
-    assert_eq!(agent.connect().welcome().limits.unwrap().0, 7);
+    assert_eq!(agent.connect().welcome().limits.0, 7);
 }

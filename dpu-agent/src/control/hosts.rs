@@ -97,6 +97,7 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller, hello: Request)
         nonce,
         fabric_address: agent.address.to_string(),
         ring_entries: settings.ring_entries,
+        threads: agent.settings.engine.threads,
         has_rdma_fabric: agent.settings.fabric.transport == Transport::Verbs,
         gids: agent.gids(),
         limits: (limits.teams_per_session, limits.operations_per_session),

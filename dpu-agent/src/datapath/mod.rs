@@ -21,6 +21,7 @@ use crate::fabric::Destination;
 use crate::protocol::{OperationKey, Pace, Progress, Start};
 use crate::sessions::Sessions;
 use crate::wire::{Header, Message, Peer, TeamKey};
+use dpucoll_common::processor::caches;
 use dpucoll_common::{Error, Result};
 use dpucoll_reduce::FloatModes;
 use execution::Execution;
@@ -31,9 +32,6 @@ use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
-
-/// Results of at least this much on a node would only push other data out of the cache.
-const STREAMING_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -69,7 +67,9 @@ pub fn bind(start: Start, sessions: &mut Sessions) -> Run {
     let locals: SmallVec<[_; 2]> =
         requests.into_iter().filter_map(|request| sessions.take_buffers(request)).collect();
     let float_modes = FloatModes::of_bits(locals.iter().fold(0, |all, own| all | own.float_modes));
-    let streams = locals.iter().map(|local| local.bytes).sum::<u64>() >= STREAMING_BYTES;
+    // Results this large would only push other data out of the cache.
+    let streams =
+        locals.iter().map(|local| local.bytes).sum::<u64>() >= caches().shared_bytes as u64 / 2;
     let mut instructions = program.routines.iter().flat_map(|routine| &routine.instructions);
     let fenced = Some(program.choice.striping.stripes)
         .filter(|count| *count > 1 && instructions.any(|own| own.fenced));

@@ -65,8 +65,7 @@ impl Striped {
             let stripe = Run { stripe: index, ..run.clone() };
             self.order(*shard, Order::Start(Box::new(stripe), credential.clone()));
         }
-        let operation =
-            Operation { running: shards.len(), shards, is_whole: true };
+        let operation = Operation { running: shards.len(), shards, is_whole: true };
         self.operations.insert(run.key, operation);
     }
 

@@ -16,6 +16,9 @@ static ORPHANS: Mutex<Vec<Pending>> = Mutex::new(Vec::new());
 pub struct Request {
     pending: RwLock<Option<Pending>>,
     outcome: OnceLock<dpucoll::Result<Option<u64>>>,
+    /// Its output is filled only when it is waited for.
+    #[pyo3(get)]
+    is_in_engine: bool,
 }
 
 fn reap_orphans() {
@@ -26,7 +29,12 @@ fn reap_orphans() {
 impl Request {
     pub fn new(request: dpucoll::Request<()>, owners: Py<PyAny>) -> Self {
         reap_orphans();
-        Self { pending: RwLock::new(Some((request, owners))), outcome: OnceLock::new() }
+        let is_in_engine = request.is_in_engine();
+        Self {
+            pending: RwLock::new(Some((request, owners))),
+            outcome: OnceLock::new(),
+            is_in_engine,
+        }
     }
 
     /// Returns the owners if this call was the one to collect the outcome, to be dropped with the GIL.

@@ -91,16 +91,18 @@ impl Team {
     }
 
     /// `owners` keeps the memory alive. With no `input`, the operation is in place. With a `stream`, it is a GPU's.
+    /// `waiting` is the timeout, whether that is patient, and whether the caller will wait at once.
     fn post(
         &self,
         call: (String, String, String, u32, u64, Option<String>),
         input: Option<Side>,
         output: Side,
-        timeout: (Option<f64>, bool),
+        waiting: (Option<f64>, bool, bool),
         owners: Py<PyAny>,
         stream: Option<Bound<'_, CudaStream>>,
     ) -> PyResult<Request> {
-        let ((kind, dtype, op, root, tag, wire), (timeout, is_patient)) = (call, timeout);
+        let ((kind, dtype, op, root, tag, wire), (timeout, is_patient, is_awaited)) =
+            (call, waiting);
         let [inputs, outputs] = [input.as_ref().unwrap_or(&output), &output]
             .map(|side| side.2.clone().map(Block::packed));
         let collective = Collective::from_parts(
@@ -123,7 +125,7 @@ impl Team {
                 .detach(|| unsafe { lock(own).enqueue(&self.0, collective, dtype, memory) });
             return Ok(Request::new(request.map_err(raise)?, stream.py().None()));
         }
-        let operation = Operation::new(collective, dtype);
+        let operation = Operation::new(collective, dtype).awaited(is_awaited);
         let operation = match input {
             Some(input) => {
                 operation.input(pointer(input.0), input.1).output(pointer(output.0), output.1)

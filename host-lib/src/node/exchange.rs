@@ -7,7 +7,7 @@
 use super::flags::{PULL_FAILED, PULLS, Round, Terms, Wish};
 use super::layout::{INLINE_BYTES, LINE, PIECE_BYTES, PIECES};
 use super::machine::{Machine, Words};
-use super::plan::Plan;
+use super::plan::{Plan, Starts};
 use super::tree::Tree;
 use dpucoll_reduce::FloatModes;
 
@@ -38,12 +38,19 @@ impl Track {
     }
 }
 
-/// Staging within this rank's area.
+/// Staging within a rank's area.
 #[derive(Clone, Copy, Default)]
 pub struct Room {
     pub start: usize,
-    /// Which of its pieces is used next.
-    pub next: usize,
+    /// The team's rounds so far. They choose the piece, so that the others can guess where it will be.
+    pub rounds: u64,
+}
+
+impl Room {
+    #[inline(always)]
+    fn piece(self, turn: u64) -> usize {
+        self.start + ((self.rounds + turn) % PIECES as u64) as usize * PIECE_BYTES
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,8 +58,9 @@ pub enum Step {
     Moved,
     /// It has raised a flag, for which others may be asleep.
     Raised,
+    /// It has found the others' flags up.
+    Passed,
     Waiting,
-    Ended(End),
 }
 
 /// The same on every rank.
@@ -75,9 +83,8 @@ enum Phase {
 }
 
 pub struct Exchange {
-    pub plan: Plan,
     track: Track,
-    pub room: Room,
+    room: Room,
     /// Where its latest piece is.
     piece: usize,
     /// A rank that wants the work done elsewhere touches none of its buffers.
@@ -85,29 +92,41 @@ pub struct Exchange {
     own: Terms,
     /// Those of all ranks, from the first round on.
     all: Terms,
+    starts: Starts,
     turn: u64,
     phase: Phase,
 }
 
 impl Exchange {
-    #[inline]
-    pub fn new(plan: Plan, track: Track, room: Room, wish: Wish, modes: FloatModes) -> Self {
-        let marks = wish as u16 | u16::from(modes.bits()) | plan.marks();
-        let own = Terms { check: plan.check(), pieces: plan.pieces(), marks };
-        let is_idle = matches!(wish, Wish::Agent | Wish::Caller);
-        Self { plan, track, room, piece: 0, is_idle, own, all: own, turn: 0, phase: Phase::Stage }
+    #[inline(always)]
+    pub fn new(plan: &Plan, track: Track, room: Room, wish: Wish, modes: FloatModes) -> Self {
+        let own = Terms {
+            marks: plan.terms().marks | wish as u16 | u16::from(modes.bits()),
+            ..plan.terms()
+        };
+        let (is_idle, starts) = (matches!(wish, Wish::Agent | Wish::Caller), Starts::new());
+        Self { track, room, piece: 0, is_idle, own, all: own, starts, turn: 0, phase: Phase::Stage }
     }
 
     /// One round in which the ranks only compare their calls and their wishes.
-    pub fn poll_of_wishes(plan: Plan, track: Track, wish: Wish) -> Self {
-        let own = Terms { check: plan.check(), pieces: 0, marks: wish as u16 };
-        let (room, phase) = (Room::default(), Phase::Stage);
-        Self { plan, track, room, piece: 0, is_idle: true, own, all: own, turn: 0, phase }
+    pub fn poll_of_wishes(plan: &Plan, track: Track, wish: Wish) -> Self {
+        let own = Terms { pieces: 0, marks: wish as u16, ..plan.terms() };
+        Self {
+            is_idle: true,
+            own,
+            all: own,
+            ..Self::new(plan, track, Room::default(), wish, FloatModes::default())
+        }
     }
 
     /// How many it has raised its flag for, once it has ended.
     pub fn rounds_used(&self) -> u64 {
         self.turn
+    }
+
+    #[inline(always)]
+    pub fn own_modes(&self) -> FloatModes {
+        self.own.float_modes()
     }
 
     pub fn has_pulled(&self) -> bool {
@@ -131,98 +150,110 @@ impl Exchange {
         areas.filter(|(area, _)| !round.is_up(words, **area)).map(|(_, rank)| rank).collect()
     }
 
-    /// Pieces are fetched this many turns after they are staged.
-    #[inline]
-    fn lag(&self) -> u64 {
-        1 + u64::from(self.plan.takes_two_rounds())
-    }
-
     /// A rank's memory may be pulled from until the others say, two rounds on, that they have fetched.
-    #[inline]
-    fn rounds(&self) -> u64 {
+    #[inline(always)]
+    fn rounds(&self, plan: &Plan) -> u64 {
         match self.all.pieces {
             0 => 1,
-            pieces => pieces + self.lag() - 1 + if self.has_pulled() { 2 } else { 0 },
+            pieces => {
+                pieces + u64::from(plan.takes_two_rounds()) + if self.has_pulled() { 2 } else { 0 }
+            }
         }
     }
 
+    /// Takes steps until it has ended, or `goes_on` says after one that it is to pause.
     #[inline(always)]
-    pub fn step(&mut self, machine: &impl Machine, seating: &Seating) -> Step {
-        let (turn, track, area) = (self.turn, self.track, seating.areas[seating.rank]);
+    pub fn advance(
+        &mut self,
+        plan: &Plan,
+        machine: &impl Machine,
+        seating: &Seating,
+        mut goes_on: impl FnMut(Step) -> bool,
+    ) -> Option<End> {
+        let (track, area) = (self.track, seating.areas[seating.rank]);
         let room_of = |piece| {
             move |rank: u32| track.round(piece).piece(machine, seating.areas[rank as usize])
         };
-        let modes = |all: Terms| FloatModes::of_bits(all.marks as u8);
-        match self.phase {
-            Phase::Stage => {
-                if !self.is_idle && turn < self.own.pieces && self.plan.staged_bytes() > 0 {
-                    self.piece = self.next_piece();
-                    self.plan.stage(machine, turn, area + self.piece);
+        let mut after = |step| goes_on(step).then_some(());
+        loop {
+            let turn = self.turn;
+            let has_piece = !self.is_idle && turn < self.own.pieces;
+            if self.phase == Phase::Stage {
+                if has_piece && plan.staged_bytes() > 0 {
+                    let is_inline = plan.staged_bytes() <= INLINE_BYTES;
+                    self.piece = if is_inline {
+                        track.round(0).inline_piece()
+                    } else {
+                        self.room.piece(turn)
+                    };
+                    plan.stage(machine, turn, area + self.piece);
                 }
                 self.phase = if turn == 0 { Phase::Raise } else { Phase::Await };
+                after(Step::Moved)?;
             }
-            Phase::Await => {
-                let Some(all) = track.round(turn - 1).poll(machine, &seating.tree, self.own) else {
-                    return Step::Waiting;
+            if self.phase == Phase::Await {
+                let all = loop {
+                    plan.expect(machine, |rank| seating.areas[rank as usize] + self.room.piece(0));
+                    match track.round(turn - 1).poll(machine, &seating.tree, self.own) {
+                        Some(all) => break all,
+                        None => after(Step::Waiting)?,
+                    }
                 };
                 if turn == 1 {
                     if let Some(end) = objection(all) {
-                        return Step::Ended(end);
+                        return Some(end);
                     }
                     self.all = all;
                 }
                 self.all.marks |= all.marks & PULL_FAILED;
-                if self.plan.takes_two_rounds() && turn <= self.all.pieces {
-                    self.plan.reduce_share(machine, turn - 1, room_of(turn - 1), modes(self.all));
+                if plan.takes_two_rounds() && turn <= self.all.pieces {
+                    plan.reduce_share(machine, turn - 1, room_of(turn - 1), self.all.float_modes());
                 }
-                self.phase = if turn < self.rounds() { Phase::Raise } else { Phase::Fetch };
+                self.phase = if turn < self.rounds(plan) { Phase::Raise } else { Phase::Fetch };
+                after(Step::Passed)?;
             }
-            Phase::Raise => {
+            if self.phase == Phase::Raise {
                 let when_last = |all: Terms| {
-                    if !self.is_idle && objection(all).is_none() {
-                        self.plan.reduce_for_all(machine, room_of(0), modes(all));
+                    if has_piece && objection(all).is_none() {
+                        plan.reduce_for_all(machine, room_of(0), all.float_modes());
                     }
                 };
-                self.phase = Phase::Fetch;
-                if track.round(turn).raise(
+                let is_up = track.round(turn).raise(
                     machine,
                     &seating.tree,
                     area,
                     self.piece,
                     self.own,
                     when_last,
-                ) {
-                    return Step::Raised;
-                }
+                );
+                self.phase = Phase::Fetch;
+                after(if is_up { Step::Raised } else { Step::Moved })?;
             }
-            Phase::Fetch => {
-                if !self.is_idle && turn < self.own.pieces {
-                    self.plan.keep_own(machine, turn);
-                }
-                if let Some(piece) = turn.checked_sub(self.lag())
-                    && piece < self.all.pieces
-                    && !self.plan.fetch(machine, piece, room_of(piece), modes(self.all))
-                {
-                    self.own.marks |= PULL_FAILED;
-                }
-                if turn == self.rounds() {
-                    let has_failed = self.all.marks & PULL_FAILED != 0;
-                    return Step::Ended(if has_failed { End::PullFailed } else { End::Finished });
-                }
-                (self.turn, self.phase) = (turn + 1, Phase::Stage);
+            if has_piece {
+                plan.keep_own(machine, turn);
             }
+            if let Some(piece) = turn.checked_sub(1 + u64::from(plan.takes_two_rounds()))
+                && piece < self.all.pieces
+                && !plan.fetch(
+                    machine,
+                    piece,
+                    room_of(piece),
+                    self.all.float_modes(),
+                    &mut self.starts,
+                )
+            {
+                self.own.marks |= PULL_FAILED;
+            }
+            if turn == self.rounds(plan) {
+                return Some(if self.all.marks & PULL_FAILED != 0 {
+                    End::PullFailed
+                } else {
+                    End::Finished
+                });
+            }
+            (self.turn, self.phase) = (turn + 1, Phase::Stage);
+            after(Step::Moved)?;
         }
-        Step::Moved
-    }
-
-    #[inline]
-    fn next_piece(&mut self) -> usize {
-        if self.plan.staged_bytes() <= INLINE_BYTES {
-            return self.track.round(0).inline_piece();
-        }
-        let Room { start, next } = self.room;
-        self.room.next = if next + 1 == PIECES { 0 } else { next + 1 };
-        start + next * PIECE_BYTES
     }
 }
 

@@ -5,7 +5,8 @@
 
 use super::layout::{FLAG_HEADER, LINE};
 use super::machine::Words;
-use super::tree::Tree;
+use super::tree::{Group, Tree};
+use dpucoll_reduce::FloatModes;
 
 const STAMP: usize = 0;
 const CHECK: usize = 8;
@@ -43,7 +44,7 @@ pub struct Terms {
 }
 
 impl Terms {
-    #[inline]
+    #[inline(always)]
     fn join(self, other: Self) -> Self {
         Self {
             check: self.check.wrapping_add(other.check),
@@ -52,7 +53,12 @@ impl Terms {
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn float_modes(self) -> FloatModes {
+        FloatModes::of_bits(self.marks as u8)
+    }
+
+    #[inline(always)]
     pub fn wish(self) -> Wish {
         let has = |wish: Wish| self.marks & wish as u16 != 0;
         if has(Wish::Caller) {
@@ -76,26 +82,37 @@ pub struct Round {
 
 impl Round {
     /// Where a piece that is small enough lies, within each area.
-    #[inline]
+    #[inline(always)]
     pub fn inline_piece(self) -> usize {
         self.offset + FLAG_HEADER
     }
 
     /// Raises the flag in `area`, and that of each group which this completes. `piece` is within the area. The last
     /// rank of a tree calls `when_last` before anyone can go on. Returns whether anyone may be able to.
-    #[inline]
+    #[inline(always)]
     pub fn raise(
         self,
         words: &impl Words,
         tree: &Tree,
         area: usize,
         piece: usize,
-        mut terms: Terms,
+        terms: Terms,
         when_last: impl FnOnce(Terms),
     ) -> bool {
         self.write(words, area, terms, piece);
+        tree.groups.is_empty() || self.climb(words, tree, terms, when_last)
+    }
+
+    #[inline(never)]
+    fn climb(
+        self,
+        words: &impl Words,
+        tree: &Tree,
+        mut terms: Terms,
+        when_last: impl FnOnce(Terms),
+    ) -> bool {
         let Some((root, below)) = tree.groups.split_last() else { return true };
-        let complete = |group: &super::tree::Group, own: Terms| {
+        let complete = |group: &Group, own: Terms| {
             words.fence();
             let all = self.gather(words, &group.others, own)?;
             let claim = |before| (before != self.stamp).then_some(self.stamp);
@@ -113,7 +130,7 @@ impl Round {
     }
 
     /// What all flags say together, once they are up. `own` is what this rank's says.
-    #[inline]
+    #[inline(always)]
     pub fn poll(self, words: &impl Words, tree: &Tree, own: Terms) -> Option<Terms> {
         self.gather(
             words,
@@ -122,13 +139,13 @@ impl Round {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_up(self, words: &impl Words, flag: usize) -> bool {
         words.load(self.offset + flag + STAMP) == self.stamp
     }
 
     /// Where in the segment a rank's piece is, once its flag is up.
-    #[inline]
+    #[inline(always)]
     pub fn piece(self, words: &impl Words, area: usize) -> usize {
         match words.load(self.offset + area + PACKED) as u16 as usize * LINE {
             line if line == self.offset => area + self.inline_piece(),
@@ -136,7 +153,7 @@ impl Round {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(self, words: &impl Words, flag: usize, terms: Terms, piece: usize) {
         let packed = terms.pieces.min(MOST_PIECES) << PIECES_SHIFT
             | u64::from(terms.marks) << MARKS_SHIFT
@@ -146,7 +163,7 @@ impl Round {
         words.store(self.offset + flag + STAMP, self.stamp);
     }
 
-    #[inline]
+    #[inline(always)]
     fn gather(self, words: &impl Words, flags: &[usize], mut all: Terms) -> Option<Terms> {
         for &flag in flags {
             if !self.is_up(words, flag) {

@@ -1,15 +1,17 @@
 //! One rank's place among a team's ranks in a segment.
 
-use super::exchange::{Room, Seating, Track};
+use super::distance::Distance;
+use super::exchange::{Seating, Track};
 use super::gate::{Bid, Gates, Held};
 use super::layout::{self, FLAGS, POSTED_BYTES, ROW_FINISHED, entry, header};
 use super::machine::Words;
-use super::plan::Limits;
+use super::plan::{Limits, Plan};
 use super::rooms::Tenant;
 use super::segment::Segment;
 use super::tree::{GROUP_SIZE, Tree};
 use super::watch::Witness;
 use dpucoll_common::auth::Key;
+use dpucoll_common::call::Call;
 use rustix::thread::futex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -31,6 +33,8 @@ pub struct LocalTeam {
     /// Of its blocking calls, which run one at a time.
     rounds: AtomicU64,
     may_pull: AtomicBool,
+    limits: Limits,
+    distance: Distance,
 }
 
 /// What the first rank to post a call has decided.
@@ -62,7 +66,26 @@ impl LocalTeam {
         let index = segment.hold_team(name)?;
         let (seating, rounds, may_pull) =
             (OnceLock::new(), AtomicU64::new(0), AtomicBool::new(true));
-        let team = Self { segment, witness, index, name, rank, places, seating, rounds, may_pull };
+        let size = |word| segment.load(word) as usize;
+        // With a tree, a round costs more than a piece that leaves the cache does.
+        let piece_bytes =
+            if places.len() > GROUP_SIZE { layout::PIECE_BYTES } else { size(header::PIECE_BYTES) };
+        let limits =
+            Limits { piece_bytes, pull_from: size(header::PULL_FROM), is_one_round: false };
+        let distance = Distance::default();
+        let team = Self {
+            segment,
+            witness,
+            index,
+            name,
+            rank,
+            places,
+            seating,
+            rounds,
+            may_pull,
+            limits,
+            distance,
+        };
         team.note_finished(0);
         team.gates().attend(&*team.segment, posted);
         Some(team)
@@ -142,22 +165,36 @@ impl LocalTeam {
 
     #[inline]
     pub(super) fn blocking_limits(&self) -> Limits {
-        let size = |word| self.segment.load(word) as usize;
-        // With a tree, a round costs more than a piece that leaves the cache does.
-        let is_large = self.places.len() > GROUP_SIZE;
-        Limits {
-            piece_bytes: if is_large { layout::PIECE_BYTES } else { size(header::PIECE_BYTES) },
-            pull_from: if self.may_pull.load(Relaxed) {
-                size(header::PULL_FROM)
-            } else {
-                usize::MAX
-            },
-            is_one_round: false,
+        if self.may_pull.load(Relaxed) {
+            self.limits
+        } else {
+            Limits { pull_from: usize::MAX, ..self.limits }
         }
     }
 
-    pub(super) const POSTED_LIMITS: Limits =
-        Limits { piece_bytes: POSTED_BYTES, pull_from: usize::MAX, is_one_round: true };
+    /// For [`Work::blocking`](super::Work::blocking). The call has been checked, and its ranks are this team's.
+    pub fn plan_blocking(&self, call: Call) -> Plan {
+        Plan::new(call, self.rank, self.size(), self.blocking_limits())
+    }
+
+    /// For [`Work::posted`](super::Work::posted).
+    pub fn plan_posted(&self, call: Call) -> Plan {
+        let limits =
+            Limits { piece_bytes: POSTED_BYTES, pull_from: usize::MAX, is_one_round: true };
+        Plan::new(call, self.rank, self.size(), limits)
+    }
+
+    /// Whether this rank is to write a blocking call's pieces past the cache.
+    #[inline]
+    pub(super) fn should_stream(&self, staged_bytes: usize) -> bool {
+        // Each rank writes that line at the end of every call, and otherwise nobody reads it.
+        let load = |turn: u32, is_real: bool| {
+            let other = (self.rank + 1 + turn % (self.size() - 1)) % self.size();
+            let row = layout::area(self.places[other as usize]) + layout::row(self.index);
+            self.segment.load(row + if is_real { ROW_FINISHED } else { layout::TO_GROUP })
+        };
+        self.distance.should_stream(staged_bytes, load)
+    }
 
     pub(super) fn stop_pulling(&self) {
         self.may_pull.store(false, Relaxed);
@@ -191,7 +228,7 @@ impl LocalTeam {
     }
 
     #[inline]
-    pub(super) fn take_room(&self) -> Option<(usize, Room)> {
+    pub(super) fn take_room(&self) -> Option<usize> {
         let segment = &*self.segment;
         let has_left = |tenant: &Tenant| {
             let finished = layout::row(tenant.team) + ROW_FINISHED;

@@ -30,6 +30,8 @@ pub trait Machine: Words {
         bytes: usize,
         modes: FloatModes,
     );
+    /// A hint that these bytes of the segment will be read.
+    fn prefetch(&self, _at: usize, _bytes: usize) {}
     /// What another rank needs to pull from this one's input.
     fn address_of_input(&self, offset: usize) -> u64;
     /// Has the kernel copy from another rank's memory to the output. Returns false if it refuses.

@@ -7,12 +7,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | `layout`, `tree`, `flags`, `gate`, `plan`, `exchange` | The protocol. It acts only through a `Machine`, so loom and the simulator run it too. |
-//! | `meeting`, `segment`, `rooms`, `mover`, `reach` | The real memory |
+//! | `meeting`, `segment`, `rooms`, `mover`, `distance`, `reach` | The real memory |
 //! | `local_team`, `work`, `watch` | A rank's place in a team, one operation of its, and deaths and timeouts |
 //! | `route` | Who does the work |
 
 #![allow(missing_docs)]
 
+mod distance;
 mod exchange;
 mod flags;
 mod gate;
@@ -37,7 +38,8 @@ pub use layout::MAX_RANKS;
 pub use local_team::{Entrance, LocalTeam, Ticket};
 pub use meeting::Meeting;
 pub use mover::Buffers;
+pub use plan::Plan;
 pub use reach::is_host_memory;
-pub use segment::Segment;
+pub use segment::{Segment, pull_from};
 pub use watch::{Timeout, Witness};
 pub use work::{Outcome, Task, Work};

@@ -5,20 +5,17 @@
 use super::exchange::Seating;
 use super::layout::owner;
 use super::machine::{Machine, Place, Words};
-use super::segment::{Segment, knob};
+use super::plan::Plan;
+use super::segment::Segment;
 use crate::valgrind;
 use dpucoll_common::call::Extent;
 use dpucoll_common::processor::caches;
-use dpucoll_reduce::{FloatModes, Kernel, Operands};
+use dpucoll_reduce::{FloatModes, Operands};
 use smallvec::SmallVec;
 use std::ptr::{with_exposed_provenance_mut, without_provenance_mut};
 use std::sync::LazyLock;
 
-/// The C library is the fastest below this. Above, it may use `rep movsb`, which some processors run badly.
-const OWN_LOOP_FROM_BYTES: usize = 1 << 10;
-static LOOP: LazyLock<usize> = LazyLock::new(|| knob("K_LOOP", OWN_LOOP_FROM_BYTES));
-static STREAM: LazyLock<usize> = LazyLock::new(|| knob("K_STREAM", caches().shared_bytes));
-static NTRING: LazyLock<usize> = LazyLock::new(|| knob("K_NTRING", usize::MAX));
+static STREAMED_FROM_BYTES: LazyLock<usize> = LazyLock::new(|| caches().shared_bytes / 2);
 
 /// A caller's buffers for one call, with the promise that they may be used.
 #[derive(Clone, Copy)]
@@ -31,18 +28,20 @@ impl Buffers {
     /// For a rank that wants the work done elsewhere.
     pub const NONE: Self = Self { input: (0, 0), output: (0, 0) };
 
-    /// With no input in `extent`, the output is both.
+    /// In place, the output is both.
     ///
     /// # Safety
     /// As far as `extent` reaches, the input must be readable and the output writable, and nothing else may use
     /// them, whenever an operation that was given this is advanced.
     #[inline]
-    pub unsafe fn new(input: usize, output: usize, extent: Extent) -> Self {
+    pub unsafe fn new([input, output]: [usize; 2], extent: Extent, is_in_place: bool) -> Self {
         let output = (output, extent.output as usize);
-        Self {
-            input: if extent.input == 0 { output } else { (input, extent.input as usize) },
-            output,
-        }
+        Self { input: if is_in_place { output } else { (input, extent.input as usize) }, output }
+    }
+
+    /// The input and the output, each as its start and its bytes. In place, they are the same.
+    pub fn ranges(&self) -> [(usize, usize); 2] {
+        [self.input, self.output]
     }
 
     /// In the larger.
@@ -67,8 +66,11 @@ pub struct Mover<'a> {
     pub segment: &'a Segment,
     pub seating: &'a Seating,
     pub buffers: Buffers,
-    pub kernel: Option<Kernel>,
-    pub width: usize,
+    pub plan: &'a Plan,
+    /// This thread's, where they are known without asking the processor, which is slow.
+    pub modes: Option<FloatModes>,
+    /// Whether pieces are written past the cache.
+    pub streams: bool,
 }
 
 impl Mover<'_> {
@@ -88,14 +90,16 @@ impl Mover<'_> {
     /// An output that cannot stay in the cache anyway is written past it, which saves reading it first.
     #[inline]
     fn streams(&self, to: Place) -> bool {
-        let Buffers { input, output } = self.buffers;
-        (matches!(to, Place::Output(_)) && output.1 >= *STREAM)
-            || (matches!(to, Place::Segment(_)) && input.1 >= *NTRING)
+        if let Place::Segment(_) = to {
+            self.streams
+        } else {
+            self.buffers.output.1 >= *STREAMED_FROM_BYTES
+        }
     }
 }
 
 impl Words for Mover<'_> {
-    #[inline]
+    #[inline(always)]
     fn load(&self, at: usize) -> u64 {
         self.segment.load(at)
     }
@@ -117,25 +121,13 @@ impl Words for Mover<'_> {
 }
 
 impl Machine for Mover<'_> {
-    #[inline]
+    #[inline(always)]
     fn copy(&self, from: Place, to: Place, bytes: usize) {
         let Some((source, target)) = self.address(from, bytes).zip(self.address(to, bytes)) else {
             return;
         };
         // SAFETY: both ranges lie in the segment or in the buffers, for which their maker vouches.
-        unsafe {
-            if bytes < *LOOP {
-                target.copy_from(source, bytes);
-            } else if source != target {
-                let (inputs, streamed) = (&[source.cast_const()], self.streams(to).into());
-                Kernel::copy().run(&Operands {
-                    inputs,
-                    outputs: &[target],
-                    streamed,
-                    count: bytes,
-                });
-            }
-        }
+        unsafe { dpucoll_reduce::copy(source, target, bytes, self.streams(to)) }
     }
 
     #[inline]
@@ -151,18 +143,25 @@ impl Machine for Mover<'_> {
             let Some(input) = self.address(place, bytes) else { return };
             inputs.push(input.cast_const());
         }
-        // The caller's output goes first, since the kernel aligns its stores to that.
-        for (place, output) in to.iter().rev().zip(&mut outputs) {
+        for (place, output) in to.iter().zip(&mut outputs) {
             let Some(address) = self.address(*place, bytes) else { return };
             *output = address;
         }
-        let Some((kernel, last)) = self.kernel.as_ref().zip(to.last()) else { return };
-        let is_new = !inputs.contains(&outputs[0].cast_const());
-        let (outputs, streamed) =
-            (&outputs[..to.len().min(2)], usize::from(is_new && self.streams(*last)));
-        let operands = Operands { inputs: &inputs, outputs, streamed, count: bytes / self.width };
+        let Some((kernel, first)) = self.plan.kernel.as_ref().zip(to.first()) else { return };
+        // Writing past the cache loses where the line has just been read.
+        let streamed =
+            usize::from(self.streams(*first) && !inputs.contains(&outputs[0].cast_const()));
+        let count = bytes >> self.plan.call().dtype.size().trailing_zeros();
+        let operands =
+            Operands { inputs: &inputs, outputs: &outputs[..to.len().min(2)], streamed, count };
         // SAFETY: as in `copy`.
-        modes.apply_to(|| unsafe { kernel.run(&operands) });
+        let run = || unsafe { kernel.run(&operands) };
+        if self.modes == Some(modes) { run() } else { modes.apply_to(run) }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, at: usize, bytes: usize) {
+        self.segment.address(at, bytes).inspect(|start| dpucoll_reduce::prefetch(*start, bytes));
     }
 
     fn address_of_input(&self, offset: usize) -> u64 {

@@ -1,8 +1,8 @@
 //! What one rank copies and reduces for each piece of a collective. What the collective means is not here: that is
 //! `Call`'s senders, receivers and blocks, to which the checker holds the agent too.
 
-use super::flags::PULLS;
-use super::layout::LINE;
+use super::flags::{PULLS, Terms};
+use super::layout::{INLINE_BYTES, LINE};
 use super::machine::Machine;
 use super::machine::Place::{self, Input, Output, Segment};
 use super::tree::GROUP_SIZE;
@@ -10,19 +10,23 @@ use dpucoll_common::auth::Key;
 use dpucoll_common::call::{Block, Call};
 use dpucoll_common::signature::Signature;
 use dpucoll_common::types::{Kind, Rank};
-use dpucoll_reduce::{FloatModes, Reducer};
+use dpucoll_reduce::{FloatModes, Form, Kernel, Reducer, Stage};
 use smallvec::SmallVec;
 use std::ops::Range;
 
 const WORD: usize = 8;
 /// A message is cut in this many pieces, so that writing one overlaps reading another, unless they would be smaller.
 const OVERLAPPING_PIECES: usize = 4;
-const SMALLEST_PIECE: usize = 8 << 10;
+const SMALLEST_ONE_WAY_PIECE: usize = 8 << 10;
+/// Where every rank both writes and reads, none is idle, and a round only costs.
+const SMALLEST_PIECE: usize = 64 << 10;
 /// Up to this many bytes of other ranks' operands, reading them all beats a second round.
-const FEW_OPERAND_BYTES: usize = 8 << 10;
+const FEW_OPERAND_BYTES: usize = 4 << 10;
+/// Asking for more ahead would take lines from a rank that is still writing them.
+const EXPECTED_BYTES: usize = 768;
 
 /// The same on every rank.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub piece_bytes: usize,
     /// A block this large is not copied through the segment: its receiver pulls it, with one copy by the kernel.
@@ -54,20 +58,28 @@ struct Part {
     bytes: usize,
 }
 
+/// It holds no address, so it serves every call with the same arguments.
+#[derive(Clone)]
 pub struct Plan {
     call: Call,
     rank: u32,
     size: u32,
     width: usize,
+    senders: Range<u32>,
+    limits: Limits,
     shape: Shape,
     piece_bytes: usize,
     pull_from: usize,
     /// Of its own stream or stripes.
     staged_bytes: usize,
-    pulls: bool,
-    /// By sender, where this rank's block starts, for a stream that has a table.
-    starts: SmallVec<[usize; 4]>,
+    /// Of each sender's piece, for a call that is small enough to ask for them ahead.
+    expected_bytes: usize,
+    terms: Terms,
+    pub(super) kernel: Option<Kernel>,
 }
+
+/// By sender, where a rank's block starts, for a stream that has a table.
+pub type Starts = SmallVec<[usize; 2]>;
 
 #[inline]
 fn scramble(word: u64) -> u64 {
@@ -82,8 +94,7 @@ fn digest(words: impl IntoIterator<Item = u64>) -> u64 {
 
 impl Plan {
     /// `call` has been checked, and is a collective of two or more ranks.
-    #[inline]
-    pub fn new(call: Call, rank: u32, size: u32, limits: Limits) -> Self {
+    pub(super) fn new(call: Call, rank: u32, size: u32, limits: Limits) -> Self {
         let (kind, width, others) = (call.kind, call.dtype.size(), size as usize - 1);
         let block_bytes = match (&call.input_blocks, &call.output_blocks) {
             _ if kind.has_private_counts() => usize::MAX,
@@ -98,7 +109,7 @@ impl Plan {
             true => limits.piece_bytes,
             false => (stream_bytes / OVERLAPPING_PIECES)
                 .next_multiple_of(4096)
-                .max(SMALLEST_PIECE)
+                .max(if kind.has_root() { SMALLEST_ONE_WAY_PIECE } else { SMALLEST_PIECE })
                 .min(limits.piece_bytes),
         };
         let swaps = call.in_place && matches!(kind, Kind::Alltoall | Kind::Alltoallv);
@@ -121,18 +132,30 @@ impl Plan {
                 _ => !kind.reduces() && kind != Kind::Broadcast,
             };
         let pull_from = if may_pull { limits.pull_from } else { usize::MAX };
-        let (staged_bytes, pulls, starts) = Default::default();
+        let (senders, stage) =
+            (call.senders(Rank(rank), size), Stage { from: Form::Element, to: Form::Element });
+        let kernel = kind.reduces().then(|| reducer(&call, size).kernel(stage)).flatten();
+        let is_whole = matches!(shape, Shape::Stream | Shape::Stripes(_))
+            && (others == 1 || !call.divides_input());
+        let is_expected = is_whole
+            && stream_bytes > INLINE_BYTES
+            && stream_bytes.saturating_mul(senders.len().min(others)) <= EXPECTED_BYTES;
+        let expected_bytes = if is_expected { stream_bytes } else { 0 };
+        let (staged_bytes, terms) = Default::default();
         let mut plan = Self {
             call,
             rank,
             size,
             width,
+            senders,
+            limits,
             shape,
             piece_bytes,
             pull_from,
             staged_bytes,
-            pulls,
-            starts,
+            expected_bytes,
+            terms,
+            kernel,
         };
         plan.measure();
         plan
@@ -140,7 +163,8 @@ impl Plan {
 
     #[inline]
     fn of_reduction(call: &Call, size: u32, bytes: usize, limits: Limits) -> Shape {
-        let is_few = limits.is_one_round || bytes * (size as usize - 1) <= FEW_OPERAND_BYTES;
+        let is_few =
+            limits.is_one_round || bytes * (size as usize - 1).min(GROUP_SIZE) <= FEW_OPERAND_BYTES;
         // A scan's results are each other's operands, unless they have been rounded.
         let is_sharable = match call.kind {
             Kind::Allreduce => true,
@@ -163,7 +187,6 @@ impl Plan {
             let bytes = self.sent(receiver).len();
             (total, longest) = (total + self.carried(bytes), longest.max(bytes));
         }
-        self.pulls = longest >= self.pull_from;
         self.staged_bytes = match self.shape {
             Shape::Stream if total == 0 => 0,
             Shape::Stream => self.table_bytes() + total,
@@ -171,40 +194,55 @@ impl Plan {
             Shape::Stripes(run) => longest.div_ceil(run) * self.piece_bytes,
             Shape::Shares | Shape::ByLast => self.call.count as usize * self.width,
         };
+        let pieces = if self.staged_bytes <= self.piece_bytes {
+            1
+        } else {
+            self.staged_bytes.div_ceil(self.piece_bytes)
+        };
+        let marks = if longest >= self.pull_from { PULLS } else { 0 };
+        self.terms = Terms { check: self.check(), pieces: pieces as u64, marks };
     }
 
+    #[inline]
     pub fn call(&self) -> &Call {
         &self.call
     }
 
+    #[inline]
+    pub(super) fn limits(&self) -> Limits {
+        self.limits
+    }
+
     /// What it takes in the segment, over all its pieces.
     #[inline]
-    pub fn staged_bytes(&self) -> usize {
+    pub(super) fn staged_bytes(&self) -> usize {
         self.staged_bytes
     }
 
+    /// What this rank's first flag says, as far as the call decides that.
     #[inline]
-    pub fn pieces(&self) -> u64 {
-        match self.staged_bytes <= self.piece_bytes {
-            true => 1,
-            false => self.staged_bytes.div_ceil(self.piece_bytes) as u64,
-        }
+    pub(super) fn terms(&self) -> Terms {
+        self.terms
     }
 
-    #[inline]
-    pub fn marks(&self) -> u16 {
-        if self.pulls { PULLS } else { 0 }
+    /// Asks for the lines that a small call is about to read, so that they come with the flags and not after them.
+    #[inline(always)]
+    pub(super) fn expect(&self, machine: &impl Machine, room_of: impl Fn(u32) -> usize) {
+        if self.expected_bytes > 0 {
+            others_in_turn(self.senders(), self.rank)
+                .for_each(|sender| machine.prefetch(room_of(sender), self.expected_bytes));
+        }
     }
 
     /// Whether a piece is reduced in one round, and its results fetched in the next.
     #[inline]
-    pub fn takes_two_rounds(&self) -> bool {
+    pub(super) fn takes_two_rounds(&self) -> bool {
         self.shape == Shape::Shares
     }
 
     /// This rank's part of a sum that is zero if all calls agree, and else zero only by a chance of about 2⁻⁵⁵.
     #[inline]
-    pub fn check(&self) -> u64 {
+    fn check(&self) -> u64 {
         let counts = |blocks: &[Block]| {
             Key(u128::from(digest(blocks.iter().map(|block| block.count))).to_le_bytes())
         };
@@ -227,7 +265,7 @@ impl Plan {
 
     #[inline]
     fn senders(&self) -> Range<u32> {
-        self.call.senders(Rank(self.rank), self.size)
+        self.senders.clone()
     }
 
     /// The other ranks that get a block of their own, in the stream's order; or one of those that all get the same.
@@ -273,7 +311,7 @@ impl Plan {
     }
 
     /// Of a block that is at `start` in a stream, or is the stripes' `turn`th.
-    #[inline]
+    #[inline(always)]
     fn part(&self, piece: u64, start: usize, turn: usize, bytes: usize) -> Part {
         if let Shape::Stripes(run) = self.shape {
             let in_block = piece as usize * run;
@@ -306,7 +344,7 @@ impl Plan {
         self.part(piece, 0, 0, self.staged_bytes)
     }
 
-    /// Whose operand a share's result replaces. That rank's line has just been read, so it is near.
+    /// Whose operand a share's result replaces. Those lines have just been read, and so cross between cores only twice.
     #[inline]
     fn holder(&self, rank: u32) -> u32 {
         if rank + 1 == self.size { 0 } else { rank + 1 }
@@ -314,7 +352,7 @@ impl Plan {
 
     /// Copies what the others need of a piece to `room`, in the segment.
     #[inline]
-    pub fn stage(&self, machine: &impl Machine, piece: u64, room: usize) {
+    pub(super) fn stage(&self, machine: &impl Machine, piece: u64, room: usize) {
         let put = |from: usize, part: Part| {
             machine.copy(Input(from + part.in_block), Segment(room + part.in_piece), part.bytes)
         };
@@ -348,13 +386,13 @@ impl Plan {
 
     /// Copies a part of what this rank sends to itself, while it would otherwise wait.
     #[inline]
-    pub fn keep_own(&self, machine: &impl Machine, piece: u64) {
+    pub(super) fn keep_own(&self, machine: &impl Machine, piece: u64) {
         if self.call.kind.reduces() || self.call.in_place || !self.senders().contains(&self.rank) {
             return;
         }
         let (from, to) = (self.sent(self.rank), self.received(self.rank));
         let bytes = from.len().min(to.len());
-        let each = match self.pieces() {
+        let each = match self.terms.pieces {
             1 => bytes,
             pieces => bytes.div_ceil(pieces as usize).next_multiple_of(4096),
         };
@@ -364,7 +402,7 @@ impl Plan {
 
     /// Reduces this rank's share of a piece. `room_of` says where a rank has that piece.
     #[inline]
-    pub fn reduce_share(
+    pub(super) fn reduce_share(
         &self,
         machine: &impl Machine,
         piece: u64,
@@ -386,7 +424,7 @@ impl Plan {
     }
 
     /// For the last rank to arrive.
-    pub fn reduce_for_all(
+    pub(super) fn reduce_for_all(
         &self,
         machine: &impl Machine,
         room_of: impl Fn(u32) -> usize,
@@ -425,12 +463,13 @@ impl Plan {
 
     /// Fills the output from the others' piece. Returns false if a block could not be pulled.
     #[inline]
-    pub fn fetch(
-        &mut self,
+    pub(super) fn fetch(
+        &self,
         machine: &impl Machine,
         piece: u64,
         room_of: impl Fn(u32) -> usize,
         modes: FloatModes,
+        starts: &mut Starts,
     ) -> bool {
         let get = |rank: u32, part: Part| {
             if part.bytes > 0 {
@@ -441,7 +480,7 @@ impl Plan {
                 );
             }
         };
-        let Some(last) = self.senders().last() else { return true };
+        let Some(last) = self.senders().next_back() else { return true };
         match self.shape {
             Shape::Shares | Shape::ByLast if self.call.kind.scans() => get(last, self.whole(piece)),
             Shape::ByLast => get(0, self.whole(piece)),
@@ -451,7 +490,7 @@ impl Plan {
                 }
             }
             _ if self.call.kind.reduces() => self.reduce_own(machine, piece, room_of, modes),
-            _ => return self.fetch_blocks(machine, piece, room_of),
+            _ => return self.fetch_blocks(machine, piece, room_of, starts),
         }
         true
     }
@@ -481,14 +520,15 @@ impl Plan {
 
     #[inline]
     fn fetch_blocks(
-        &mut self,
+        &self,
         machine: &impl Machine,
         piece: u64,
         room_of: impl Fn(u32) -> usize,
+        starts: &mut Starts,
     ) -> bool {
         let has_table = self.table_bytes() > 0 && self.shape == Shape::Stream;
         if has_table && piece == 0 {
-            self.starts.resize(self.size as usize, 0);
+            starts.resize(self.size as usize, 0);
         }
         let mut has_pulled = true;
         for sender in others_in_turn(self.senders(), self.rank) {
@@ -497,10 +537,10 @@ impl Plan {
                 continue;
             }
             if has_table && piece == 0 {
-                self.starts[sender as usize] = machine.load(room_of(sender) + WORD * turn) as usize;
+                starts[sender as usize] = machine.load(room_of(sender) + WORD * turn) as usize;
             }
             let start = match self.call.divides_input() {
-                true if has_table => self.starts[sender as usize],
+                true if has_table => starts[sender as usize],
                 true => turn * self.carried(block.len()),
                 false => 0,
             };
@@ -527,6 +567,6 @@ fn others_in_turn(ranks: Range<u32>, own: u32) -> impl Iterator<Item = u32> {
 
 /// For operands and results that are all of the caller's type.
 #[inline]
-pub fn reducer(call: &Call, size: u32) -> Reducer {
+fn reducer(call: &Call, size: u32) -> Reducer {
     Reducer { dtype: call.dtype, op: call.op, ranks: size, wide: false, wire: Default::default() }
 }

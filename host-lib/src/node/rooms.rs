@@ -3,8 +3,8 @@
 //! Others may still be reading a room when its rank's call returns. The same team's next rounds show when they are
 //! done, so a room stays with its team for as long as it can. Another team may have it once every reader says so.
 
-use super::exchange::{Room, Seating};
-use super::layout::{self, ROOMS};
+use super::exchange::Seating;
+use super::layout::ROOMS;
 use dpucoll_common::lock;
 use std::sync::{Arc, Mutex};
 
@@ -20,7 +20,6 @@ pub struct Tenant {
 #[derive(Default)]
 struct State {
     is_taken: bool,
-    next_piece: usize,
     tenant: Option<Tenant>,
 }
 
@@ -35,7 +34,7 @@ impl Rooms {
         name: u64,
         has_left: impl Fn(&Tenant) -> bool,
         tenant: impl FnOnce() -> Tenant,
-    ) -> Option<(usize, Room)> {
+    ) -> Option<usize> {
         let mut rooms = lock(&self.0);
         let is_own = |room: &State| {
             !room.is_taken && room.tenant.as_ref().is_some_and(|own| own.name == name)
@@ -51,13 +50,13 @@ impl Rooms {
             }
         };
         rooms[index].is_taken = true;
-        Some((index, Room { start: layout::room(index), next: rooms[index].next_piece }))
+        Some(index)
     }
 
     #[inline]
-    pub fn give_back(&self, index: usize, room: Room, rounds: u64) {
+    pub fn give_back(&self, index: usize, rounds: u64) {
         let state = &mut lock(&self.0)[index];
-        (state.is_taken, state.next_piece) = (false, room.next);
+        state.is_taken = false;
         if let Some(tenant) = &mut state.tenant {
             tenant.rounds = rounds;
         }

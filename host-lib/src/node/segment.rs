@@ -5,9 +5,10 @@ use super::machine::Words;
 use super::rooms::Rooms;
 use crate::fork::Owner;
 use dpucoll_common::auth::Key;
+use dpucoll_common::launcher::variable;
 use dpucoll_common::memory::{self, Mapping};
-use dpucoll_common::processor::{Locality, caches};
-use dpucoll_common::{Result, ensure};
+use dpucoll_common::processor::{Locality, caches, is_amd};
+use dpucoll_common::{Result, ensure, error, values};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
@@ -27,8 +28,27 @@ pub struct Segment {
     proof: Box<u64>,
 }
 
-pub fn knob(name: &str, usual: usize) -> usize {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(usual)
+/// The kernel's single copy pins each page. On AMD's processors that costs more than a second copy does, at every size.
+const PULL_FROM: usize = 256 << 10;
+const LEAST_PULLED: usize = 4 << 10;
+
+/// The size from which blocks are pulled, unless the kernel refuses.
+pub fn pull_from() -> Result<usize> {
+    let Some(text) = variable("DPUCOLL_SINGLE_COPY_FROM") else {
+        return Ok(if is_amd() { usize::MAX } else { PULL_FROM });
+    };
+    let size = if text.trim().eq_ignore_ascii_case("never") {
+        Some(usize::MAX)
+    } else {
+        values::parse_size(&text)
+    };
+    let wrong = || {
+        error!(
+            InvalidArgument,
+            "DPUCOLL_SINGLE_COPY_FROM must be a size such as 256KiB, or never, not {text:?}"
+        )
+    };
+    size.map(|size| size.max(LEAST_PULLED)).ok_or_else(wrong)
 }
 
 impl Segment {
@@ -38,9 +58,9 @@ impl Segment {
             Mapping::create_shared("dpucoll-node", layout::segment_bytes(places))?;
         let words = memory::Words(Arc::new(mapping));
         let piece_bytes =
-            (caches().own_bytes / 16).next_multiple_of(4096).clamp(32 << 10, PIECE_BYTES);
-        words[header::PIECE_BYTES / 8].store(knob("K_PIECE", piece_bytes) as u64, Release);
-        words[header::PULL_FROM / 8].store(knob("K_PULL", usize::MAX) as u64, Release);
+            (caches().own_bytes / 4).next_multiple_of(4096).clamp(32 << 10, PIECE_BYTES);
+        words[header::PIECE_BYTES / 8].store(piece_bytes as u64, Release);
+        words[header::PULL_FROM / 8].store(pull_from()? as u64, Release);
         Ok(file)
     }
 

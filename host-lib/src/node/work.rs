@@ -6,17 +6,18 @@ use super::gate::Held;
 use super::layout::{self, INLINE_BYTES, SLOT_PIECE};
 use super::local_team::{LocalTeam, Ticket};
 use super::mover::{Buffers, Mover};
-use super::plan::{Plan, reducer};
+use super::plan::Plan;
 use super::watch::{Stall, Timeout, Watch};
 use dpucoll_common::call::Call;
 use dpucoll_common::{Error, Result, error};
-use dpucoll_reduce::{FloatModes, Form, Kernel, Stage};
+use dpucoll_reduce::FloatModes;
+use std::borrow::Cow;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// Polls before the clock is first read, and then between readings.
-const POLLS: u32 = 64;
+const POLLS: u32 = 128;
 /// Without progress, a rank spins for the first, yields until the second, and then sleeps.
 const SPIN: Duration = Duration::from_micros(10);
 const YIELD: Duration = Duration::from_micros(200);
@@ -26,10 +27,9 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// The readers of another team's room are in the middle of a copy, unless they have been stopped.
 const ROOM_WITHIN: Duration = Duration::from_millis(50);
 
-/// A checked call, and its buffers.
-pub struct Task {
-    /// Its ranks are those of the local team.
-    pub call: Call,
+/// A planned call, and its buffers.
+pub struct Task<'a> {
+    pub plan: Cow<'a, Plan>,
     /// They cover the call's extent.
     pub buffers: Buffers,
     /// For `dpucoll status`.
@@ -54,7 +54,11 @@ enum Holding {
     Nothing,
     Slot(Held),
     /// The team's blocking rounds, and perhaps one of this rank's rooms.
-    Rounds(Option<usize>),
+    Rounds {
+        room: Option<usize>,
+        /// It writes its pieces past the cache.
+        streams: bool,
+    },
 }
 
 /// A wait for the others, which ends at the next progress.
@@ -66,35 +70,61 @@ struct Wait {
 }
 
 /// Dropping it in the middle of blocking rounds fails the team. A call that was posted goes on without it.
-pub struct Work<T: Deref<Target = LocalTeam>> {
+pub struct Work<'a, T: Deref<Target = LocalTeam>> {
     team: T,
+    plan: Cow<'a, Plan>,
     exchange: Exchange,
     buffers: Buffers,
-    kernel: Option<Kernel>,
     number: u64,
     timeout: Option<Timeout>,
     holding: Holding,
     /// It is a poll of wishes, and the blocking rounds follow if all are for it.
     is_prelude: bool,
+    /// It must fail, although all its rounds have passed.
+    is_abandoned: bool,
     wait: Option<Wait>,
 }
 
 /// A rank with no room lets the agent do it, which gives the same bits.
-#[inline]
-fn blocking_exchange(team: &LocalTeam, call: Call, mut wish: Wish) -> (Exchange, Holding) {
-    let plan = Plan::new(call, team.rank, team.size(), team.blocking_limits());
-    let mut room = None;
-    if plan.staged_bytes() > INLINE_BYTES && matches!(wish, Wish::Here | Wish::Anywhere) {
-        room = team.take_room().or_else(|| await_room(team));
-        wish = if room.is_some() { wish } else { Wish::Agent };
+#[inline(always)]
+fn blocking_exchange(
+    team: &LocalTeam,
+    plan: &mut Cow<'_, Plan>,
+    mut wish: Wish,
+) -> (Exchange, Holding) {
+    if plan.limits() != team.blocking_limits() {
+        plan_again(team, plan);
     }
-    let (index, room) = room.unzip();
-    let (track, modes) = (team.blocking_track(), FloatModes::current());
-    (Exchange::new(plan, track, room.unwrap_or_default(), wish, modes), Holding::Rounds(index))
+    let (mut index, mut streams) = (None, false);
+    if plan.staged_bytes() > INLINE_BYTES && matches!(wish, Wish::Here | Wish::Anywhere) {
+        index = team.take_room().or_else(|| await_room(team));
+        wish = if index.is_some() { wish } else { Wish::Agent };
+        streams = !plan.takes_two_rounds() && team.should_stream(plan.staged_bytes());
+    }
+    let room = Room { start: layout::room(index.unwrap_or(0)), rounds: team.rounds() };
+    let exchange = Exchange::new(plan, team.blocking_track(), room, wish, modes_for(plan));
+    (exchange, Holding::Rounds { room: index, streams })
+}
+
+#[inline(always)]
+fn modes_for(plan: &Plan) -> FloatModes {
+    if plan.kernel.is_some() { FloatModes::current() } else { FloatModes::default() }
 }
 
 #[cold]
-fn await_room(team: &LocalTeam) -> Option<(usize, Room)> {
+fn plan_again(team: &LocalTeam, plan: &mut Cow<'_, Plan>) {
+    *plan = Cow::Owned(team.plan_blocking(plan.call().clone()));
+}
+
+#[cold]
+fn end_wait(team: &LocalTeam, wait: &mut Option<Wait>) {
+    if let Some(Wait { since, is_exposed: true, .. }) = wait.take() {
+        team.witness.queue.link.board().tally_wait(since.elapsed());
+    }
+}
+
+#[cold]
+fn await_room(team: &LocalTeam) -> Option<usize> {
     let since = Instant::now();
     while since.elapsed() < ROOM_WITHIN {
         std::thread::yield_now();
@@ -105,142 +135,160 @@ fn await_room(team: &LocalTeam) -> Option<(usize, Room)> {
     None
 }
 
-impl<T: Deref<Target = LocalTeam>> Work<T> {
+impl<'a, T: Deref<Target = LocalTeam>> Work<'a, T> {
     /// For a call in which every rank is known to block. A team has one at a time.
-    #[inline]
-    pub fn blocking(team: T, task: Task, wish: Wish) -> Self {
-        let Task { call, buffers, number, timeout } = task;
-        let (exchange, holding) = blocking_exchange(&team, call, wish);
-        let (kernel, is_prelude, wait) = (Self::kernel(&team, &exchange), false, None);
-        Self { team, exchange, buffers, kernel, number, timeout, holding, is_prelude, wait }
-    }
-
-    /// For a call that has a slot. One that is [small](super::route::is_small) needs nothing more of this rank. A
-    /// larger one is done in blocking rounds, if every rank's wish is for that.
-    #[inline]
-    pub fn posted(team: T, ticket: Ticket, task: Task, wish: Wish) -> Self {
-        let Task { call, buffers, number, timeout } = task;
-        let (track, is_prelude) =
-            (team.posted_track(&ticket), !super::route::is_small(&call, team.size()));
-        let plan = Plan::new(call, team.rank, team.size(), LocalTeam::POSTED_LIMITS);
-        let exchange = if is_prelude {
-            Exchange::poll_of_wishes(plan, track, wish)
-        } else {
-            let room = Room { start: layout::slot(ticket.held.slot) + SLOT_PIECE, next: 0 };
-            Exchange::new(plan, track, room, wish, FloatModes::current())
-        };
-        let (kernel, holding) = (Self::kernel(&team, &exchange), Holding::Slot(ticket.held));
-        let mut work = Self {
+    #[inline(always)]
+    pub fn blocking(team: T, task: Task<'a>, wish: Wish) -> Self {
+        let Task { mut plan, buffers, number, timeout } = task;
+        let (exchange, holding) = blocking_exchange(&team, &mut plan, wish);
+        Self {
             team,
+            plan,
             exchange,
             buffers,
-            kernel,
+            number,
+            timeout,
+            holding,
+            is_prelude: false,
+            is_abandoned: false,
+            wait: None,
+        }
+    }
+
+    /// For a call that has a slot; [`post`](Self::post) must follow. A call that is [small](super::route::is_small)
+    /// then needs nothing more of this rank. A larger one is done in blocking rounds, if every rank wishes that.
+    #[inline(always)]
+    pub fn posted(team: T, ticket: Ticket, task: Task<'a>, wish: Wish) -> Self {
+        let Task { plan, buffers, number, timeout } = task;
+        let (track, is_prelude) =
+            (team.posted_track(&ticket), !super::route::is_small(plan.call(), team.size()));
+        let exchange = if is_prelude {
+            Exchange::poll_of_wishes(&plan, track, wish)
+        } else {
+            let room = Room { start: layout::slot(ticket.held.slot) + SLOT_PIECE, rounds: 0 };
+            Exchange::new(&plan, track, room, wish, modes_for(&plan))
+        };
+        let holding = Holding::Slot(ticket.held);
+        Self {
+            team,
+            plan,
+            exchange,
+            buffers,
             number,
             timeout,
             holding,
             is_prelude,
+            is_abandoned: false,
             wait: None,
-        };
-        // Staging and raising, which never wait.
-        (0..2).for_each(|_| _ = work.step());
-        work
+        }
     }
 
-    #[inline]
-    fn kernel(team: &LocalTeam, exchange: &Exchange) -> Option<Kernel> {
-        let (call, stage) =
-            (exchange.plan.call(), Stage { from: Form::Element, to: Form::Element });
-        call.kind.reduces().then(|| reducer(call, team.size()).kernel(stage)).flatten()
+    /// Stages its piece and raises its flag, which never waits.
+    pub fn post(&mut self) {
+        let mut steps = 0;
+        self.advance(|_| {
+            steps += 1;
+            steps < 2
+        });
     }
 
     #[inline(always)]
-    fn step(&mut self) -> Step {
-        let (team, width) = (&*self.team, self.exchange.plan.call().dtype.size());
+    fn advance(&mut self, mut goes_on: impl FnMut(Step) -> bool) -> Option<End> {
+        let (team, plan, wait) = (&*self.team, &*self.plan, &mut self.wait);
         let (segment, seating) = (&*team.segment, &**team.seating());
-        let mover = Mover { segment, seating, buffers: self.buffers, kernel: self.kernel, width };
-        let step = self.exchange.step(&mover, seating);
-        if step == Step::Raised {
-            team.wake_sleepers();
-        }
-        step
+        let mover = Mover {
+            segment,
+            seating,
+            buffers: self.buffers,
+            plan,
+            modes: matches!(self.holding, Holding::Rounds { .. })
+                .then(|| self.exchange.own_modes()),
+            streams: matches!(self.holding, Holding::Rounds { streams: true, .. }),
+        };
+        self.exchange.advance(
+            plan,
+            &mover,
+            seating,
+            #[inline(always)]
+            |step| {
+                match step {
+                    Step::Raised => team.wake_sleepers(),
+                    Step::Passed if wait.is_some() => end_wait(team, wait),
+                    _ => {}
+                }
+                goes_on(step)
+            },
+        )
     }
 
     /// Does all that it can, and polls up to `polls` times whenever it cannot.
-    fn run(&mut self, polls: u32) -> Option<Result<Outcome>> {
-        let mut left = polls;
-        loop {
-            match self.step() {
-                Step::Waiting if left == 0 => return None,
-                Step::Waiting => {
-                    left -= 1;
-                    std::hint::spin_loop();
-                }
-                Step::Moved | Step::Raised => {
-                    left = polls;
-                    self.end_wait();
-                }
-                Step::Ended(end) => {
-                    if let Some(outcome) = self.conclude(end) {
-                        return Some(outcome);
+    fn run(&mut self, polls: u32) -> Option<Outcome> {
+        while !self.is_abandoned {
+            let mut left = polls;
+            let end = self.advance(
+                #[inline(always)]
+                |step| {
+                    if step != Step::Waiting {
+                        left = polls;
+                        return true;
                     }
-                }
+                    std::hint::spin_loop();
+                    left.checked_sub(1).map(|less| left = less).is_some()
+                },
+            )?;
+            if let Some(outcome) = self.conclude(end) {
+                return Some(outcome);
             }
         }
-    }
-
-    #[inline]
-    fn end_wait(&mut self) {
-        if self.wait.is_some()
-            && let Some(Wait { since, is_exposed: true, .. }) = self.wait.take()
-        {
-            self.team.witness.queue.link.board().tally_wait(since.elapsed());
-        }
+        None
     }
 
     /// `None` if blocking rounds follow.
-    #[inline]
-    fn conclude(&mut self, end: End) -> Option<Result<Outcome>> {
-        self.end_wait();
+    #[inline(always)]
+    fn conclude(&mut self, end: End) -> Option<Outcome> {
         self.release(self.team.rounds() + self.exchange.rounds_used());
-        let (team, call) = (&*self.team, self.exchange.plan.call());
+        let (team, call) = (&*self.team, self.plan.call());
         match end {
             End::Finished if self.is_prelude => self.is_prelude = false,
             End::PullFailed => team.stop_pulling(),
             // A rank that has given up has its input back, perhaps before this one had pulled it.
             End::Finished if self.exchange.has_pulled() && team.failed_rank().is_some() => {
-                return Some(Err(self.abandoned()));
+                self.is_abandoned = true;
+                return None;
             }
             End::Finished => {
                 self.buffers.mark_output_defined();
                 if team.rank == 0 {
                     team.witness.queue.link.board().tally(call.kind, self.buffers.bytes() as u64);
                 }
-                return Some(Ok(Outcome::Done));
+                return Some(Outcome::Done);
             }
-            End::Elsewhere(Wish::Caller) => return Some(Ok(Outcome::ForCaller)),
-            End::Elsewhere(_) | End::Disagreed => return Some(Ok(Outcome::ForAgent)),
+            End::Elsewhere(Wish::Caller) => return Some(Outcome::ForCaller),
+            End::Elsewhere(_) | End::Disagreed => return Some(Outcome::ForAgent),
         }
-        (self.exchange, self.holding) = blocking_exchange(team, call.clone(), Wish::Here);
+        (self.exchange, self.holding) = blocking_exchange(team, &mut self.plan, Wish::Here);
         None
     }
 
     /// `rounds` is how many blocking rounds the team has had, if this was one of its blocking calls.
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, rounds: u64) {
         match std::mem::replace(&mut self.holding, Holding::Nothing) {
             Holding::Nothing => {}
             Holding::Slot(held) => self.team.leave(held),
-            Holding::Rounds(room) => {
+            Holding::Rounds { room, .. } => {
                 self.team.note_finished(rounds);
-                room.inspect(|room| {
-                    self.team.segment.rooms.give_back(*room, self.exchange.room, rounds)
-                });
+                room.inspect(|room| self.team.segment.rooms.give_back(*room, rounds));
             }
         }
     }
 
     pub fn call(&self) -> &Call {
-        self.exchange.plan.call()
+        self.plan.call()
+    }
+
+    pub fn buffers(&self) -> Buffers {
+        self.buffers
     }
 
     /// How long it has been waiting for the others.
@@ -250,18 +298,27 @@ impl<T: Deref<Target = LocalTeam>> Work<T> {
 
     /// Goes on as far as it can without waiting. Once it has given the outcome, none of these may be called again.
     pub fn test(&mut self) -> Option<Result<Outcome>> {
-        self.run(0).or_else(|| self.check().err().map(Err))
+        self.run(0).map(Ok).or_else(|| self.check().err().map(Err))
     }
 
-    /// Goes on for as long as the others keep up, and then yields once.
-    #[inline]
+    /// Goes on for as long as the others keep up. Most small calls end here.
+    #[inline(always)]
+    pub fn hurry(&mut self) -> Option<Outcome> {
+        self.run(self.polls())
+    }
+
+    #[inline(always)]
+    fn polls(&self) -> u32 {
+        if self.team.segment.is_crowded.load(Relaxed) { 0 } else { POLLS }
+    }
+
+    /// Like [`hurry`](Self::hurry), with a little more patience, and then yields once.
     pub fn spin(&mut self) -> Option<Result<Outcome>> {
-        let polls = if self.team.segment.is_crowded.load(Relaxed) { 0 } else { POLLS };
-        self.run(polls).or_else(|| self.spin_longer(polls))
-    }
-
-    fn spin_longer(&mut self, polls: u32) -> Option<Result<Outcome>> {
+        let polls = self.polls();
         loop {
+            if let Some(outcome) = self.run(polls) {
+                return Some(Ok(outcome));
+            }
             self.wait.get_or_insert_with(|| Wait {
                 since: Instant::now(),
                 is_exposed: true,
@@ -271,9 +328,6 @@ impl<T: Deref<Target = LocalTeam>> Work<T> {
                 Err(error) => return Some(Err(error)),
                 Ok(waited) if polls == 0 || waited >= SPIN => break,
                 Ok(_) => {}
-            }
-            if let Some(outcome) = self.run(polls) {
-                return Some(outcome);
             }
         }
         let since = Instant::now();
@@ -308,6 +362,9 @@ impl<T: Deref<Target = LocalTeam>> Work<T> {
 
     /// For a rank that cannot go on: how long it has waited, or why it must give up.
     fn check(&mut self) -> Result<Duration> {
+        if self.is_abandoned {
+            return Err(self.abandoned());
+        }
         let now = Instant::now();
         let waited = now
             - self.wait.get_or_insert(Wait { since: now, is_exposed: false, watch: None }).since;
@@ -364,7 +421,7 @@ impl<T: Deref<Target = LocalTeam>> Work<T> {
             let index = if team.witness.is_same_team { rank } else { team.places[rank as usize] };
             missing[index as usize / 8] |= 1 << (index % 8);
         }
-        let (kind, bytes) = (self.exchange.plan.call().kind, self.buffers.bytes() as u64);
+        let (kind, bytes) = (self.plan.call().kind, self.buffers.bytes() as u64);
         Stall { number: self.number, kind, bytes, waited, missing }
     }
 
@@ -375,7 +432,7 @@ impl<T: Deref<Target = LocalTeam>> Work<T> {
     }
 }
 
-impl<T: Deref<Target = LocalTeam>> Drop for Work<T> {
+impl<T: Deref<Target = LocalTeam>> Drop for Work<'_, T> {
     #[inline]
     fn drop(&mut self) {
         match self.holding {

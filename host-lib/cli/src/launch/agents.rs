@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 
 const START_WITHIN: Duration = Duration::from_secs(60);
 const RETRY_EVERY: Duration = Duration::from_millis(2);
+const THREADS: &str = "DPUCOLL_ENGINE__THREADS";
+const MOST_THREADS: u32 = 64;
 
 pub struct JobAgent {
     address: String,
@@ -91,8 +93,14 @@ impl JobAgent {
         if self.keep().is_ok() {
             return Ok(self.address);
         }
-        let agent = super::family::start_detached(self.command(is_public)?, cores)
-            .context("cannot start an agent")?;
+        let mut command = self.command(is_public)?;
+        // The job's cores are idle while its ranks wait, and a few threads could not serve a full node.
+        let threads = cores.map(|cores| cores.count().clamp(1, MOST_THREADS).to_string());
+        command.envs(
+            threads.filter(|_| variable(THREADS).is_none()).map(|threads| (THREADS, threads)),
+        );
+        let agent =
+            super::family::start_detached(command, cores).context("cannot start an agent")?;
         self.await_answer(|| agent.has_ended())
     }
 

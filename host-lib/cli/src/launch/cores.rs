@@ -1,6 +1,7 @@
 //! The cores that a job may use on this machine, which are more than the one that a rank is bound to.
 
 use dpucoll_common::launcher::{Placement, variable};
+use dpucoll_common::processor::cores_online;
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -10,17 +11,11 @@ pub fn of_job(placement: &Placement) -> Option<CpuSet> {
     let launchers = sched_getaffinity(Some(Pid::from_raw(starter)?)).ok()?;
     let name = std::fs::read_to_string(format!("/proc/{starter}/comm")).unwrap_or_default();
     // Slurm's daemon may have the whole machine, of which the step was given only its tasks' masks.
-    let is_confined = launchers.count() < cores_online();
+    let is_confined = (launchers.count() as usize) < cores_online();
     match name.starts_with("slurmstepd") && !is_confined {
         true => variable("SLURM_CPU_BIND_LIST").and_then(|masks| union(&masks)),
         false => Some(launchers),
     }
-}
-
-#[allow(unsafe_code)]
-fn cores_online() -> u32 {
-    // SAFETY: this only asks for a number.
-    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) as u32 }
 }
 
 /// From hexadecimal masks, as in `0x03,0x0C`.

@@ -41,7 +41,7 @@ pub enum Choice {
 }
 
 /// The call, and its size as far as this rank knows.
-pub fn read<'a>(
+fn read<'a>(
     arguments: &'a Arguments,
     communicator: &Arc<Communicator>,
 ) -> Result<(Call<'a>, u64), Reason> {

@@ -9,6 +9,8 @@ use crate::run::leaders::SMALL_BYTES;
 use dpucoll_common::types::Kind;
 
 const MIB: u64 = 1 << 20;
+/// More ranks, each on a core, move their own data faster than a few threads can move it for them.
+const RANKS_FOR_A_SMALL_AGENT: u32 = 8;
 
 /// What every rank knows of a call.
 #[derive(Clone, Copy)]
@@ -67,7 +69,12 @@ impl Situation {
         let is_sum_for_all =
             matches!(kind, Kind::Allreduce | Kind::ReduceScatter | Kind::ReduceScatterv);
         match (self.layout.nodes, self.is_blocking) {
-            (1, false) if kind.reduces() && !self.facts.has_dpu => Some(4 * MIB),
+            _ if self.facts.has_small_agent
+                && self.layout.ranks_per_node > RANKS_FOR_A_SMALL_AGENT =>
+            {
+                None
+            }
+            (1, false) if kind.reduces() && !self.facts.has_dpu => Some(16 * MIB),
             (1, _) => None,
             (_, true) => (is_sum_for_all && !self.facts.has_dpu).then_some(4 * MIB),
             (_, false) if is_sum_for_all => Some(2 * MIB),

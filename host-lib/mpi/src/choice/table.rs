@@ -128,8 +128,7 @@ impl TryFrom<String> for Sizes {
     type Error = dpucoll::Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let size =
-            |part: &str| parse_size::Config::new().with_binary().parse_size(part.trim()).ok();
+        let size = |part: &str| dpucoll_common::values::parse_size(part).map(|size| size as u64);
         let sizes = text.split_once("..").and_then(|(from, until)| {
             let (from, until) =
                 (size(from)?, if until.trim().is_empty() { None } else { Some(size(until)?) });

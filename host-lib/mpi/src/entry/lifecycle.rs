@@ -72,15 +72,17 @@ fn agree_and_connect() -> Result<()> {
     })?;
     let session = (mode != Mode::Never).then(Session::connect);
     let own = session.iter().flatten().map(Facts::of).next().unwrap_or_default();
-    let [auto, always, never, reports, has_failures, has_dpu, has_faster_network] = on_any_rank([
-        mode == Mode::Auto,
-        mode == Mode::Always,
-        mode == Mode::Never,
-        variable("DPUCOLL_MPI_REPORT").is_some_and(|value| value != "0"),
-        matches!(session, Some(Err(_))),
-        own.has_dpu,
-        own.has_faster_network,
-    ]);
+    let [auto, always, never, reports, has_failures, has_dpu, has_small_agent, has_faster_network] =
+        on_any_rank([
+            mode == Mode::Auto,
+            mode == Mode::Always,
+            mode == Mode::Never,
+            variable("DPUCOLL_MPI_REPORT").is_some_and(|value| value != "0"),
+            matches!(session, Some(Err(_))),
+            own.has_dpu,
+            own.has_small_agent,
+            own.has_faster_network,
+        ]);
     let modes = [auto, always, never].into_iter().filter(|is_set| *is_set).count();
     ensure!(modes == 1, Mismatch, "the ranks set DPUCOLL_MPI_OFFLOAD differently");
 
@@ -101,7 +103,7 @@ fn agree_and_connect() -> Result<()> {
     if session.is_err() && !reports {
         return Ok(());
     }
-    let facts = Facts { has_dpu, has_faster_network };
+    let facts = Facts { has_dpu, has_small_agent, has_faster_network };
     let table = users_table()?;
     let (job, formed) = Job::new(session, facts, Wishes { uses_engine: auto, reports })?;
     let job = JOB.get_or_init(|| job);

@@ -3,16 +3,15 @@
 use super::recent::{Fate, Likeness};
 use crate::call::arguments::Arguments;
 use crate::call::{Form, Reason, Runner};
-use crate::choice::policy::{self, Choice, POLICY, Policy};
+use crate::choice::policy::{Choice, POLICY, Policy};
 use crate::choice::profile::{self, Sort};
 use crate::host::{Code, SUCCESS, Word};
 use crate::job::communicators::{self, Communicator};
 use crate::job::{Agent, JOB, Job};
-use crate::run::by_ranks::{self, Checked};
+use crate::run::by_ranks::{self, Routine};
 use crate::run::offload::Offload;
-use crate::run::valid_call::Call;
 use crate::run::{leaders, requests, waiting};
-use dpucoll::node::{Outcome, Wish};
+use dpucoll::node::Wish;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -70,56 +69,29 @@ impl Router<'_> {
         code
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn offload(&self) -> Result<(Code, Runner), Reason> {
         let agent = self.job.agent.as_ref().map_err(|reason| *reason)?;
         let likeness = Likeness::of(self.arguments, self.form, self.handle);
-        let known = match likeness.as_ref().and_then(Likeness::recall) {
-            Some((_, Fate::Passed(reason))) => return Err(reason),
-            Some((communicator, Fate::ByRanks(checked, sides))) => {
-                Some(communicator).zip(self.readdress(checked, sides))
+        if let Some((communicator, memory)) = likeness.as_ref().and_then(Likeness::recall) {
+            match &memory.fate {
+                Fate::Passed(reason) => return Err(*reason),
+                Fate::ByRanks(routine, sides) => {
+                    let passed = self
+                        .arguments
+                        .sides
+                        .map_or([0; 2], |[sent, received]| [sent.0, received.0]);
+                    let addresses = [passed[sides[0] & 1], passed[sides[1] & 1]];
+                    if let Some(outcome) =
+                        repeat(self.job, agent, &communicator, self.form, routine, addresses)
+                    {
+                        return outcome;
+                    }
+                }
             }
-            None => None,
-        };
-        let (outcome, communicator) = match known {
-            Some((communicator, checked)) => (
-                communicator.check().and_then(|()| self.repeat(agent, &communicator, checked)),
-                communicator,
-            ),
-            None => {
-                let communicator = communicators::find(self.handle)?;
-                (self.choose_and_run(agent, &communicator, likeness), communicator)
-            }
-        };
-        match outcome {
-            Ok(taker) => taker.map(|runner| (SUCCESS, runner)),
-            Err(error) => Ok((communicator.fail(&error), Runner::Agent)),
         }
-    }
-
-    /// The same call on this time's buffers, unless they must be looked at more closely.
-    #[inline(always)]
-    fn readdress(&self, checked: Checked, sides: [usize; 2]) -> Option<Checked> {
-        let addresses =
-            self.arguments.sides.map_or([0; 2], |passed| sides.map(|side| passed[side & 1].0));
-        Some(Checked { addresses, ..checked }).filter(Checked::is_still_usable)
-    }
-
-    #[inline(always)]
-    fn repeat(
-        &self,
-        agent: &'static Agent,
-        communicator: &Arc<Communicator>,
-        checked: Checked,
-    ) -> dpucoll::Result<Taker> {
-        match by_ranks::in_engine(communicator, checked, Wish::Here)? {
-            Outcome::Done => Ok(Ok(Runner::Ranks)),
-            Outcome::ForCaller => Ok(Err(Reason::Memory)),
-            Outcome::ForAgent => match policy::read(self.arguments, communicator) {
-                Ok((call, _)) => by_ranks::on_agent(agent, &call).map(|()| Ok(Runner::Agent)),
-                Err(reason) => Ok(Err(reason)),
-            },
-        }
+        let communicator = communicators::find(self.handle)?;
+        settle(&communicator, self.choose_and_run(agent, &communicator, likeness))
     }
 
     #[inline(never)]
@@ -140,36 +112,68 @@ impl Router<'_> {
                 }
             };
         communicator.check()?;
-        let remember = |checked: &Checked| {
-            _ = likeness.inspect(|likeness| likeness.note_by_ranks(&call, checked))
+        let remember = |routine, addresses| {
+            if let Some(likeness) = likeness {
+                likeness.note_by_ranks(&call, routine, addresses);
+            }
         };
         match (choice, self.form) {
-            (Choice::Poll(wish), _) => by_ranks::run(agent, &call, wish, |_| ()),
+            (Choice::Poll(wish), _) => by_ranks::run(agent, &call, wish, |_, _| ()),
             (Choice::Run(Runner::Ranks), Form::Blocking) => {
                 by_ranks::run(agent, &call, Wish::Here, remember)
             }
             (Choice::Run(runner @ (Runner::LeadersOverHost | Runner::LeadersOverAgent)), _) => {
                 leaders::run(self.job, agent, &call, runner).map(|()| Ok(runner))
             }
-            (Choice::Run(runner), _) => self.post(agent, &call, runner),
+            (Choice::Run(runner), form) => {
+                start(self.job, Offload::new(agent, &call, form, runner, remember)?, form)
+            }
         }
     }
+}
 
-    fn post(
-        &self,
-        agent: &'static Agent,
-        call: &Call<'_>,
-        runner: Runner,
-    ) -> dpucoll::Result<Taker> {
-        let Some(mut offload) = Offload::new(agent, call, self.form, runner)? else {
-            return Ok(Err(Reason::Memory));
-        };
-        let runner = offload.runner();
-        if let Some(place) = self.form.request() {
-            return requests::enter(self.job, offload, self.form, place).map(|()| Ok(runner));
-        }
-        offload.start()?;
-        waiting::until(|patience| offload.wait(patience));
-        offload.deliver().map(|_| Ok(runner))
+/// Runs a call that has been made before. `None` if this time's buffers must be looked at more closely.
+#[inline(never)]
+fn repeat(
+    job: &Job,
+    agent: &'static Agent,
+    communicator: &Arc<Communicator>,
+    form: Form,
+    routine: &Routine,
+    addresses: [usize; 2],
+) -> Option<Result<(Code, Runner), Reason>> {
+    if !routine.suits(addresses) || communicator.check().is_err() {
+        return None;
     }
+    let outcome = match form {
+        Form::Blocking => routine
+            .run(agent, communicator, addresses, Wish::Here)
+            .map(|runner| runner.ok_or(Reason::Memory)),
+        _ => Offload::again(agent, communicator, routine, addresses)
+            .and_then(|offload| start(job, offload, form)),
+    };
+    Some(settle(communicator, outcome))
+}
+
+#[inline(always)]
+fn settle(
+    communicator: &Communicator,
+    outcome: dpucoll::Result<Taker>,
+) -> Result<(Code, Runner), Reason> {
+    match outcome {
+        Ok(taker) => taker.map(|runner| (SUCCESS, runner)),
+        Err(error) => Ok((communicator.fail(&error), Runner::Agent)),
+    }
+}
+
+/// Gives the program its request or, for a blocking call, waits.
+fn start(job: &Job, offload: Option<Offload>, form: Form) -> dpucoll::Result<Taker> {
+    let Some(mut offload) = offload else { return Ok(Err(Reason::Memory)) };
+    let runner = offload.runner();
+    if let Some(place) = form.request() {
+        return requests::enter(job, offload, form, place).map(|()| Ok(runner));
+    }
+    offload.start()?;
+    waiting::until(|patience| offload.wait(patience));
+    offload.deliver().map(|_| Ok(runner))
 }

@@ -10,13 +10,15 @@ use dpucoll::{Collective, JoinOptions, Request, Result, Session, Team, TeamId};
 use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::variable;
 use dpucoll_common::limits::MAX_ADDRESS_BYTES;
-use dpucoll_common::{error, lock};
+use dpucoll_common::{error, lock, processor};
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// What holds of some rank, and so counts for all.
 #[derive(Clone, Copy, Default)]
 pub struct Facts {
     pub has_dpu: bool,
+    /// An agent on a host has fewer threads than a quarter of that host's cores.
+    pub has_small_agent: bool,
     /// MPI can use RDMA, and the agents use TCP.
     pub has_faster_network: bool,
 }
@@ -64,6 +66,8 @@ impl Facts {
         });
         Self {
             has_dpu: session.is_remote(),
+            has_small_agent: !session.is_remote()
+                && 4 * session.welcome().threads < processor::cores_online(),
             has_faster_network: has_rdma && !session.welcome().has_rdma_fabric,
         }
     }

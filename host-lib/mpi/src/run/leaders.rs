@@ -4,7 +4,7 @@
 //! Between leaders it goes through the agents or, for a small one, over the host MPI in the agents' order of combining.
 #![allow(unsafe_code)]
 
-use super::by_ranks::{self, Checked};
+use super::by_ranks;
 use super::flight::Flight;
 use super::valid_call::Call;
 use super::{operations, waiting};
@@ -40,8 +40,7 @@ pub fn run(job: &Job, agent: &'static Agent, call: &Call<'_>, runner: Runner) ->
     let (operations, mut stand_ins) = operations::of(agent, call, 0)?;
     let operation =
         operations.first().ok_or_else(|| error!(InvalidArgument, "the call has no buffer"))?;
-    let Checked { call: own, addresses: [input, output], .. } =
-        Checked::new(operation, communicator.rank, communicator.size())?;
+    let (own, _, [input, output]) = operation.interpret(communicator.rank, communicator.size())?;
     stand_ins.pack()?;
 
     let on = |collective| Operation::new(collective, own.dtype);

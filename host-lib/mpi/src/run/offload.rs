@@ -1,6 +1,6 @@
 //! A call that runs while the program goes on: on the agent or, if it is small and on one node, in the node engine.
-#![allow(unsafe_code)]
 
+use super::by_ranks::Routine;
 use super::flight::Flight;
 use super::operations::{self, StandIns};
 use super::valid_call::Call;
@@ -9,8 +9,9 @@ use crate::call::{Form, Runner};
 use crate::job::Agent;
 use crate::job::communicators::{Communicator, Tier};
 use dpucoll::Result;
-use dpucoll::node::{Buffers, Entrance, LocalTeam, Outcome, Task, Ticket, Wish, Work};
+use dpucoll::node::{Entrance, LocalTeam, Outcome, Task, Ticket, Wish, Work};
 use dpucoll::raw::Operation;
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -18,11 +19,10 @@ use std::time::{Duration, Instant};
 /// More than any agent moves.
 const BYTES_PER_NANOSECOND: u64 = 16;
 
-#[expect(clippy::large_enum_variant, reason = "it is boxed with its request")]
 enum Stage {
     OnAgent(Arc<Flight>),
-    /// With what goes to the agent if the calls disagree, so that it says how.
-    InEngine(Work<Arc<LocalTeam>>, Operation, u64),
+    /// With its number.
+    InEngine(Box<Work<'static, Arc<LocalTeam>>>, u64),
     Ended(Result<()>),
 }
 
@@ -38,61 +38,87 @@ pub struct Offload {
 
 impl Offload {
     /// `None` if every rank is to leave the call to the host MPI, since the first to make it has a device's memory.
+    /// `remember` is told of a small call that is run in the program's own buffers.
     pub fn new(
         agent: &'static Agent,
         call: &Call<'_>,
         form: Form,
         runner: Runner,
+        remember: impl FnOnce(Routine, [usize; 2]),
     ) -> Result<Option<Self>> {
         let communicator = call.communicator.clone();
-        let is_persistent = matches!(form, Form::Persistent(_));
-        if runner == Runner::Agent && communicator.tiers.is_none() {
+        if communicator.tiers.is_none() {
             // Joined first, so that if this rank's call fails, the others hear of it.
             communicator.team(agent, Tier::All)?;
         }
         // Persistent calls may start in any order.
-        let is_halo = call.arguments.name.kind().is_none();
+        let (is_persistent, is_halo) =
+            (matches!(form, Form::Persistent(_)), call.arguments.name.kind().is_none());
         let first_tag = if is_persistent && is_halo { communicator.next_name() } else { 0 };
-        let (mut operations, mut stand_ins) = operations::of(agent, call, first_tag)?;
-
+        let (operations, mut stand_ins) = operations::of(agent, call, first_tag)?;
         let has_gate =
             matches!(form, Form::Immediate(_)) && !is_halo && communicator.layout().nodes == 1;
-        let mut stage = None;
-        if let Some(local) = communicator.local().filter(|_| has_gate) {
-            let wish = if runner == Runner::Ranks { Wish::Here } else { Wish::Agent };
-            let number = communicator.numbers[1].fetch_add(1, Relaxed);
-            match local
-                .enter(number, if stand_ins.are_for_a_device() { Wish::Caller } else { wish })
-            {
-                Entrance::Caller => return Ok(None),
-                Entrance::Agent => {}
-                Entrance::Slot(ticket) => {
-                    stand_ins.pack()?;
-                    stage = operations
-                        .pop()
-                        .map(|own| deposit(local, ticket, own, number, wish))
-                        .transpose()?;
+        let stage = match communicator.local().filter(|_| has_gate).zip(operations.first()) {
+            Some((local, operation)) => {
+                let wish = if runner == Runner::Ranks { Wish::Here } else { Wish::Agent };
+                let (routine, addresses) = Routine::new(local, operation, form)?;
+                let bid = if stand_ins.are_for_a_device() { Wish::Caller } else { wish };
+                let ticket = match enter(&communicator, local, bid) {
+                    (Entrance::Caller, _) => return Ok(None),
+                    (Entrance::Agent, _) => None,
+                    (Entrance::Slot(ticket), number) => {
+                        stand_ins.pack().map(|()| Some((ticket, number)))?
+                    }
+                };
+                let stage = ticket.map(|ticket| deposit(local, ticket, &routine, addresses, wish));
+                if stand_ins.is_empty() && wish == Wish::Here {
+                    remember(routine, addresses);
                 }
+                stage
             }
-        }
-        let stage = match stage {
-            Some(stage) => stage,
-            None => {
-                let team = communicator.team(agent, Tier::All)?.clone();
-                let operations =
-                    operations.into_iter().map(|own| own.awaited(form == Form::Blocking));
-                Stage::OnAgent(Flight::new(
-                    agent,
-                    communicator.clone(),
-                    team,
-                    operations,
-                    is_persistent,
-                )?)
-            }
+            None => None,
         };
+        let on_agent = || {
+            let team = communicator.team(agent, Tier::All)?.clone();
+            let operations = operations.into_iter().map(|own| own.awaited(form == Form::Blocking));
+            Flight::new(agent, communicator.clone(), team, operations, is_persistent)
+                .map(Stage::OnAgent)
+        };
+        let stage = stage.map_or_else(on_agent, Ok)?;
         let bytes = call.pieces.iter().flatten().map(|piece| piece.bytes).max().unwrap_or(0);
         let least_time = Duration::from_nanos(bytes / BYTES_PER_NANOSECOND).min(LONGEST_SLEEP);
         Ok(Some(Self { agent, communicator, stage, stand_ins, least_time, started: None }))
+    }
+
+    /// Like `new`, for a small call that has been made before.
+    #[inline]
+    pub fn again(
+        agent: &'static Agent,
+        communicator: &Arc<Communicator>,
+        routine: &Routine,
+        addresses: [usize; 2],
+    ) -> Result<Option<Self>> {
+        let Some(local) = communicator.local() else { return Ok(None) };
+        let stage = match enter(communicator, local, Wish::Here) {
+            (Entrance::Caller, _) => return Ok(None),
+            (Entrance::Slot(ticket), number) => {
+                deposit(local, (ticket, number), routine, addresses, Wish::Here)
+            }
+            (Entrance::Agent, _) => {
+                let team = communicator.team(agent, Tier::All)?.clone();
+                let operation = Operation::of_call(routine.plan.call(), routine.buffers(addresses));
+                Stage::OnAgent(Flight::new(agent, communicator.clone(), team, [operation], false)?)
+            }
+        };
+        let (stand_ins, least_time, started) = Default::default();
+        Ok(Some(Self {
+            agent,
+            communicator: communicator.clone(),
+            stage,
+            stand_ins,
+            least_time,
+            started,
+        }))
     }
 
     pub fn runner(&self) -> Runner {
@@ -111,7 +137,7 @@ impl Offload {
 
     /// Whether it has finished within `patience`.
     pub fn wait(&mut self, patience: Duration) -> bool {
-        if let Stage::InEngine(work, operation, number) = &mut self.stage {
+        if let Stage::InEngine(work, number) = &mut self.stage {
             let outcome = match patience.is_zero() {
                 true => work.test(),
                 false => work.spin().or_else(|| work.wait(Some(Instant::now() + patience))),
@@ -120,7 +146,8 @@ impl Offload {
             let escalate = || {
                 // Later calls may be on the agent already, so this one gets an order of its own.
                 let team = self.communicator.team(self.agent, Tier::All)?.channel(!*number);
-                Flight::new(self.agent, self.communicator.clone(), team, [operation.clone()], false)
+                let operation = Operation::of_call(work.call(), work.buffers());
+                Flight::new(self.agent, self.communicator.clone(), team, [operation], false)
             };
             self.stage = match outcome
                 .and_then(|outcome| (outcome != Outcome::Done).then(escalate).transpose())
@@ -150,16 +177,28 @@ impl Offload {
     }
 }
 
+/// Also returns the call's number.
+#[inline]
+fn enter(communicator: &Communicator, local: &LocalTeam, wish: Wish) -> (Entrance, u64) {
+    let number = communicator.numbers[1].fetch_add(1, Relaxed);
+    (local.enter(number, wish), number)
+}
+
+#[inline]
 fn deposit(
     local: &Arc<LocalTeam>,
-    ticket: Ticket,
-    operation: Operation,
-    number: u64,
+    (ticket, number): (Ticket, u64),
+    routine: &Routine,
+    addresses: [usize; 2],
     wish: Wish,
-) -> Result<Stage> {
-    let (call, extent, [input, output]) = operation.interpret(local.rank(), local.size())?;
-    // SAFETY: MPI has the program leave its buffers alone until the request completes, and stand-ins last as long.
-    let buffers = unsafe { Buffers::new(input, output, extent) };
-    let task = Task { call, buffers, number, timeout: None };
-    Ok(Stage::InEngine(Work::posted(local.clone(), ticket, task, wish), operation, number))
+) -> Stage {
+    let task = Task {
+        plan: Cow::Owned(routine.plan.clone()),
+        buffers: routine.buffers(addresses),
+        number,
+        timeout: None,
+    };
+    let mut work = Box::new(Work::posted(local.clone(), ticket, task, wish));
+    work.post();
+    Stage::InEngine(work, number)
 }

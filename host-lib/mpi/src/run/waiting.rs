@@ -103,7 +103,7 @@ pub fn until(mut is_done: impl FnMut(Duration) -> bool) {
 
 /// Waits for the other ranks as the host MPI would, polling it, and after a while mostly asleep.
 #[cold]
-pub fn for_engine(work: &mut Work<&LocalTeam>) -> Result<Outcome> {
+pub fn for_engine(work: &mut Work<'_, &LocalTeam>) -> Result<Outcome> {
     const WITHOUT_MPI: Duration = Duration::from_micros(20);
     const WITHOUT_SLEEP: Duration = Duration::from_millis(5);
     let mut probe = None;

@@ -11,6 +11,7 @@ class Memory:
     address: int
 
 class Request:
+    is_in_engine: bool
     sender: int
     def wait(self, seconds: float | None) -> bool: ...
 
@@ -33,7 +34,7 @@ class Team:
         call: tuple[str, str, str, int, int, str | None],
         input: _Side | None,
         output: _Side,
-        timeout: tuple[float | None, bool],
+        waiting: tuple[float | None, bool, bool],
         owners: object,
         stream: CudaStream | None,
     ) -> Request: ...

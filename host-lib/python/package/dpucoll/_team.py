@@ -11,7 +11,7 @@ Counts = Sequence[int] | None
 
 
 class Request:
-    """An operation in flight. It needs no call to make progress; leave its arrays alone until it is done."""
+    """An operation in flight. No rank needs it to be tested or waited for; leave its arrays alone until it is done."""
 
     def __init__(self, core: _core.Request) -> None:
         self._core = core
@@ -35,10 +35,10 @@ class Team:
     current stream, and its request only reports the outcome.
     """
 
-    def __init__(self, core: _core.Team, _patience: float | None = None) -> None:
+    def __init__(self, core: _core.Team, _patience: float | None = None, _is_awaited: bool = False) -> None:
         self._core = core
-        # The torch backend's timeout, which does not run while the team makes progress.
-        self._timeout = _patience, _patience is not None
+        # The torch backend's timeout, which does not run while the team makes progress, and whether its caller blocks.
+        self._waiting = _patience, _patience is not None, _is_awaited
 
     @property
     def rank(self) -> int:
@@ -75,7 +75,7 @@ class Team:
         return Shrunk(Team(core), ranks, completed)
 
     def barrier(self, *, timeout: float | None = None) -> Request:
-        limit = self._timeout if timeout is None else (timeout, False)
+        limit = self._waiting if timeout is None else (timeout, False, False)
         return Request(self._core.post(("barrier", "u8", "sum", 0, 0, None), None, (0, 0, None), limit, None, None))
 
     def allreduce(self, data: Array, out: Array = None, *, op: str = "sum", wire: str | None = None) -> Request:
@@ -151,7 +151,7 @@ class Team:
         ]
         call, owners = (kind, dtype, op, root, tag, wire), (source.owner, output.owner)
         stream = None if output.gpu is None else _streams.current(output.gpu)
-        return Request(self._core.post(call, sides[0] if is_apart else None, sides[1], self._timeout, owners, stream))
+        return Request(self._core.post(call, sides[0] if is_apart else None, sides[1], self._waiting, owners, stream))
 
 
 @dataclass(frozen=True)

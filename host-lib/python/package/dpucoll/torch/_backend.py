@@ -91,8 +91,6 @@ class _Group(_Member, dist.ProcessGroup):  # type: ignore[misc]
 
 
 def create(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
-    # DDP asks its backend for its buckets only when this is 0.
-    os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
     team = meet(store, rank, size, timeout)
     team.set_wire(os.environ.get("DPUCOLL_WIRE", "").strip() or "exact")
     member = _Backend(team) if IS_BACKEND else _Group(team)

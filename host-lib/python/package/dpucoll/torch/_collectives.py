@@ -64,6 +64,10 @@ def _timeout(opts: Any) -> float | None:
     return timeout.total_seconds() if isinstance(timeout, timedelta) and timeout > timedelta(0) else None
 
 
+def _is_async(opts: Any) -> bool:
+    return bool(getattr(opts, "asyncOp", True))
+
+
 def _split(tensor: torch.Tensor, rows: Sequence[int], ranks: int) -> list[int]:
     row = math.prod(tensor.shape[1:])
     return [count * row for count in rows] or [tensor.numel() // ranks] * ranks
@@ -78,13 +82,12 @@ class Collectives:
         self._sparse_calls = 0
 
     def _timed(self, opts: Any) -> Team:
-        return Team(self.team._core, _timeout(opts) or _timeout(self.timeout))
+        return Team(self.team._core, _timeout(opts) or _timeout(self.timeout), not _is_async(opts))
 
     def _work(self, opts: Any, stage: Staging, outputs: Tensors, *requests: Request) -> Work:
         steps = stage.after([request._core.wait for request in requests])
-        return self._begin(
-            steps, outputs, needs_host=stage.needs_host and not stage.is_on_gpu and getattr(opts, "asyncOp", True)
-        )
+        needs_host = stage.needs_host or any(request._core.is_in_engine for request in requests)
+        return self._begin(steps, outputs, needs_host=needs_host and not stage.is_on_gpu and _is_async(opts))
 
     def _begin(self, steps: Iterator[Step], outputs: Tensors, *, needs_host: bool) -> Work:
         self.calls += 1
