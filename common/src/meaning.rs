@@ -58,7 +58,7 @@ impl Call {
     pub fn sent_block(&self, rank: Rank, receiver: Rank) -> Block {
         if self.divides_input() {
             self.input_block(receiver)
-        } else if self.in_place && self.divides_output() {
+        } else if self.in_place && self.divides_output() && self.uses(rank).1 {
             self.output_block(rank)
         } else {
             Block { offset: 0, count: self.count }

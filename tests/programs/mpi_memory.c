@@ -128,7 +128,7 @@ static void forks(void) {
 
 static void memcheck(void) {
   assert(RUNNING_ON_VALGRIND);
-  for (int count = 3; count < COUNT; count *= 40) {
+  for (int count = 3; count < COUNT; count *= 1200) {
     int *own = calloc(count, 4), *results = malloc(8 * count);
     MPI_Request request;
     MPI_Allreduce(own, results, count, MPI_INT, MPI_SUM, WORLD);

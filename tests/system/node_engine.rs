@@ -175,9 +175,9 @@ fn a_timeout_names_the_late_rank_and_fails_the_team() {
     for len in [1, 100_000] {
         let ranks = in_engine(&cluster, 3);
         let limited = Collective::allreduce(Op::Sum).timeout(Duration::from_millis(200));
-        for error in each(&ranks[..2], |rank| {
-            rank.team.run(limited.clone(), &mut vec![0u32; len]).unwrap_err()
-        }) {
+        for error in
+            each(&ranks[..2], |rank| rank.team.run(limited.clone(), vec![0u32; len]).unwrap_err())
+        {
             assert_eq!((error.kind(), error.rank()), (ErrorKind::TimedOut, Some(2)));
             assert_says(error, &["timed out after 200ms", "rank 2 did not arrive"]);
         }

@@ -43,6 +43,10 @@ impl Stalls {
         self.0.insert(rank, (stall, now));
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn expire(&mut self, now: Instant) {
         self.0.retain(|_, (_, heard)| now - *heard < FORGOTTEN_AFTER);
     }

@@ -90,7 +90,9 @@ impl Teams {
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
-        let has_news = |team: &Team| team.formed().is_some_and(|own| own.deaths.has_unsent());
+        let has_news = |team: &Team| {
+            team.formed().is_some_and(|own| own.deaths.has_unsent() || !own.stalls.is_empty())
+        };
         let has_work = |team: &Team| !team.members().are_idle() || has_news(team);
         self.keys(has_work).into_iter().for_each(|key| self.handle(key, Input::Tick, cx));
         self.failures.expire(cx.now, cx.config.join_timeout);

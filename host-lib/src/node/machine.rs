@@ -22,7 +22,7 @@ pub enum Place {
 
 pub trait Machine: Words {
     fn copy(&self, from: Place, to: Place, bytes: usize);
-    /// Combines at least two operands, in order.
+    /// Combines the operands in order.
     fn reduce(
         &self,
         from: impl Iterator<Item = Place>,

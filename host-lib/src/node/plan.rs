@@ -169,7 +169,7 @@ impl Plan {
         let is_sharable = match call.kind {
             Kind::Allreduce => true,
             Kind::Reduce => size > 2 && !is_few,
-            _ => size > 2 && Reducer { wide: true, ..reducer(call, size) }.input_is_partial(),
+            _ => size > 2 && !widens(call, size),
         };
         if !is_sharable || (is_few && size as usize <= GROUP_SIZE) {
             Shape::Stream
@@ -512,8 +512,10 @@ impl Plan {
         };
         match senders.len() {
             _ if bytes == 0 => {}
-            // A scan's first result is the input as it is.
-            1 => machine.copy(operand(senders.start), Output(in_block), bytes),
+            // A scan's first result is the input as it is, unless that must be widened, as the agent does.
+            1 if !widens(&self.call, self.size) => {
+                machine.copy(operand(senders.start), Output(in_block), bytes)
+            }
             _ => machine.reduce(senders.map(operand), &[Output(in_block)], bytes, modes),
         }
     }
@@ -569,4 +571,9 @@ fn others_in_turn(ranks: Range<u32>, own: u32) -> impl Iterator<Item = u32> {
 #[inline]
 fn reducer(call: &Call, size: u32) -> Reducer {
     Reducer { dtype: call.dtype, op: call.op, ranks: size, wide: false, wire: Default::default() }
+}
+
+/// Whether a sum that is combined again needs a wider type.
+fn widens(call: &Call, size: u32) -> bool {
+    !Reducer { wide: true, ..reducer(call, size) }.input_is_partial()
 }

@@ -1,22 +1,44 @@
-//! Whether the processor can touch an address, or it is a GPU's. Nothing is dereferenced, and no answer is kept.
+//! Whether the processor can touch an address, or it is a GPU's. Nothing is dereferenced.
 
 #![allow(unsafe_code)]
 
 use crate::valgrind;
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::sync::LazyLock;
 
 /// From this size, the time that the stricter question takes does not show.
 const STRICT_FROM_BYTES: usize = 256 << 10;
+const KEPT: usize = 256;
 
 /// A buffer's first byte stands for all of it.
 #[inline]
 pub fn is_host_memory(address: usize, bytes: usize) -> bool {
     // SAFETY: with no increment, this only reads a variable.
     let heap_end = unsafe { libc::sbrk(0) }.addr();
-    (*HEAP_START..heap_end).contains(&address) || is_on_stack(address) || ask_kernel(address, bytes)
+    (*HEAP_START..heap_end).contains(&address) || is_elsewhere_on_host(address, bytes)
 }
+
+fn is_elsewhere_on_host(address: usize, bytes: usize) -> bool {
+    thread_local!(static READABLE: [Cell<usize>; KEPT] = const { [const { Cell::new(usize::MAX) }; KEPT] });
+    // An address that is unmapped may become a GPU's. Where there is none, asking again would only catch a wild pointer.
+    let (page, may_keep) = (address / 4096, bytes < STRICT_FROM_BYTES && !*HAS_GPU_DRIVER);
+    READABLE.with(|readable| {
+        let kept =
+            &readable[page.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - KEPT.ilog2())];
+        let is_host =
+            (may_keep && kept.get() == page) || is_on_stack(address) || ask_kernel(address, bytes);
+        if is_host && may_keep {
+            kept.set(page);
+        }
+        is_host
+    })
+}
+
+static HAS_GPU_DRIVER: LazyLock<bool> = LazyLock::new(|| {
+    let devices = ["/dev/nvidiactl", "/dev/kfd", "/dev/dri/renderD128", "/dev/accel", "/dev/dxg"];
+    devices.iter().any(|device| std::path::Path::new(device).exists())
+});
 
 /// The 47th field of the process's status. Above every address if it cannot be read.
 static HEAP_START: LazyLock<usize> = LazyLock::new(|| {

@@ -15,14 +15,16 @@ pub enum Width {
 }
 
 impl Width {
-    fn value(self, argument: Word) -> i64 {
+    #[inline(always)]
+    pub fn value(self, argument: Word) -> i64 {
         match self {
             Self::Int => (argument as i32).into(),
             Self::Large => argument as i64,
         }
     }
 
-    fn at(self, array: Word, index: usize) -> i64 {
+    #[inline(always)]
+    pub fn at(self, array: Word, index: usize) -> i64 {
         match self {
             Self::Int => load::<i32>(array, index).into(),
             Self::Large => load(array, index),

@@ -138,6 +138,8 @@ impl Policy {
         let sizes = self.sizes(arguments, form, communicator)?;
         if sizes.is_none() && arguments.name.kind().is_none() {
             return Err(Reason::NoGain);
+        } else if sizes.is_none() && form != Form::Blocking && !arguments.name.has_common_size() {
+            return Err(Reason::UnknownSize);
         }
         let (call, bytes) = read(arguments, communicator)?;
         if call.reduction.is_slow() {

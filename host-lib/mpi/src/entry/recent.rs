@@ -1,7 +1,7 @@
 //! What this thread's recent calls came to. A solver makes the same few again and again, and reading one's arguments
 //! anew would take longer than a small collective does.
 //!
-//! Only calls of predefined types with no lists are kept, since nothing else about those can change. Addresses are not.
+//! Only calls of predefined types are kept, since those never change. Lists are compared, and addresses are not kept.
 
 use crate::call::arguments::{Arguments, Shape, Side, Sides, Width};
 use crate::call::{Form, Reason, datatypes};
@@ -26,14 +26,52 @@ pub struct Likeness([Word; 7]);
 )]
 pub enum Fate {
     Passed(Reason),
-    /// With which of the two buffers that are passed is the input, and which the output.
-    ByRanks(Routine, [usize; 2]),
+    ByRanks(Routine, [Start; 2]),
+}
+
+/// Where the input or the output starts: in which of the two buffers that are passed, and how far in.
+#[derive(Clone, Copy)]
+pub struct Start(usize, usize);
+
+impl Start {
+    #[inline(always)]
+    pub fn address(self, arguments: &Arguments) -> usize {
+        arguments.sides.as_ref().map_or(0, |sides| sides[self.0 & 1].0.wrapping_add(self.1))
+    }
 }
 
 pub struct Memory {
     likeness: Likeness,
+    /// For each side that is passed, its counts and then its displacements, if it lists them and they count.
+    lists: [Vec<i64>; 2],
     communicator: Weak<Communicator>,
     pub fate: Fate,
+}
+
+/// `None` for an array that is not there.
+fn listed(side: Side, width: Width, size: u32) -> Option<impl Iterator<Item = i64>> {
+    let (counts, places) = match side.1 {
+        Shape::Listed(counts @ 1.., places @ 1..) => (counts, Some(places)),
+        Shape::Packed(counts @ 1..) | Shape::Own(counts @ 1..) => (counts, None),
+        _ => return None,
+    };
+    let all = move |array| (0..size as usize).map(move |index| width.at(array, index));
+    Some(all(counts).chain(places.into_iter().flat_map(all)))
+}
+
+impl Memory {
+    #[inline(always)]
+    fn has_lists_of(&self, arguments: &Arguments, size: u32) -> bool {
+        let is_same = |index: usize| {
+            let (kept, side) =
+                (&self.lists[index], arguments.sides.as_ref().map(|sides| &sides[index]));
+            kept.is_empty()
+                || side
+                    .and_then(|side| listed(*side, arguments.width, size))
+                    .is_some_and(|now| now.eq(kept.iter().copied()))
+        };
+        is_same(0) && is_same(1)
+    }
 }
 
 thread_local!(static RECENT: [Cell<Option<Rc<Memory>>>; KEPT] = const { [const { Cell::new(None) }; KEPT] });
@@ -43,14 +81,17 @@ impl Likeness {
     pub fn of(arguments: &Arguments, form: Form, communicator: Word) -> Option<Self> {
         let abi = &*ABI;
         let is_immediate = match form {
-            _ if !arguments.name.has_common_size() => return None,
+            _ if arguments.name.kind().is_none() => return None,
             Form::Blocking => false,
             Form::Immediate(1..) => true,
             Form::Immediate(_) | Form::Persistent(_) => return None,
         };
         let side = |Side(buffer, shape, datatype)| {
-            let (Shape::One(count) | Shape::Each(count)) = shape else { return None };
-            let count = if arguments.width == Width::Int { count as i32 as Word } else { count };
+            let count = match shape {
+                Shape::One(count) | Shape::Each(count) => arguments.width.value(count) as Word,
+                Shape::Listed(..) | Shape::Packed(_) | Shape::Own(_) => 0,
+                Shape::Typed(..) => return None,
+            };
             Some((count, abi.handle(datatype), Word::from(buffer == abi.in_place)))
         };
         let (sent, received) = match arguments.sides {
@@ -80,7 +121,7 @@ impl Likeness {
     }
 
     #[inline(always)]
-    pub fn recall(&self) -> Option<(Arc<Communicator>, Rc<Memory>)> {
+    pub fn recall(&self, arguments: &Arguments) -> Option<(Arc<Communicator>, Rc<Memory>)> {
         let find = |recent: &[Cell<Option<Rc<Memory>>>; KEPT]| {
             let memory = recent[self.place()].take();
             recent[self.place()].set(memory.clone());
@@ -89,7 +130,9 @@ impl Likeness {
         let is_alike =
             |other: &Self| self.0.iter().zip(&other.0).fold(0, |odd, (a, b)| odd | a ^ b) == 0;
         let memory = RECENT.try_with(find).ok()?.filter(|memory| is_alike(&memory.likeness))?;
-        Some((memory.communicator.upgrade().filter(|known| !known.is_freed.load(Relaxed))?, memory))
+        let communicator =
+            memory.communicator.upgrade().filter(|known| !known.is_freed.load(Relaxed))?;
+        memory.has_lists_of(arguments, communicator.size()).then_some((communicator, memory))
     }
 
     pub fn note_passed(
@@ -98,32 +141,53 @@ impl Likeness {
         communicator: &Arc<Communicator>,
         reason: Reason,
     ) {
-        // A user op's handle may come to stand for another, but never for a predefined one.
-        if reason != Reason::Invalid
+        // A user op's handle may come to stand for another, but never for a predefined one. The size of a call whose
+        // counts are private is the largest of any rank, which this one cannot tell from its own.
+        if (arguments.name.has_common_size() || reason == Reason::UnknownSize)
+            && reason != Reason::Invalid
             && let Ok(sides) = arguments.significant(communicator.rank, communicator.size())
         {
-            self.keep(sides, communicator, Fate::Passed(reason));
+            self.keep(arguments, sides, communicator, Fate::Passed(reason));
         }
     }
 
     pub fn note_by_ranks(self, call: &Call<'_>, routine: Routine, addresses: [usize; 2]) {
-        let buffers = call.arguments.sides.map_or([0; 2], |sides| sides.map(|side| side.0));
-        let side = |end: usize| match routine.uses()[end] {
-            false => Some(end),
-            true => [end, 1 - end].into_iter().find(|side| buffers[*side] == addresses[end]),
+        let passed = call.arguments.sides.map_or([0; 2], |sides| sides.map(|side| side.0));
+        let sides = match call.sides {
+            Sides::InPlace(side) => [Some(side); 2],
+            // Buffers that are apart next time would be another call.
+            Sides::Apart { .. } if routine.plan.call().in_place => return,
+            Sides::Apart { input, output } => [input, output],
         };
-        // Buffers that are apart next time would be another call.
-        let is_overlap = routine.plan.call().in_place && matches!(call.sides, Sides::Apart { .. });
-        if let Some(sides) = side(0).zip(side(1)).filter(|_| !is_overlap) {
-            self.keep(call.sides, &call.communicator, Fate::ByRanks(routine, sides.into()));
-        }
+        let starts = [0, 1].map(|end| {
+            let index =
+                if sides[end].is_none_or(|side| side.0 == passed[end]) { end } else { 1 - end };
+            Start(index, addresses[end].wrapping_sub(passed[index]))
+        });
+        self.keep(call.arguments, call.sides, &call.communicator, Fate::ByRanks(routine, starts));
     }
 
-    fn keep(self, sides: Sides, communicator: &Arc<Communicator>, fate: Fate) {
-        if sides.all().all(|side| datatypes::plain_size(side.2).is_some()) {
-            let memory =
-                Memory { likeness: self, communicator: Arc::downgrade(communicator), fate };
-            let _ = RECENT.try_with(|recent| recent[self.place()].set(Some(Rc::new(memory))));
+    fn keep(
+        self,
+        arguments: &Arguments,
+        sides: Sides,
+        communicator: &Arc<Communicator>,
+        fate: Fate,
+    ) {
+        if !sides.all().all(|side| datatypes::plain_size(side.2).is_some()) {
+            return;
         }
+        let list = |passed: Side| {
+            let counts = sides.all().any(|side| side.1 == passed.1);
+            listed(passed, arguments.width, communicator.size())
+                .filter(|_| counts)
+                .into_iter()
+                .flatten()
+                .collect()
+        };
+        let lists = arguments.sides.map(|passed| passed.map(list)).unwrap_or_default();
+        let memory =
+            Memory { likeness: self, lists, communicator: Arc::downgrade(communicator), fate };
+        let _ = RECENT.try_with(|recent| recent[self.place()].set(Some(Rc::new(memory))));
     }
 }

@@ -73,15 +73,13 @@ impl Router<'_> {
     fn offload(&self) -> Result<(Code, Runner), Reason> {
         let agent = self.job.agent.as_ref().map_err(|reason| *reason)?;
         let likeness = Likeness::of(self.arguments, self.form, self.handle);
-        if let Some((communicator, memory)) = likeness.as_ref().and_then(Likeness::recall) {
+        if let Some((communicator, memory)) =
+            likeness.as_ref().and_then(|own| own.recall(self.arguments))
+        {
             match &memory.fate {
                 Fate::Passed(reason) => return Err(*reason),
-                Fate::ByRanks(routine, sides) => {
-                    let passed = self
-                        .arguments
-                        .sides
-                        .map_or([0; 2], |[sent, received]| [sent.0, received.0]);
-                    let addresses = [passed[sides[0] & 1], passed[sides[1] & 1]];
+                Fate::ByRanks(routine, [input, output]) => {
+                    let addresses = [input.address(self.arguments), output.address(self.arguments)];
                     if let Some(outcome) =
                         repeat(self.job, agent, &communicator, self.form, routine, addresses)
                     {

@@ -44,11 +44,6 @@ impl Routine {
         Self { plan, extent: Extent { input: 0, output: 0 } }
     }
 
-    /// Whether the input has any bytes, and the output.
-    pub fn uses(&self) -> [bool; 2] {
-        [self.extent.input > 0, self.extent.output > 0]
-    }
-
     /// The addresses must be those that the program has passed for this call, or their stand-ins'.
     #[inline(always)]
     pub fn buffers(&self, addresses: [usize; 2]) -> Buffers {

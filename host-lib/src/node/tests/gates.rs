@@ -10,6 +10,7 @@ const CALLS: usize = 600;
 
 #[test]
 fn all_ranks_hear_the_same_of_each_call_and_every_slot_comes_back() {
+    let mut slots = 0;
     for seed in 0..200 {
         let (rng, segment) = (&mut Rng::with_seed(seed), Segment::default());
         let size = rng.usize(2..6);
@@ -40,10 +41,9 @@ fn all_ranks_hear_the_same_of_each_call_and_every_slot_comes_back() {
             held[rank].drain(kept..).for_each(|slot| gates.leave(&segment, slot));
         }
         held.into_iter().flatten().for_each(|slot| gates.leave(&segment, slot));
-        assert!(
-            heard.iter().all(|own| *own == heard[0]) && heard[0].iter().any(Option::is_some),
-            "seed {seed}"
-        );
+        assert!(heard.iter().all(|own| *own == heard[0]), "seed {seed}");
         assert!((0..SLOTS).all(|slot| segment.load(layout::slot_users(slot)) == 0), "seed {seed}");
+        slots += heard[0].iter().flatten().count();
     }
+    assert!(slots > 200 * CALLS / 20, "only {slots} calls had slots");
 }
