@@ -142,3 +142,64 @@ fn eight_bit_floats_round_to_the_nearest_and_ties_to_even() {
     check(DataType::E4m3, Op::Sum, &[0x7eu8, 0x7e], 0x7e);
     check(DataType::E5m2, Op::Sum, &[0x7bu8, 0x7b], 0x7c);
 }
+
+/// The processor's own instruction sets, each against the baseline, on random bits at every alignment.
+#[test]
+fn every_instruction_set_gives_the_same_bits() {
+    const BYTES: usize = 5 << 10;
+    let mut state = 1u64;
+    let mut random = || {
+        state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+        (state >> 56) as u8
+    };
+    let window = |offset| Window::from(Mapping::anonymous(BYTES + 64).unwrap()).part(offset, BYTES);
+    let inputs = [0, 16, 3].map(window);
+    inputs.iter().for_each(|input| input.write(&[(); BYTES].map(|()| random())));
+    for instructions in [Instructions::Avx2, Instructions::Avx512] {
+        if instructions > Instructions::best() {
+            eprintln!("SKIPPED {instructions:?}: this processor lacks it");
+            continue;
+        }
+        let pairs =
+            DataType::VARIANTS.iter().flat_map(|dtype| Op::VARIANTS.iter().map(|op| (*dtype, *op)));
+        for (dtype, op) in pairs.filter(|(dtype, op)| dtype.supports(*op)) {
+            for (ranks, offset, streamed) in [(2, 16, 0), (2, 0, 1), (3, 1, 0), (3, 48, 1)] {
+                let reducer = Reducer { dtype, op, ranks, wide: false, wire: Wire::Exact };
+                let [plain, wide] = [Instructions::Baseline, instructions].map(|instructions| {
+                    let (output, mut bits) = ([window(offset)], Vec::new());
+                    let kernel = reducer.kernel(WHOLE).unwrap().using(instructions).unwrap();
+                    kernel.apply(&inputs[..ranks as usize], &output, streamed);
+                    output[0].append_to(&mut bits);
+                    bits
+                });
+                assert!(plain == wide, "{dtype} {op} of {ranks} with {instructions:?}");
+            }
+        }
+    }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_copy_writes_its_bytes_and_no_others() {
+    let source: Vec<_> = (0..5000).map(|index| (index % 251 + 1) as u8).collect();
+    for (bytes, streams) in
+        [0, 1, 1023, 1024, 1025, 4097].into_iter().flat_map(|n| [(n, false), (n, true)])
+    {
+        for start in 0..65 {
+            let (mut room, mut expected) = ([0; 5000], [0; 5000]);
+            expected[start..][..bytes].copy_from_slice(&source[7..][..bytes]);
+            // SAFETY: both ranges were just indexed.
+            unsafe { copy(source[7..].as_ptr(), room[start..].as_mut_ptr(), bytes, streams) };
+            assert!(room == expected, "{bytes} bytes at {start}");
+        }
+    }
+}
+
+#[test]
+fn float_modes_apply_to_the_work_and_end_with_it() {
+    let [round_up, flush] = [0b0100, 0b1001].map(FloatModes::of_bits);
+    round_up.apply_to(|| check(DataType::F32, Op::Sum, &[1.0f32, 1e-20], 1f32.next_up()));
+    flush.apply_to(|| check(DataType::F32, Op::Sum, &[1u32, 1], 0));
+    check(DataType::F32, Op::Sum, &[1.0f32, 1e-20], 1.0);
+    check(DataType::F32, Op::Sum, &[1u32, 1], 2);
+}

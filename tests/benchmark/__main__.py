@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import applications, examples, native, scale, site, sweep, training, unmodified
+from . import applications, examples, native, node, scale, site, sweep, training, unmodified
 from .report import Report
 
 NATIVE = (
@@ -23,7 +23,8 @@ NATIVE = (
     scale.agents,
     scale.simulated,
 )
-UNMODIFIED = unmodified.mpi, unmodified.ordinary, unmodified.overhead, unmodified.pytorch, applications.applications
+NODE = node.loops, node.blocking, node.overhead, node.full_nodes
+UNMODIFIED = *NODE, unmodified.mpi, unmodified.pytorch, applications.solvers, applications.applications
 PROGRAMS = *UNMODIFIED, examples.cg, examples.summa, examples.kernels
 SUITES = {suite.__name__: suite for suite in (*NATIVE, *PROGRAMS, sweep.sweep)}
 

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from harness.lab import CACHE, ROOT, in_lab, quoted
 from harness.mpi import OPEN_MPI_4
@@ -17,6 +18,7 @@ from .report import Report
 INPUTS = quoted(ROOT / "tests/applications")
 HOST = OPEN_MPI_4.name
 ONE, TWO = Case(), Case(nodes=2, mbit=1000)
+SILICON = f"{INPUTS}/espresso_silicon.in"
 ESPRESSO_ENERGY = r"!\s+total energy\s+=\s+(\S+)"
 
 
@@ -40,10 +42,12 @@ class Application:
             if not math.isclose(results[-1], results[0], rel_tol=1e-6):
                 raise RuntimeError(f"{self.name} gave {results[-1]}, and before that {results[0]}")
             # A program that times its own loop leaves out its start.
-            own = next((json.loads(line) for line in printed.splitlines() if line.startswith("{")), {})
+            own = next((json.loads(line) for line in printed.splitlines() if line.startswith('{"')), {})
             figures = {"time_us": own.get("time_us", 1e6 * own.get("seconds", seconds))}
-            if found := re.search(r"collectives took (\S+) s of \S+ s, or (\S+)%", printed):
-                figures |= {"collectives_us": 1e6 * float(found[1]), "share_pct": float(found[2])}
+            if found := re.search(r"collectives took \S+ s of \S+ s, or (\S+)%", printed):
+                figures["share_pct"] = float(found[1])
+            if found := re.search(r"transfer_time: (\S+) us", printed):
+                figures["collectives_us"] = float(found[1])
             return figures
 
         return run
@@ -53,27 +57,56 @@ def plain(command: str, before: str = "true") -> Callable[[str], str]:
     return lambda launch: f"mount -t tmpfs tmpfs /mnt && cd /mnt && {before} && {launch} {command}"
 
 
-def measure(
-    report: Report, application: Application, case: Case, mode: str = "auto", is_in_detail: bool = False
-) -> tuple[str, float, float]:
-    """Returns a title, the speed-up of the whole, and that of its collectives."""
+def measure(report: Report, application: Application, case: Case, mode: str = "auto") -> tuple[str, float]:
+    """Returns a title and the speed-up."""
     title = f"{application.name}, {'1 node' if case.nodes == 1 else '2 nodes at 1 Gbit/s'}"
     title += f", {mode}" * (mode != "auto")
     results: list[float] = []
     whole = report.race(case, application.contender(mode, results), {HOST: application.contender(None, results)}, title)
-    # The report costs time of its own, so it has runs of its own.
-    profiler = report if is_in_detail else Report(1)
-    ours, hosts = (application.contender(way, results, reports=True) for way in (mode, "never"))
-    profiled = profiler.race(case, ours, {HOST: hosts}, f"{title}, profiled")
-    report.show(f"{title}: % of the time in collectives, without us", profiled.others[HOST]["share_pct"])
-    return title, whole.gain(), profiled.gain("collectives_us")
+    # The report costs time of its own, so it has a run of its own.
+    if profile := application.contender("never", results, reports=True)(case):
+        report.show(f"{title}: % of the time in collectives, without us", profile["share_pct"])
+    return title, whole.gain()
+
+
+def transfer_time(application: Application, mode: str, results: list[float]) -> Contender:
+    """Its time in collectives with every rank present, which `transfer_time.c` measures."""
+    timer = OPEN_MPI_4.compiled("tests/peers/transfer_time.c", flags="-shared -fPIC")
+    preload = f"""sh -c 'LD_PRELOAD={timer}:$LD_PRELOAD exec "$@"' -"""
+    return replace(application, line=lambda launch: application.line(f"{launch} {preload}")).contender(mode, results)
+
+
+def solvers(report: Report) -> None:
+    """Those whose collectives are large and blocking."""
+    finer = f"sed 's/ecutwfc=14/ecutwfc=50/; s/conv_thr=1e-4/conv_thr=1e-1/' {SILICON} >finer.in"
+    pseudopotential = "cp $(find /usr/share/abinit -name 14si.pspnc | head -1) ."
+    lu = next(Path("/usr/lib").glob("*/scalapack/openmpi-tests/xdlu"))
+    for application in (
+        Application("Quantum ESPRESSO at 50 Ry", plain("pw.x -i /mnt/finer.in", finer), ESPRESSO_ENERGY),
+        Application(
+            "ABINIT",
+            plain("abinit abinit_silicon.abi", f"{pseudopotential} && cp {INPUTS}/abinit_silicon.abi ."),
+            r"etotal\s*:\s*(\S+)",
+        ),
+        Application(
+            "ScaLAPACK's LU",
+            plain(quoted(lu), f"cp {INPUTS}/scalapack_lu.dat LU.dat"),
+            r"([1-9]\d*) tests completed and passed",
+        ),
+    ):
+        results: list[float] = []
+        ours, hosts = (transfer_time(application, mode, results) for mode in ("auto", "never"))
+        race = report.race(ONE, ours, {HOST: hosts}, application.name)
+        report.at_least(f"{application.name}: times less time in collectives", race.gain("collectives_us"), 1.3)
+        host = race.others[HOST]
+        report.show(
+            f"{application.name}: their % of the run, without us", 100 * host["collectives_us"] / host["time_us"]
+        )
+        report.show(f"{application.name}: speed-up", race.gain())
 
 
 def applications(report: Report) -> None:
-    silicon = f"{INPUTS}/espresso_silicon.in"
-    finer = f"sed 's/ecutwfc=14/ecutwfc=50/; s/conv_thr=1e-4/conv_thr=1e-1/' {silicon} >finer.in"
-    espresso = Application("Quantum ESPRESSO", plain(f"pw.x -i {silicon}"), ESPRESSO_ENERGY)
-    larger = Application("Quantum ESPRESSO at 50 Ry", plain("pw.x -i /mnt/finer.in", finer), ESPRESSO_ENERGY)
+    espresso = Application("Quantum ESPRESSO", plain(f"pw.x -i {SILICON}"), ESPRESSO_ENERGY)
     cp2k = Application("CP2K", plain(f"cp2k.psmp {INPUTS}/cp2k_water.inp"), r"ENERGY\| Total.*\s(\S+)")
     gpaw = Application("GPAW", plain(f"/usr/bin/python3 {INPUTS}/gpaw_silicon.py"))
     training = plain(f"{quoted(CACHE)}/heat/bin/python {INPUTS}/heat_training.py")
@@ -82,18 +115,15 @@ def applications(report: Report) -> None:
 
     if (CACHE / "heat").exists():
         for case, target in (ONE, 1.2), (TWO, 1.25):
-            title, gain, _ = measure(report, heat, case)
+            title, gain = measure(report, heat, case)
             report.at_least(f"{title}: speed-up over the tuned host MPI", gain, target)
     else:
         print("SKIPPED Heat: it needs micromamba")
-    title, gain, in_collectives = measure(report, larger, ONE, is_in_detail=True)
-    report.at_least(f"{title}: times less time in collectives", in_collectives, 1.5)
-    report.show(f"{title}: speed-up", gain)
     for application in espresso, cp2k, gpaw:
         for case in ONE, TWO:
-            title, gain, _ = measure(report, application, case)
+            title, gain = measure(report, application, case)
             report.at_most(f"{title}: times its time without us", 1 / gain, 1.03)
-    title, gain, _ = measure(report, espresso, TWO, "always")
+    title, gain = measure(report, espresso, TWO, "always")
     report.at_most(f"{title}: times its time without us", 1 / gain, 1.05)
     for application, case in (
         (Application("FFTW-MPI", plain(cube)), ONE),
@@ -101,5 +131,5 @@ def applications(report: Report) -> None:
         (Application("PETSc's pipelined CG", plain(petsc(300)), r'"iterations": (\d+)'), ONE),
         (Application("hpcc", hpcc, r"\nSuccess=(1)"), Case(ranks=4)),
     ):
-        title, gain, _ = measure(report, application, case)
+        title, gain = measure(report, application, case)
         report.at_most(f"{title}: times its time without us", 1 / gain, 1.05)

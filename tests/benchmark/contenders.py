@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.lab import CACHE, DPUCOLL, ROOT, Layout, in_lab, quoted
-from harness.mpi import MPICH_4, MPICH_5, OPEN_MPI_4, OPEN_MPI_5, Mpi, build
+from harness.mpi import INTEL_MPI, MPICH_4, MPICH_5, MVAPICH, OPEN_MPI_4, OPEN_MPI_5, Mpi, build
 
 MIB = 1 << 20
 
@@ -60,7 +60,7 @@ def figures(layout: Layout, line: str) -> Figures:
 
 def probe(mpi: Mpi, offload: str | None = None, most_iterations: int = 999) -> Contender:
     def run(case: Case) -> Figures | None:
-        if not mpi.tool("mpirun").exists() or (mpi == MPICH_4 and case.nodes > 1):
+        if not mpi.tool("mpirun").exists() or (mpi in (MPICH_4, MVAPICH) and case.nodes > 1):
             return None
         launch = mpi.offloaded(case, offload, reports=False) if offload else mpi.launch(case)
         arguments = f"{case.collective} {case.size} {min(case.iterations, most_iterations)} {case.memory} {case.steps} {'blocking' * case.blocking}"
@@ -103,7 +103,7 @@ def one_pass(case: Case) -> Figures | None:
 
 UCC = replace(OPEN_MPI_5, name="UCC", options="--mca coll_ucc_enable 1 --mca coll_ucc_priority 100")
 MPICH_THREAD = replace(MPICH_5, name="MPICH 5 thread", options="-genv MPIR_CVAR_ASYNC_PROGRESS 1")
-MPIS = {mpi.name: probe(mpi) for mpi in (OPEN_MPI_4, OPEN_MPI_5, UCC, MPICH_4, MPICH_5)}
+MPIS = {mpi.name: probe(mpi) for mpi in (INTEL_MPI, OPEN_MPI_4, OPEN_MPI_5, UCC, MPICH_4, MPICH_5, MVAPICH)}
 PEERS = MPIS | {"Gloo": torch("gloo")}
-# MPICH's ranks spin, so with four or more nodes on two cores it is far behind these, and slow to measure.
-YIELDING = {name: peer for name, peer in PEERS.items() if "MPICH" not in name}
+# The ranks of MPICH and its kin spin, so on four or more nodes they are far behind these, and slow to measure.
+YIELDING = {name: peer for name, peer in PEERS.items() if name.startswith(("Open MPI", "UCC", "Gloo"))}

@@ -1,7 +1,10 @@
 """Races contenders, prints their figures, and keeps the score against the targets."""
 
+import os
+import re
 import statistics
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from .contenders import PEERS, Case, Contender, Figures, ours
 
@@ -69,7 +72,10 @@ class Report:
         self.verdicts.append((what, f"{value:.2f}", "", ""))
 
     def conclude(self) -> bool:
-        print("\nAgent on host cores.\n\n| Case | Measured | Target | |\n|---|---|---|---|")
+        processor = re.findall(r"(?:model name|cpu family|model|CPU part)\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        cores = len(os.sched_getaffinity(0))
+        print(f"\nAgent on host cores: {cores} of {', '.join(dict.fromkeys(processor))}.")
+        print("\n| Case | Measured | Target | |\n|---|---|---|---|")
         for verdict in self.verdicts:
             print(f"| {' | '.join(verdict)} |")
         return all(verdict[-1] != "MISSED" for verdict in self.verdicts)

@@ -17,9 +17,10 @@ def job(mode, scenario="plain", layout=TWO):
 
 def test_auto_keeps_what_would_be_slower_and_says_why(mpi):
     program = mpi.compiled("tests/programs/mpi_vector.cpp", "mpicxx")
-    for layout in TWO, Layout(nodes=2):
+    for layout, runner in (TWO, "by the waiting ranks"), (Layout(nodes=2), "on the agent"):
         printed = in_lab(layout, f"{mpi.offloaded(layout, 'auto')} {program}")
-        assert all(part in printed for part in ["offloaded 1, passed 2", "too small", "a communicator of one"]), printed
+        parts = ["offloaded 1, passed 2", runner, "too small", "a communicator of one"]
+        assert all(part in printed for part in parts), printed
     assert "offloaded 0, passed 3" in in_lab(TWO, f"{mpi.offloaded(TWO, 'never')} {program}")
 
 

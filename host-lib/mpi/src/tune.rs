@@ -16,10 +16,10 @@ use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-const SIZES: [u64; 7] = [16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20];
+const SIZES: [u64; 9] =
+    [64, 1 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20];
 /// For all layouts. A size that would not fit is left out, and goes as the last one that did.
 const BUDGET: Duration = Duration::from_secs(45);
-/// The second use of a buffer moves it, so the third is the first that counts.
 const WARM_UPS: usize = 2;
 /// The most of the host MPI's time that counts as a win. A non-blocking call also gains its overlap.
 const MARGINS: [f64; 2] = [0.9, 1.03];
@@ -45,7 +45,7 @@ fn contenders(name: &str) -> [Option<Word>; 2] {
     [library::own_function(&format!("PMPI_{name}")), library::function(name)]
 }
 
-/// One contender's buffers. Ours get moved onto other pages, which must not change the host MPI's time.
+/// One contender's buffers, so that neither inherits the other's cache misses.
 struct Track {
     communicator: Word,
     input: Vec<f32>,
@@ -72,11 +72,7 @@ impl Track {
 
     /// In nanoseconds.
     fn time(&mut self, function: &str, [call, wait]: [Option<Word>; 2], round: usize) -> i64 {
-        // As a program would, it writes its input, and reads its last result.
-        self.input
-            .iter_mut()
-            .zip(&self.output)
-            .for_each(|(new, old)| *new = old.min(1.0) + round as f32);
+        self.input.fill(round as f32);
         let mut request: Word = 0;
         let arguments = self.arguments(function, out(&mut request));
         host!("Barrier", ABI.world);
@@ -84,6 +80,8 @@ impl Track {
         if invoke(call, arguments) == SUCCESS && wait.is_some() {
             invoke(wait, [out(&mut request), ABI.no_status]);
         }
+        // A program reads its result, and pays for the cache misses that the call has left.
+        std::hint::black_box(self.output.iter().fold(0, |bits, value| bits | value.to_bits()));
         let time = since.elapsed();
         host!("Barrier", ABI.world);
         time.as_nanos() as i64
@@ -121,7 +119,8 @@ fn winning(ratios: &[f64], margin: f64) -> Option<Sizes> {
     let run =
         measured.chunk_by(|a, b| a.1 == b.1).filter(|run| run[0].1).max_by_key(|run| run.len())?;
     let (first, last) = (run.first()?.0, run.last()?.0);
-    Some(Sizes { from: first, until: (last != measured.last()?.0).then_some(2 * last) })
+    let from = if first == SIZES[0] { 0 } else { first };
+    Some(Sizes { from, until: (last != measured.last()?.0).then_some(2 * last) })
 }
 
 /// Also returns what to show.

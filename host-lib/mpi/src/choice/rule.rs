@@ -12,6 +12,9 @@ const MIB: u64 = 1 << 20;
 /// More ranks, each on a core, move their own data faster than a few threads can move it for them.
 const RANKS_FOR_A_SMALL_AGENT: u32 = 8;
 
+/// With fewer, combining a node's ranks first saves less than the way through the agents costs.
+const RANKS_WORTH_COMBINING: u32 = 4;
+
 /// What every rank knows of a call.
 #[derive(Clone, Copy)]
 pub struct Situation {
@@ -53,7 +56,10 @@ impl Situation {
         let from = match self.runner() {
             Runner::Ranks | Runner::LeadersOverHost => return Ok(()),
             _ if self.layout.nodes > 1 && self.facts.has_faster_network => None,
-            Runner::LeadersOverAgent => Some(if kind == Kind::Allreduce { 0 } else { MIB }),
+            Runner::LeadersOverAgent => {
+                let is_full = self.layout.ranks_per_node >= RANKS_WORTH_COMBINING;
+                (kind == Kind::Allreduce && is_full).then_some(0)
+            }
             Runner::Agent => self.least_for_agent(kind),
         };
         match (from, self.bytes) {
@@ -64,7 +70,7 @@ impl Situation {
         }
     }
 
-    /// An agent copies ordinary memory in and out, which only reducing, or the network's time, makes up for.
+    /// An agent copies ordinary memory in and out, which only reducing, or hiding the network's time, makes up for.
     fn least_for_agent(&self, kind: Kind) -> Option<u64> {
         let is_sum_for_all =
             matches!(kind, Kind::Allreduce | Kind::ReduceScatter | Kind::ReduceScatterv);
@@ -75,8 +81,7 @@ impl Situation {
                 None
             }
             (1, false) if kind.reduces() && !self.facts.has_dpu => Some(16 * MIB),
-            (1, _) => None,
-            (_, true) => (is_sum_for_all && !self.facts.has_dpu).then_some(4 * MIB),
+            (1, _) | (_, true) => None,
             (_, false) if is_sum_for_all => Some(2 * MIB),
             (_, false) => Some(if kind.reduces() { 4 * MIB } else { 16 * MIB }),
         }
