@@ -39,7 +39,12 @@ pub fn descriptor(bytes: &[u8]) -> bool {
     }
     let (mut topology, tuning) = (
         Topology::blocks(2, 2),
-        Tuning { chunk_bytes: 4096, overrides: Default::default(), shards: 0 },
+        Tuning {
+            chunk_bytes: 4096,
+            overrides: Default::default(),
+            shards: 0,
+            latency: Default::default(),
+        },
     );
     match descriptor.team % 4 {
         0 => topology = topology.with_helpers(Helpers::Aggregators(Tree::single(2))),
@@ -189,7 +194,7 @@ mod tests {
             header.len = body.len() as u32;
             [bytemuck::bytes_of(&header), body].concat()
         };
-        let roster = br#"{"Formed":{"agents":[["peer:1",1],["b1:2",2]],"agent_of":[[0,3,2]],"racks":[[0,1,2],[1,1,1]],"helpers":[["h1:3",2]],"parents":[[3,2,2]],"tuning":{"chunk_bytes":8192,"overrides":{},"shards":2},"serial":7,"version":2}}"#;
+        let roster = br#"{"Formed":{"agents":[["peer:1",1],["b1:2",2]],"agent_of":[[0,3,2]],"racks":[[0,1,2],[1,1,1]],"helpers":[["h1:3",2]],"parents":[[3,2,2]],"tuning":{"chunk_bytes":8192,"overrides":{},"shards":2,"latency":6},"serial":7}}"#;
         let stream = [
             frame(FrameKind::Bulk, &[1; 90]),
             frame(FrameKind::Notice, roster),

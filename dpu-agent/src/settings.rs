@@ -82,6 +82,9 @@ pub struct Fabric {
     pub secret: Option<Secret>,
     #[serde(deserialize_with = "values::duration")]
     pub timeout: Duration,
+    /// One way. Otherwise it is measured.
+    #[serde(deserialize_with = "values::some_duration")]
+    pub latency: Option<Duration>,
 }
 
 impl Fabric {
@@ -102,6 +105,7 @@ impl Default for Fabric {
             rack: None,
             secret: None,
             timeout: Duration::from_secs(8),
+            latency: None,
         }
     }
 }

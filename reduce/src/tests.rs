@@ -1,6 +1,7 @@
 use super::*;
 use bytemuck::Pod;
 use dpucoll_common::memory::{Mapping, Window};
+use std::io::Write;
 use strum::VariantArray;
 
 const WHOLE: Stage = Stage { from: Form::Element, to: Form::Element };
@@ -157,7 +158,8 @@ fn every_instruction_set_gives_the_same_bits() {
     inputs.iter().for_each(|input| input.write(&[(); BYTES].map(|()| random())));
     for instructions in [Instructions::Avx2, Instructions::Avx512] {
         if instructions > Instructions::best() {
-            eprintln!("SKIPPED {instructions:?}: this processor lacks it");
+            writeln!(std::io::stderr(), "SKIPPED {instructions:?}: this processor lacks it")
+                .unwrap();
             continue;
         }
         let pairs =

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import applications, examples, native, node, scale, site, sweep, training, unmodified
+from . import applications, examples, latency, native, node, scale, site, sweep, training, unmodified
 from .report import Report
 
 NATIVE = (
@@ -24,7 +24,8 @@ NATIVE = (
     scale.simulated,
 )
 NODE = node.loops, node.blocking, node.overhead, node.full_nodes
-UNMODIFIED = *NODE, unmodified.mpi, unmodified.pytorch, applications.solvers, applications.applications
+LATENCY = latency.krylov, latency.small_sums
+UNMODIFIED = *NODE, *LATENCY, unmodified.mpi, unmodified.pytorch, applications.solvers, applications.applications
 PROGRAMS = *UNMODIFIED, examples.cg, examples.summa, examples.kernels
 SUITES = {suite.__name__: suite for suite in (*NATIVE, *PROGRAMS, sweep.sweep)}
 

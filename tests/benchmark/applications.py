@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.lab import CACHE, ROOT, in_lab, quoted
 from harness.mpi import OPEN_MPI_4
-from harness.outside import hpcc, petsc
+from harness.outside import hpcc
 
 from .contenders import Case, Contender, Figures
 from .report import Report
@@ -128,7 +128,6 @@ def applications(report: Report) -> None:
     for application, case in (
         (Application("FFTW-MPI", plain(cube)), ONE),
         (Application("mpi4py-fft", plain(f"/usr/bin/python3 {INPUTS}/pencil_fft.py")), ONE),
-        (Application("PETSc's pipelined CG", plain(petsc(300)), r'"iterations": (\d+)'), ONE),
         (Application("hpcc", hpcc, r"\nSuccess=(1)"), Case(ranks=4)),
     ):
         title, gain = measure(report, application, case)

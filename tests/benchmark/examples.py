@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from harness.lab import DPUCOLL, ROOT, quoted
-from harness.mpi import OPEN_MPI_4
+from harness.lab import DPUCOLL, quoted
 
 from .contenders import Case, Figures, across_nodes, figures
 from .report import Report
@@ -12,20 +11,14 @@ RUN = f"{quoted(DPUCOLL)} run -- {quoted(DPUCOLL.parent)}"
 
 
 def delayed(program: str, case: Case) -> Figures:
-    """A millisecond each way between any two agents."""
-    relay = f"python3 {quoted(ROOT / 'tests/peers/delay.py')} 1"
-    relays = "".join(f"$NETLAB_SSH 198.18.0.{node + 1} {relay} >/dev/null 2>&1 & " for node in range(case.nodes))
-    addresses = (
-        "DPUCOLL_FABRIC__LISTEN=127.0.0.1:7460 DPUCOLL_FABRIC__ADVERTISE=$(hostname):7461 DPUCOLL_RENDEZVOUS=node1:7461"
-    )
-    return figures(case, f"{relays} sleep 1; {OPEN_MPI_4.launch(case)} sh -c '{addresses} exec {RUN}/{program}'")
+    return figures(case, f"{across_nodes(case)} {RUN}/{program}")
 
 
 def cg(report: Report) -> None:
     for nodes, side in (2, 48), (2, 96), (4, 96), (8, 96):
         program, title = f"cg --poisson {side}", f"CG, {side}³ on {nodes} nodes, 1 ms apart"
         race = report.race(
-            Case(ranks=nodes, nodes=nodes),
+            Case(ranks=nodes, nodes=nodes, delay_us=1000),
             partial(delayed, f"{program} --pipelined"),
             {"classic": partial(delayed, program)},
             title,

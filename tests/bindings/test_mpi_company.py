@@ -58,7 +58,7 @@ def test_memory_that_the_kernel_refuses_is_touched_only_by_the_host_mpi(mode):
 def test_the_bits_are_the_same_whether_the_ranks_or_the_agent_do_the_work():
     by_ranks, by_agent = (run(OPEN_MPI_4, mode, "rounding", Layout(ranks=3)) for mode in ("auto", "always"))
     assert ("by the waiting ranks" in by_ranks, "by the waiting ranks" in by_agent) == (True, False)
-    assert "offloaded 24, passed 0" in by_ranks
+    assert "offloaded 24, passed 0" in by_ranks, by_ranks
     assert sorted(re.findall("digest.*", by_ranks)) == sorted(re.findall("digest.*", by_agent))
 
 

@@ -73,7 +73,7 @@ def test_sums_that_disagree_between_nodes_fail_on_every_rank():
 
 
 @pytest.mark.parametrize("size", ["small", "large"])
-@pytest.mark.parametrize("layout", [Layout(ranks=3), Layout(ranks=4, nodes=2)], ids=["1 node", "2 nodes"])
+@pytest.mark.parametrize("layout", [Layout(ranks=3), Layout(ranks=8, nodes=2)], ids=["1 node", "2 nodes"])
 def test_a_dead_rank_is_an_error_that_names_it(size, layout):
     if not OPEN_MPI_5.tool("mpirun").exists():
         pytest.skip("it needs micromamba, to install Open MPI 5")

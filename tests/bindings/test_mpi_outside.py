@@ -33,7 +33,7 @@ def test_hpcc_passes_its_own_verification():
 
 def test_petsc_takes_the_same_steps_with_every_iallreduce_offloaded():
     launches = OPEN_MPI_4.offloaded(FOUR, "always"), OPEN_MPI_4.launch(FOUR)
-    printed = [in_lab(FOUR, f"{launch} {petsc(60)}") for launch in launches]
+    printed = [in_lab(FOUR, f"{launch} {petsc('tests/programs/petsc_pipecg.py')} 60") for launch in launches]
     ours, theirs = (json.loads(re.search("{.*}", text)[0]) for text in printed)
     assert ours["iterations"] == theirs["iterations"]
     assert ours["error"] == pytest.approx(theirs["error"], rel=1e-2)

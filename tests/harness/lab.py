@@ -17,6 +17,12 @@ class Layout:
     ranks: int = 2
     nodes: int = 1
     mbit: int | None = None
+    delay_us: int = 0
+    """One way, on links whose rate is not limited."""
+
+    @property
+    def links(self) -> str:
+        return f"{self.delay_us}us" if self.delay_us else f"{self.mbit}mbit" if self.mbit else "none"
 
 
 def quoted(path: Path) -> str:
@@ -25,7 +31,7 @@ def quoted(path: Path) -> str:
 
 def attempt(layout: Layout, line: str) -> subprocess.CompletedProcess[str]:
     """Runs a shell line on the first host. Nothing that it starts outlives it."""
-    lab = [str(ROOT / "tests/lab/netlab"), str(layout.nodes), f"{layout.mbit}mbit" if layout.mbit else "none"]
+    lab = [str(ROOT / "tests/lab/netlab"), str(layout.nodes), layout.links]
     # A run that was started in the background ignores Ctrl-C, and its children would too.
     on_first = ["env", "--default-signal=INT", "sh", "-c", '$NETLAB_SSH 198.18.0.1 "$0"', line]
     return subprocess.run(

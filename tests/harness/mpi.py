@@ -61,7 +61,7 @@ class Mpi:
         if self.name == "Intel MPI":
             # Its wrapper does not find the headers where pip puts them.
             flags += f" -I{self.prefix}/include -L{self.prefix}/lib -lmpi -Wl,-rpath,{self.prefix}/lib"
-            return quoted(build(Path("/usr/bin/gcc"), source, flags))
+            return quoted(build(Path("/usr/bin", "g++" if compiler == "mpicxx" else "gcc"), source, flags))
         return quoted(build(self.tool(compiler), source, f"{flags} -Wl,-rpath,{self.prefix}/lib"))
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 from .lab import CACHE, ROOT, quoted
 
 
-def petsc(side: int) -> str:
+def petsc(program: str) -> str:
     folder = next(Path("/usr/lib/petscdir").glob("*/*-real"))
-    return f"env PYTHONPATH={folder}/lib/python3/dist-packages OPENBLAS_NUM_THREADS=1 /usr/bin/python3 {quoted(ROOT / 'tests/programs/petsc_pipecg.py')} {side}"
+    python = f"env PYTHONPATH={folder}/lib/python3/dist-packages OPENBLAS_NUM_THREADS=1 /usr/bin/python3"
+    return f"{python} {quoted(ROOT / program)}"
 
 
 def hpcc(launch: str) -> str:

@@ -119,7 +119,7 @@ static void rounding(void) {
     if (round % 4 == 0) MPI_Allreduce(input, output, COUNT - round, MPI_FLOAT, MPI_SUM, WORLD);
     else if (round % 4 == 1) MPI_Reduce(input, output, COUNT, MPI_FLOAT, MPI_SUM, round % size, WORLD);
     else if (round % 4 == 2) MPI_Reduce_scatter_block(input, output, COUNT / size, MPI_FLOAT, MPI_SUM, WORLD);
-    else MPI_Iallreduce(input, output, COUNT, MPI_FLOAT, MPI_SUM, WORLD, &request);
+    else MPI_Iallreduce(input, output, 2000, MPI_FLOAT, MPI_SUM, WORLD, &request);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     for (int i = 0; i < 4 * COUNT; i++) digest = (digest ^ ((uint8_t *)output)[i]) * 0x100000001b3;
   }

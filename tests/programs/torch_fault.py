@@ -17,6 +17,10 @@ rank = int(os.environ["DPUCOLL_RANK"])
 dist.init_process_group("dpucoll", "tcp://127.0.0.1:29500", rank=rank, world_size=2)
 model = wrap(kind)
 list(train(model, 2))
+# A fault also fails what the other rank has yet to finish of those steps, and a barrier would be the same.
+store = dist.distributed_c10d._get_default_store()
+store.set(f"trained {rank}", "")
+store.wait([f"trained {1 - rank}"])
 
 
 def own_agent():

@@ -8,6 +8,7 @@ mod elders;
 mod hosts;
 mod http;
 mod keepers;
+mod latency;
 mod lifecycle;
 mod listeners;
 mod peers;

@@ -2,6 +2,7 @@
 
 use super::channel::Channel;
 use super::elders::Addressee;
+use super::latency;
 use super::listeners::Caller;
 use super::{Agent, HANDSHAKE_WITHIN};
 use crate::driver::Command;
@@ -12,6 +13,7 @@ use crate::wire::{Answer, Hello, Peer, ShardId, TeamKey, Transport, VERSIONS};
 use dpucoll_common::auth::{Challenge, Key, Role};
 use dpucoll_common::control::Versions;
 use dpucoll_common::error::Context;
+use dpucoll_common::rounds::Latency;
 use dpucoll_common::team::check_address;
 use dpucoll_common::tls::Side;
 use dpucoll_common::{Error, ErrorKind, Result, ensure, error, lock};
@@ -22,8 +24,12 @@ use std::time::{Duration, Instant};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// The other end's `fabric.timeout` and the version that they speak.
-type Terms = (Duration, u32);
+struct Terms {
+    /// The other end's `fabric.timeout`.
+    timeout: Duration,
+    version: u32,
+    latency: Latency,
+}
 
 /// How one call went, short of an error that trying again would not mend.
 enum Attempt {
@@ -153,10 +159,8 @@ async fn call(agent: &Agent, (peer, shard): &(Peer, ShardId), credential: &Key) 
     channel.send(&challenge.prove(Role::Caller), &[]).await?;
     match channel.receive().await? {
         Answer::Accepted(proof, timeout) if challenge.accepts(Role::Callee, &proof) => {
-            Ok(Attempt::Connected(
-                link(agent, channel, (*shard, Role::Caller)).await?,
-                (timeout, version),
-            ))
+            let terms = Terms { timeout, version, latency: latency::of(settings, &channel) };
+            Ok(Attempt::Connected(link(agent, channel, (*shard, Role::Caller)).await?, terms))
         }
         other => put_off(other),
     }
@@ -249,7 +253,10 @@ async fn admit(
         return Ok(Err(Answer::Crossed));
     };
     channel.send(&Answer::Accepted(challenge.prove(Role::Callee), settings.timeout), &[]).await?;
-    Ok(Ok((claim, (hello.timeout, version))))
+    Ok(Ok((
+        claim,
+        Terms { timeout: hello.timeout, version, latency: latency::of(settings, channel) },
+    )))
 }
 
 /// Turns a connection whose ends trust each other into a link.
@@ -271,10 +278,11 @@ async fn link(
     }
 }
 
-fn hand_over(agent: &Agent, claim: Claim, link: Box<dyn Link + Send>, (timeout, version): Terms) {
+fn hand_over(agent: &Agent, claim: Claim, link: Box<dyn Link + Send>, terms: Terms) {
+    let Terms { timeout, version, latency } = terms;
     if claim.establish() {
         let (peer, shard) = claim.end().clone();
-        let terms = Linked { peer, timeout, version, claim: Box::new(claim) };
+        let terms = Linked { peer, timeout, version, latency, claim: Box::new(claim) };
         agent.driver.tell(Command::Linked(shard, link, terms));
     }
 }

@@ -203,9 +203,9 @@ impl Node {
     pub fn adopt(&mut self, link: Box<dyn Link>, terms: Linked) {
         // The loss of an earlier connection to the same peer must not be taken for this one's.
         self.hear_fabric();
-        let peer = terms.peer.clone();
+        let connected = Event::Connected(terms.peer.clone(), terms.latency);
         self.parts.fabric.adopt(link, terms, self.now);
-        self.handle(Event::Connected(peer));
+        self.handle(connected);
     }
 
     /// `how` completes "rank 3 …".

@@ -24,6 +24,7 @@ use crate::transfer::{Finished, Readiness, WorkId};
 use crate::wire::{FrameKind, Header, Message, Peer, ShardId, TeamKey};
 use dialling::{Dialling, Queued};
 use dpucoll_common::memory::Window;
+use dpucoll_common::rounds::Latency;
 use dpucoll_common::{Error, error};
 use foldhash::HashMap;
 use slab::Slab;
@@ -37,6 +38,7 @@ pub struct Linked {
     /// How long the other end bears silence, which need not be as long as this agent does.
     pub timeout: Duration,
     pub version: u32,
+    pub latency: Latency,
     /// Keeps other connections to the peer away until it is dropped.
     #[expect(dead_code, reason = "held only to be dropped later")]
     pub claim: Box<dyn Send>,

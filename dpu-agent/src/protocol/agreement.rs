@@ -1,9 +1,9 @@
 //! Finds out that every rank has posted an operation, with arguments that agree.
 //!
-//! In round k each node sends its signature 2^k nodes on, once it has heard and accepted all earlier
-//! rounds. A node that has heard every round has, through others, heard from every node. The pattern
-//! depends only on the team, so it works whatever the ranks disagree about. It takes half the rounds
-//! of going up and down a tree.
+//! In each of the team's `Rounds` a node sends its signature to that round's targets, once it has heard and
+//! accepted all earlier rounds. A node that has heard every round has, through others, heard from every node. The
+//! pattern depends only on the team, so it works whatever the ranks disagree about. A small operation's data takes
+//! the same rounds, so a link writes it and the signature as one message.
 //!
 //! A team with aggregators goes up their tree and down again instead: each member sends its signature to its
 //! parent once it has heard all its children, and passes the answer on. A card that an operation uses is its node's
@@ -21,7 +21,7 @@ use crate::wire::{FrameKind, NodeId, Signature};
 use dpucoll_common::call::Call;
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{Result, ensure, error};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use std::collections::BTreeSet;
 
 /// Frames for the group's nodes.
@@ -37,10 +37,10 @@ pub struct Agreement {
     pub latest: Rank,
     /// The frames that came before its own ranks' posts have been heard.
     pub is_waiting: bool,
-    rounds: u32,
-    sent: u32,
-    /// A bit for each round.
-    heard: u32,
+    /// How many rounds it has spoken in.
+    sent: usize,
+    /// By round, the nodes that it has yet to hear.
+    unheard: SmallVec<[SmallVec<[NodeId; 4]>; 3]>,
     /// Nodes that must be heard before this one speaks: its children, or those that owe it counts.
     due: BTreeSet<NodeId>,
     /// They wait to hear that it has passed.
@@ -56,14 +56,18 @@ impl Agreement {
         outgoing: &mut Outgoing,
     ) -> Result<Self> {
         let (topology, node) = (&group.topology, group.node);
-        let rounds = match topology.parent(node) {
-            Some(_) => 1,
-            None if group.is_helper() => 0,
-            None => topology.doublings().count() as u32,
+        let sources = |round| {
+            let all = group.rounds.sources(node.0, round).into_iter().map(NodeId);
+            all.filter(|other| *other != node).collect()
         };
-        let (needs_credit, is_waiting, sent, heard, due, children) = Default::default();
+        let unheard = match topology.parent(node) {
+            Some(parent) => smallvec![smallvec![parent]],
+            None if group.is_helper() => SmallVec::new(),
+            None => group.rounds.all().map(sources).collect(),
+        };
+        let (needs_credit, is_waiting, sent, due, children) = Default::default();
         let mut agreement =
-            Self { own, needs_credit, latest, is_waiting, rounds, sent, heard, due, children };
+            Self { own, needs_credit, latest, is_waiting, sent, unheard, due, children };
         if calls[0].kind.has_private_counts() {
             check_counts(group, calls, node, &sent_counts(group, calls, node))?;
             for other in group.other_nodes() {
@@ -118,14 +122,10 @@ impl Agreement {
             self.send_rounds(group, outgoing);
             return Ok(());
         }
-        let distance = match topology.parent(group.node) {
-            Some(parent) => (from == parent).into(),
-            None if group.is_helper() || topology.is_helper(from) => 0,
-            None => topology.distance(from, group.node),
-        };
-        let peer = group.peer(from);
-        ensure!(distance.is_power_of_two(), Protocol, "the agent at {peer} spoke out of turn");
-        self.heard |= distance;
+        let round = self.unheard.iter_mut().find(|unheard| unheard.contains(&from));
+        let out_of_turn =
+            || error!(Protocol, "the agent at {} spoke out of turn", group.peer(from));
+        round.ok_or_else(out_of_turn)?.retain(|node| *node != from);
         self.send_rounds(group, outgoing);
         Ok(())
     }
@@ -159,14 +159,18 @@ impl Agreement {
     }
 
     fn send_rounds(&mut self, group: &Group, outgoing: &mut Outgoing) {
-        let Group { topology, node, .. } = group;
+        let Group { topology, node, rounds, .. } = group;
         while self.due.is_empty()
-            && self.sent < self.rounds
-            && self.heard.trailing_ones() >= self.sent
+            && self.sent < self.unheard.len()
+            && self.unheard[..self.sent].iter().all(SmallVec::is_empty)
         {
-            let next =
-                topology.parent(*node).unwrap_or_else(|| topology.after(*node, 1 << self.sent));
-            outgoing.push((next, FrameKind::Signature, self.body(0)));
+            let frame = |to| (to, FrameKind::Signature, self.body(0));
+            match topology.parent(*node) {
+                Some(parent) => outgoing.push(frame(parent)),
+                None => {
+                    outgoing.extend(rounds.targets(node.0, self.sent as u32).map(NodeId).map(frame))
+                }
+            }
             self.sent += 1;
         }
         if self.has_passed() {
@@ -180,19 +184,12 @@ impl Agreement {
     }
 
     pub fn has_passed(&self) -> bool {
-        self.due.is_empty() && self.heard.trailing_ones() == self.rounds
+        self.due.is_empty() && self.unheard.iter().all(SmallVec::is_empty)
     }
 
     /// The nodes that have yet to be heard, the one that holds this node up first.
-    pub fn awaited<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = NodeId> + 'a {
-        let unheard =
-            (0..self.rounds).map(|round| 1 << round).filter(|distance| self.heard & distance == 0);
-        self.due.iter().copied().chain(unheard.map(|distance| {
-            group
-                .topology
-                .parent(group.node)
-                .unwrap_or_else(|| group.topology.before(group.node, distance))
-        }))
+    pub fn awaited(&self) -> impl Iterator<Item = NodeId> {
+        self.due.iter().chain(self.unheard.iter().flatten()).copied()
     }
 }
 

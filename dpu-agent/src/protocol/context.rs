@@ -3,7 +3,8 @@
 use super::accounts::Accounts;
 use super::interface::{Body, Config, Effect, Effects, Expectation, Reply, RequestId};
 use crate::wire::{Credential, FrameKind, Header, Notice, Peer, TeamKey};
-use std::collections::VecDeque;
+use dpucoll_common::rounds::Latency;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 pub struct Context {
@@ -11,6 +12,8 @@ pub struct Context {
     pub config: Config,
     pub accounts: Accounts,
     pub effects: Effects,
+    /// Of the agents that this one is connected to.
+    pub latencies: BTreeMap<Peer, Latency>,
     /// From this agent to itself, as when a team meets here.
     pub own_notices: VecDeque<(TeamKey, Notice)>,
 }

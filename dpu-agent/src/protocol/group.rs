@@ -3,6 +3,7 @@
 use crate::schedule::{Helpers, Topology, Tree};
 use crate::wire::{FrameKind, Header, NodeId, Peer, Roster, ShardId, TeamKey, Tuning};
 use dpucoll_common::descriptor::{Lane, OperationId};
+use dpucoll_common::rounds::Rounds;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Result, ensure, error};
 use foldhash::fast::RandomState;
@@ -16,7 +17,8 @@ pub struct Group {
     pub node: NodeId,
     pub tuning: Tuning,
     pub serial: u64,
-    pub version: u32,
+    /// Those of the agreement.
+    pub rounds: Rounds,
     peers: Vec<Peer>,
     /// By the hash of each one's peer.
     nodes: (HashTable<NodeId>, RandomState),
@@ -26,8 +28,7 @@ pub struct Group {
 
 impl Group {
     pub fn of_team(team: TeamKey, roster: Roster, own: &Peer) -> Result<Self> {
-        let Roster { mut agents, agent_of, racks, helpers, parents, tuning, serial, version } =
-            roster;
+        let Roster { mut agents, agent_of, racks, helpers, parents, tuning, serial } = roster;
         let damaged = || error!(Protocol, "the team's roster is damaged");
         let (topology, used) = Topology::group(agent_of);
         let kind = match (&helpers[..], &parents[..]) {
@@ -52,7 +53,7 @@ impl Group {
             tuning.shards
         );
         agents.extend(helpers);
-        Self::new((team, serial, version), tuning, (topology.in_racks(racks), agents), own)
+        Self::new((team, serial), tuning, (topology.in_racks(racks), agents), own)
     }
 
     /// The group for operations on a send's lane.
@@ -77,12 +78,12 @@ impl Group {
         let topology =
             topology.in_racks(nodes.iter().map(|node| self.topology.levels().rack_of(*node)));
         let peers = nodes.into_iter().map(|node| self.peer(node).clone()).collect();
-        let (names, own) = ((team, self.serial, self.version), self.peer(self.node));
+        let (names, own) = ((team, self.serial), self.peer(self.node));
         Self::new(names, self.tuning.clone(), (topology, peers), own)
     }
 
     fn new(
-        (team, serial, version): (TeamKey, u64, u32),
+        (team, serial): (TeamKey, u64),
         tuning: Tuning,
         (topology, peers): (Topology, Vec<Peer>),
         own: &Peer,
@@ -98,7 +99,8 @@ impl Group {
             table.insert_unique(hash, node, |node| hasher.hash_one(&peers[node.index()]));
         }
         let (node, nodes) = (NodeId(node as u32), (table, hasher));
-        Ok(Self { team, topology, node, tuning, serial, version, peers, nodes, ends: None })
+        let rounds = tuning.rounds(&topology);
+        Ok(Self { team, topology, node, tuning, serial, rounds, peers, nodes, ends: None })
     }
 
     pub fn peer(&self, node: NodeId) -> &Peer {
@@ -127,12 +129,15 @@ impl Group {
 
     /// The nodes that this one sends signatures to, or hears them from.
     pub fn neighbours(&self) -> impl Iterator<Item = NodeId> {
-        let Self { topology, node, .. } = self;
-        let doublings = topology.doublings().filter(|_| !self.is_helper());
-        doublings
-            .flat_map(|distance| {
-                [topology.after(*node, distance), topology.before(*node, distance)]
-            })
+        let Self { topology, node, rounds, .. } = self;
+        let of_round =
+            |round| rounds.sources(node.0, round).into_iter().chain(rounds.targets(node.0, round));
+        rounds
+            .all()
+            .filter(|_| !self.is_helper())
+            .flat_map(of_round)
+            .map(NodeId)
+            .filter(move |other| other != node)
             .chain(topology.parent(*node))
             .chain(topology.children(*node))
     }

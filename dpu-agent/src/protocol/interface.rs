@@ -7,6 +7,7 @@ use crate::schedule::Program;
 use crate::wire::{Credential, Header, Message, Offer, Peer, TeamKey};
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{INLINE_BYTES, OperationId};
+use dpucoll_common::rounds::Latency;
 use dpucoll_common::team::JoinRequest;
 use dpucoll_common::types::Kind;
 use dpucoll_common::{Error, ErrorKind, Result};
@@ -139,7 +140,7 @@ pub enum Event {
         how: String,
     },
     Frame(Message),
-    Connected(Peer),
+    Connected(Peer, Latency),
     LinkLost(Peer, Error),
     /// A dial has failed for these teams.
     Unreachable(Peer, Vec<TeamKey>, Error),

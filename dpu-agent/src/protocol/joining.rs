@@ -8,7 +8,7 @@ use super::members::Presence;
 use super::team::{Identity, Input, Phase, Team};
 use super::teams::Teams;
 use super::uplink::Uplink;
-use crate::wire::{Credential, Enrolment, Notice, Peer, TeamKey, Tuning, VERSIONS};
+use crate::wire::{Credential, Enrolment, Notice, Peer, TeamKey, Tuning};
 use dpucoll_common::auth::Key;
 use dpucoll_common::team::{JoinRequest, Origin};
 use dpucoll_common::types::Rank;
@@ -75,11 +75,12 @@ impl Joining<'_> {
             chunk_bytes: self.cx.config.chunk_bytes,
             overrides,
             shards: self.cx.config.shards,
+            latency: Default::default(),
         };
         let key = TeamKey::of(&source.token);
         let refusal = self.refusal(key, (rank, size))?.map(|refusal| refusal.blaming(rank.0));
-        let (offer, rack, version) = (None, self.cx.config.rack.clone(), VERSIONS.newest);
-        let enrolment = Enrolment { rank, size, tuning, offer, rack, refusal, is_lazy, version };
+        let (offer, rack) = (None, self.cx.config.rack.clone());
+        let enrolment = Enrolment { rank, size, tuning, offer, rack, refusal, is_lazy };
         if let Some(refusal) = enrolment.refusal.clone() {
             self.refuse(key, &source, enrolment);
             return Err(refusal);

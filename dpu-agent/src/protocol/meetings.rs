@@ -9,8 +9,9 @@ use super::context::Context;
 use super::interface::{Effect, News};
 use super::reservation::Reservation;
 use crate::schedule::Topology;
-use crate::wire::{Enrolment, Notice, Offer, Peer, Roster, TeamKey};
+use crate::wire::{Enrolment, Notice, Offer, Peer, Roster, TeamKey, Tuning};
 use dpucoll_common::limits::MAX_RANKS;
+use dpucoll_common::rounds::Latency;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, Result, ensure, error};
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,7 +20,7 @@ use std::time::Instant;
 struct Meeting {
     opened: Instant,
     serial: u64,
-    /// The first, with the tuning and the version that suit all so far.
+    /// The first, with the tuning that suits all so far.
     terms: Enrolment,
     agents: BTreeMap<Rank, Peer>,
     nodes: BTreeMap<Peer, Node>,
@@ -35,7 +36,7 @@ struct Node {
 
 impl Meeting {
     fn enrol(&mut self, peer: &Peer, enrolment: Enrolment) -> Result<()> {
-        let (Enrolment { rank, size, tuning, offer, rack, refusal, version, .. }, first) =
+        let (Enrolment { rank, size, tuning, offer, rack, refusal, .. }, first) =
             (enrolment, &mut self.terms);
         refusal.map_or(Ok(()), Err)?;
         ensure!(
@@ -51,7 +52,6 @@ impl Meeting {
         } else if tuning.overrides != first.tuning.overrides {
             error!(Mismatch, "{rank} and {} set DPUCOLL_ALGORITHM differently", first.rank)
         } else if let std::collections::btree_map::Entry::Vacant(place) = self.agents.entry(rank) {
-            first.version = first.version.min(version);
             first.tuning.chunk_bytes = first.tuning.chunk_bytes.min(tuning.chunk_bytes);
             first.tuning.shards = first.tuning.shards.min(tuning.shards);
             let node =
@@ -76,10 +76,13 @@ impl Meeting {
         let by_rack = Topology::group(nodes.clone().map(|node| &node.rack)).0;
         let racks = by_rack.ranks().map(|node| by_rack.node_of(node).0).collect();
         let offers = nodes.map(|node| node.offer.clone()).collect();
-        let (tuning, serial, version) =
-            (self.terms.tuning.clone(), self.serial, self.terms.version);
+        let mut latencies: Vec<_> =
+            agents.iter().filter_map(|agent| cx.latencies.get(agent)).collect();
+        latencies.sort_unstable();
+        let latency = latencies.get(latencies.len() / 2).map_or(Latency(0), |median| **median);
+        let (tuning, serial) = (Tuning { latency, ..self.terms.tuning.clone() }, self.serial);
         let (helpers, parents) = Default::default();
-        let roster = Roster { agents, agent_of, racks, helpers, parents, tuning, serial, version };
+        let roster = Roster { agents, agent_of, racks, helpers, parents, tuning, serial };
         self.reservation = Some(Reservation::start(team, roster, offers, cx));
     }
 }

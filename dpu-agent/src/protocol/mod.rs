@@ -39,7 +39,7 @@ pub use interface::*;
 pub use status::{JobStatus, Record, Status, TeamStatus};
 
 use crate::wire::{FrameKind, Notice, Offer, Peer, Roster, TeamKey};
-use accounts::{Accounts, Meeting, Membership};
+use accounts::{Meeting, Membership};
 use context::Context;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, ErrorKind, error};
@@ -81,9 +81,8 @@ pub struct Usage {
 
 impl Protocol {
     pub fn new(config: Config, now: Instant) -> Self {
-        let (accounts, effects, own_notices) =
-            (Accounts::default(), Effects::new(), VecDeque::new());
-        let cx = Context { now, config, accounts, effects, own_notices };
+        let (accounts, effects, latencies, own_notices) = Default::default();
+        let cx = Context { now, config, accounts, effects, latencies, own_notices };
         let (teams, meetings, uplink, orphans) = Default::default();
         Self { cx, teams, meetings, uplink, orphans, is_draining: false }
     }
@@ -145,7 +144,10 @@ impl Protocol {
                 Some(notice) => self.hear(frame.peer, frame.header.team, notice),
                 None => cx.emit(Effect::News(News::UnknownNotice(frame.peer))),
             },
-            Event::Connected(peer) => self.note_uplink(&peer, None),
+            Event::Connected(peer, latency) => {
+                cx.latencies.insert(peer.clone(), latency);
+                self.note_uplink(&peer, None)
+            }
             Event::LinkLost(peer, cause) => self.lose(&peer, &cause, None),
             Event::Unreachable(peer, teams, cause) => self.lose(&peer, &cause, Some(teams)),
             Event::Progress((team, id), progress) => {
@@ -219,6 +221,7 @@ impl Protocol {
 
     /// A failed dial concerns only the teams that asked for it. A lost link concerns all.
     fn lose(&mut self, peer: &Peer, cause: &Error, diallers: Option<Vec<TeamKey>>) {
+        self.cx.latencies.remove(peer);
         self.note_uplink(peer, Some(cause));
         let was_connected = diallers.is_none();
         self.meetings.lose(peer, cause, diallers.as_deref(), &mut self.cx);

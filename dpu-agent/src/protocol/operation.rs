@@ -211,7 +211,7 @@ impl Operation {
 
     /// The team's nodes whose signatures have yet to come, the one that holds this node up first.
     pub fn awaited_nodes(&self) -> impl Iterator<Item = NodeId> {
-        let awaited = self.running().into_iter().flat_map(|own| own.agreement.awaited(&self.group));
+        let awaited = self.running().into_iter().flat_map(|own| own.agreement.awaited());
         awaited.map(|node| self.group.team_node(node))
     }
 

@@ -2,6 +2,7 @@
 
 use super::topology::{NodeId, Topology};
 use dpucoll_common::call::Call;
+use dpucoll_common::rounds::Rounds;
 use dpucoll_common::types::Rank;
 use dpucoll_reduce::{Form, Reducer, Stage};
 
@@ -74,6 +75,8 @@ pub struct Site<'a> {
     pub chunk: u64,
     /// The nodes' cards hold flows for them.
     pub uses_cards: bool,
+    pub is_small: bool,
+    pub rounds: Rounds,
 }
 
 impl<'a> Site<'a> {

@@ -14,6 +14,7 @@ use super::select::{Choice, Tuning};
 use super::striping::MOST_CHUNKS;
 use super::topology::{NodeId, Topology};
 use dpucoll_common::call::Call;
+use dpucoll_common::rounds::Rounds;
 use dpucoll_reduce::Form;
 use std::collections::HashSet;
 
@@ -47,6 +48,8 @@ struct Load {
 struct Model<'a> {
     topology: &'a Topology,
     choice: Choice,
+    /// Those of the agreement.
+    rounds: Rounds,
     /// The same call for each rank of the widest node.
     calls: Vec<Call>,
     hardware: Hardware,
@@ -217,18 +220,15 @@ impl Model<'_> {
     /// The descriptor, the agreement, a round of credit and the completion.
     fn preamble(&self) -> f64 {
         let (hardware, topology) = (&self.hardware, self.topology);
-        let rounds = match topology.helpers() {
-            Helpers::Aggregators(tree) => 2 * (tree.path(NodeId(0)).len() - 1),
-            Helpers::Cards if self.choice.uses_helpers => topology.doublings().count() + 3,
-            _ => topology.doublings().count(),
+        let (trip, rounds) = (hardware.link_latency + 2.0 * self.request_time(), self.rounds);
+        let among_nodes = rounds.time(hardware.link_latency, self.request_time());
+        let agreement = match topology.helpers() {
+            Helpers::Aggregators(tree) => 2.0 * (tree.path(NodeId(0)).len() - 1) as f64 * trip,
+            Helpers::Cards if self.choice.uses_helpers => among_nodes + 3.0 * trip,
+            _ => among_nodes,
         };
-        let round = hardware.link_latency + 2.0 * self.request_time();
-        let waited_for = match (self.placement, self.choice.eager) {
-            (Placement::Library, is_eager) => usize::from(!is_eager).min(rounds),
-            (_, true) => rounds,
-            (_, false) => rounds + rounds.min(1),
-        };
-        waited_for as f64 * round
+        let credit = if self.choice.eager { 0.0 } else { trip.min(agreement) };
+        (if self.placement == Placement::Library { credit } else { agreement + credit })
             + if self.placement == Placement::Card { 2.0 * hardware.pcie_latency } else { 0.0 }
     }
 }
@@ -241,7 +241,8 @@ pub fn predict(
     placement: Placement,
 ) -> Prediction {
     let (choice, calls) = (tuning.choose(topology, call), vec![call.clone(); topology.widest()]);
-    let model = Model { topology, choice, calls, hardware, placement };
+    let model =
+        Model { topology, choice, rounds: tuning.rounds(topology), calls, hardware, placement };
     let root = topology.node_of(call.root);
     let mut nodes = vec![root, topology.after(root, 1), topology.before(root, 1)];
     nodes.sort_unstable();

@@ -1,5 +1,8 @@
 //! A cluster's speeds, as `cost` and the timed simulator both charge for them.
 
+use dpucoll_common::rounds::Latency;
+use std::time::Duration;
+
 /// Rates are in bytes per second, and times in seconds.
 #[derive(Clone, Copy)]
 pub struct Hardware {
@@ -36,6 +39,11 @@ pub enum Placement {
 }
 
 impl Hardware {
+    pub fn latency(&self) -> Latency {
+        let time = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default();
+        Latency::new(time(self.link_latency), time(self.request_time))
+    }
+
     pub fn processor(&self, placement: Placement, is_helper: bool) -> Processor {
         if is_helper || placement == Placement::Card { self.card } else { self.host }
     }

@@ -9,15 +9,14 @@ use dpucoll_reduce::Form;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Path {
     Direct,
-    /// One hop for each bit of the distance, lowest first, so that all traffic shares the log n
-    /// connections that the agreement uses.
+    /// One hop for each bit of the distance, lowest first, so that all traffic shares log n connections.
     Hops,
 }
 
 /// How data gets from one node to all others.
 #[derive(Clone, Copy)]
 pub enum Spread {
-    /// A binomial tree over the same connections as [`Path::Hops`].
+    /// For a small message, along the agreement's rounds. Otherwise a binomial tree, which sends the fewest copies.
     Tree,
     Ring,
 }
@@ -26,7 +25,7 @@ pub enum Spread {
 #[derive(Clone, Copy)]
 pub enum Collect {
     Direct,
-    /// Neighbouring groups of nodes merge in pairs, which keeps operands in order.
+    /// Along the agreement's rounds, in the order of a small allreduce.
     Tree,
 }
 
@@ -108,6 +107,9 @@ impl Flow<'_> {
         from: NodeId,
         source: impl FnOnce(&mut Self) -> Value,
     ) -> Value {
+        if matches!(how, Spread::Tree) && self.site.is_small {
+            return self.spread_in_rounds(from, source);
+        }
         let (topology, node) = (self.site.topology, self.site.node);
         let (nodes, covered) = (topology.node_count(), topology.distance(from, node));
         let value = match how {
@@ -152,27 +154,39 @@ impl Flow<'_> {
     }
 
     fn collect_up_tree(&mut self, owner: NodeId, mut partial: Value) -> Option<Value> {
-        let (topology, node) = (self.site.topology, self.site.node);
-        // A group's partial is held by the owner if it is a member, and else by its first node.
-        let holder = |member: u32, width: u32| match member / width == owner.0 / width {
-            true => owner,
-            false => NodeId(member - member % width),
-        };
-        for width in topology.doublings() {
-            let sibling = holder(node.0 ^ width, width);
-            if sibling.0 >= topology.node_count() {
-                continue;
-            }
-            if holder(node.0, 2 * width) != node {
-                self.send(partial, sibling, Form::Partial);
+        let (rounds, node) = (self.site.rounds, self.site.node.0);
+        for round in rounds.all() {
+            let holder = rounds.towards(owner.0, node, round);
+            if holder != node {
+                self.send(partial, NodeId(holder), Form::Partial);
                 return None;
             }
-            let theirs = self.receive(sibling, Form::Partial);
-            let operands =
-                if node < sibling { vec![partial, theirs] } else { vec![theirs, partial] };
-            let is_last = 2 * width >= topology.node_count();
-            partial = self.reduce(operands, if is_last { Form::Element } else { Form::Partial });
+            partial = self.add_up(round, &rounds.collected(owner.0, node, round), partial);
         }
         Some(partial)
+    }
+
+    /// Combines the partials of one round's `sources`. With none, this node keeps its `own`.
+    pub fn add_up(&mut self, round: u32, sources: &[u32], own: Value) -> Value {
+        let (rounds, node) = (self.site.rounds, self.site.node.0);
+        let mut partial =
+            |from| if from == node { own } else { self.receive(NodeId(from), Form::Partial) };
+        let partials: Vec<_> = sources.iter().map(|from| (*from, partial(*from))).collect();
+        let combine = |first, second, is_last| {
+            self.reduce(vec![first, second], if is_last { Form::Element } else { Form::Partial })
+        };
+        rounds.fold(round, partials, combine).unwrap_or(own)
+    }
+
+    fn spread_in_rounds(&mut self, root: NodeId, source: impl FnOnce(&mut Self) -> Value) -> Value {
+        let (rounds, root, node) = (self.site.rounds, root.0, self.site.node.0);
+        let value = if node == root {
+            source(self)
+        } else {
+            let parent = rounds.towards(root, node, rounds.reached(root, node));
+            self.receive(NodeId(parent), Form::Element)
+        };
+        rounds.children(root, node).for_each(|to| self.send(value, NodeId(to), Form::Element));
+        value
     }
 }

@@ -9,6 +9,7 @@ use super::striping::{Striping, WINDOW_BYTES};
 use super::topology::{NodeId, Topology};
 pub use crate::wire::{Overrides, Tuning};
 use dpucoll_common::call::{Block, Call};
+use dpucoll_common::rounds::{Latency, Rounds};
 use dpucoll_common::types::{Kind, Wire};
 use dpucoll_common::{Error, Result, error};
 use dpucoll_reduce::{Form, Reducer};
@@ -72,6 +73,7 @@ pub struct Choice {
     pub bytes: u64,
     pub uses_helpers: bool,
     pub striping: Striping,
+    rounds: Rounds,
 }
 
 /// Why an algorithm was chosen.
@@ -95,6 +97,11 @@ impl Tuning {
     pub const DEFAULT_CHUNK_BYTES: usize = 256 << 10;
     pub const CHUNK_BYTES: std::ops::RangeInclusive<usize> = MIN_CHUNK_BYTES..=4 << 20;
 
+    /// Those of the agreement.
+    pub fn rounds(&self, topology: &Topology) -> Rounds {
+        Rounds::new(topology.node_count(), self.latency)
+    }
+
     pub fn choose(&self, topology: &Topology, call: &Call) -> Choice {
         let (dtype, op, kind) = (call.dtype, call.op, call.kind);
         let mut reducer =
@@ -111,7 +118,11 @@ impl Tuning {
             if eager || is_alone || family == Family::Aggregators { 0 } else { self.shards };
         let is_in_levels = matches!(family, Family::AtScale | Family::Cards);
         let work = (kind, bytes / self.chunk_bytes as u64);
+        // What is compressed is rounded each time that it is sent, so its rounds must not depend on a measurement.
+        let is_exact = reducer.wire == Wire::Exact;
+        let latency = if is_exact { self.latency.for_bytes(bytes) } else { Latency(0) };
         Choice {
+            rounds: Rounds::new(topology.node_count(), latency),
             algorithm,
             name: if is_alone { "single-pass" } else { algorithm.name },
             reducer,
@@ -233,8 +244,8 @@ impl Choice {
         consume: &mut dyn FnMut(Flow<'a>),
     ) {
         let uses_cards = self.uses_helpers && matches!(topology.helpers(), Helpers::Cards);
-        let Self { reducer, chunk, .. } = *self;
-        let site = Site { topology, node, calls, reducer, chunk, uses_cards };
+        let Self { reducer, chunk, eager: is_small, rounds, .. } = *self;
+        let site = Site { topology, node, calls, reducer, chunk, uses_cards, is_small, rounds };
         if self.uses_helpers || !topology.is_helper(node) {
             let consume = &mut |flow| {
                 consume(if reducer.wire == Wire::Exact { flow } else { compress(flow) })

@@ -2,6 +2,7 @@ use super::algorithms::Algorithm;
 use super::checker::check;
 use super::*;
 use dpucoll_common::call::{Block, Call};
+use dpucoll_common::rounds::Latency;
 use dpucoll_common::types::{DataType, Kind, Op, Rank};
 use fastrand::Rng;
 use std::sync::Arc;
@@ -71,7 +72,9 @@ fn programs(
     overrides: &str,
     mapped: impl Fn(usize, Side) -> bool,
 ) -> Vec<Program> {
-    let tuning = Tuning { chunk_bytes: 4096, overrides: overrides.parse().unwrap(), shards: 0 };
+    let latency = Latency([0, 6, 64][calls[0].root.index() % 3]);
+    let tuning =
+        Tuning { chunk_bytes: 4096, overrides: overrides.parse().unwrap(), shards: 0, latency };
     let program = |node| {
         let mut local: Vec<_> =
             topology.ranks_on(node).iter().map(|rank| calls[rank.index()].clone()).collect();
@@ -160,7 +163,12 @@ fn trees_of_aggregators_and_cards_pass_the_checker() {
 
 /// A node's default program, and the bytes of each message that it sends, with the receiver.
 fn sends(topology: &Topology, node: NodeId, call: &Call) -> (Program, Vec<(NodeId, u64)>) {
-    let tuning = Tuning { chunk_bytes: 256 << 10, overrides: Overrides::default(), shards: 0 };
+    let tuning = Tuning {
+        chunk_bytes: 256 << 10,
+        overrides: Overrides::default(),
+        shards: 0,
+        latency: Latency(64),
+    };
     let (choice, calls) = (tuning.choose(topology, call), vec![call.clone(); topology.widest()]);
     let (program, mut sends) =
         (Program::new(choice, (topology, node), &calls, |_, _| true), vec![]);
@@ -287,7 +295,12 @@ fn a_wrong_override_names_the_choices() {
 
 #[test]
 fn every_stripe_gets_its_part_of_a_cards_work() {
-    let tuning = Tuning { chunk_bytes: 256 << 10, overrides: Overrides::default(), shards: 4 };
+    let tuning = Tuning {
+        chunk_bytes: 256 << 10,
+        overrides: Overrides::default(),
+        shards: 4,
+        latency: Latency(0),
+    };
     let calls = [Call::new(Kind::Allreduce, DataType::F32, 4 << 20)];
     for nodes in [4, 16, 40, 512] {
         let topology = Topology::blocks(nodes, nodes).with_helpers(Helpers::Cards);

@@ -1,6 +1,7 @@
 //! What a seed decides before its run starts: the cluster, its limits, and what goes wrong.
 
 use super::agenda::{MICROSECOND, MILLISECOND, NEVER, SECOND, Time};
+use dpucoll_common::rounds::Latency;
 use fastrand::Rng;
 
 pub const FABRIC_TIMEOUT: Time = SECOND;
@@ -117,6 +118,11 @@ impl Fault {
 }
 
 impl Scenario {
+    /// What its agents measure. The widest rounds, and the narrowest, each get a third of the seeds.
+    pub fn latency(&self) -> Latency {
+        Latency([6, 0, 64][(self.seed % 3) as usize])
+    }
+
     pub fn random(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let is_of_large_cluster = matches!(seed % 5, 0 | 2);

@@ -221,7 +221,9 @@ impl World {
             Due::Adoption(key) => self.with_agent(self.adoptions[key].0, due, |world, agent| {
                 let (_, peer, link) = world.adoptions.remove(key);
                 let (timeout, version) = (Duration::from_nanos(FABRIC_TIMEOUT), VERSIONS.newest);
-                let terms = Linked { peer: address(peer), timeout, version, claim: Box::new(()) };
+                let latency = world.scenario.latency();
+                let terms =
+                    Linked { peer: address(peer), timeout, version, latency, claim: Box::new(()) };
                 agent.adopt((link.shard, Box::new(link)), terms, &world.agenda);
             }),
             Due::Fault(_) => self.strike(),

@@ -7,8 +7,7 @@ use dpucoll_common::control::Versions;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// Version 1 is refused, since its proofs can be passed on.
-pub const VERSIONS: Versions = Versions { oldest: 2, newest: 2 };
+pub const VERSIONS: Versions = Versions { oldest: 3, newest: 3 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,13 +23,10 @@ pub struct Hello {
     pub from: Peer,
     pub to: Peer,
     /// `to` is the caller's `fabric.aggregator`, which need not be what that agent advertises.
-    #[serde(default)]
     pub is_to_aggregator: bool,
-    #[serde(default)]
     pub shard: ShardId,
     pub transport: Transport,
     /// If so, the handshake follows the challenge.
-    #[serde(default)]
     pub tls: bool,
     /// The caller's `fabric.timeout`.
     pub timeout: Duration,

@@ -5,6 +5,7 @@ use super::runs;
 use dpucoll_common::Error;
 use dpucoll_common::auth::Key;
 use dpucoll_common::descriptor::OperationId;
+use dpucoll_common::rounds::Latency;
 use dpucoll_common::types::{Kind, Rank};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -66,6 +67,8 @@ pub struct Tuning {
     pub overrides: Overrides,
     /// The threads over which each agent divides large operations.
     pub shards: u8,
+    /// As the meeting agent has measured it. It decides routes, and never the order of combining.
+    pub latency: Latency,
 }
 
 /// A helper that a node is connected to.
@@ -102,8 +105,6 @@ pub struct Enrolment {
     pub refusal: Option<Error>,
     /// The team has no time by which it must form.
     pub is_lazy: bool,
-    /// The newest version that the rank's agent speaks.
-    pub version: u32,
 }
 
 /// Who is where in a team that has formed.
@@ -127,8 +128,6 @@ pub struct Roster {
     pub tuning: Tuning,
     /// Tells this team from any other that had the same id.
     pub serial: u64,
-    /// The newest version that all its agents speak.
-    pub version: u32,
 }
 
 /// Some of a team's ranks, in order, and how many ordinary operations all of them completed.

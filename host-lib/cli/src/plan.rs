@@ -96,6 +96,7 @@ impl Arguments {
             chunk_bytes: Tuning::DEFAULT_CHUNK_BYTES,
             overrides: algorithms.parse()?,
             shards,
+            latency: self.hardware().latency(),
         };
         let mut prediction = predict((&topology, &tuning), call, self.hardware(), placement);
         if self.simulate && placement != Placement::Library {

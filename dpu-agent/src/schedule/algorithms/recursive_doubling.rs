@@ -1,10 +1,8 @@
-//! Recursive-doubling allreduce: in round k each node swaps its partial with the node whose number
-//! differs in bit k. log n rounds of S bytes. Nodes beyond a power of two first hand their partial
-//! to a neighbour, and get the result from it, in two more rounds.
+//! Recursive-doubling allreduce: in each round a group of nodes swap their partials, and each adds them up. That is
+//! log n rounds of S bytes, or fewer and wider ones where the network is slow. `Rounds` has the groups.
 
 use crate::schedule::builder::{Builder, Flow, Value};
 use crate::schedule::topology::NodeId;
-use dpucoll_common::doubling::Doubling;
 use dpucoll_reduce::Form;
 
 pub fn describe(builder: &mut Builder<'_, '_>) {
@@ -15,32 +13,14 @@ pub fn describe(builder: &mut Builder<'_, '_>) {
 }
 
 fn result(flow: &mut Flow<'_>) -> Value {
-    let (nodes, node) = (flow.site.topology.node_count(), flow.site.node.0);
-    if nodes == 1 {
+    let (rounds, node) = (flow.site.rounds, flow.site.node.0);
+    if rounds.all().is_empty() {
         return flow.reduce_locally(0, Form::Element);
     }
-    let doubling = Doubling::new(nodes);
-    let (rounds, twin) = (doubling.rounds, doubling.twin(node).map(NodeId));
-
     let mut partial = flow.reduce_locally(0, Form::Partial);
-    if let Some(twin) = twin {
-        if twin.0 < node {
-            flow.send(partial, twin, Form::Partial);
-            return flow.receive(twin, Form::Element);
-        }
-        let theirs = flow.receive(twin, Form::Partial);
-        partial = flow.reduce(vec![partial, theirs], Form::Partial);
-    }
-    for round in 0..rounds {
-        let partner = NodeId(doubling.partner(node, round));
-        flow.send(partial, partner, Form::Partial);
-        let theirs = flow.receive(partner, Form::Partial);
-        let operands = if node < partner.0 { vec![partial, theirs] } else { vec![theirs, partial] };
-        partial =
-            flow.reduce(operands, if round + 1 == rounds { Form::Element } else { Form::Partial });
-    }
-    if let Some(twin) = twin {
-        flow.send(partial, twin, Form::Element);
+    for round in rounds.all() {
+        rounds.targets(node, round).for_each(|to| flow.send(partial, NodeId(to), Form::Partial));
+        partial = flow.add_up(round, &rounds.sources(node, round), partial);
     }
     partial
 }

@@ -14,6 +14,9 @@ use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
+/// A frame with no longer a body joins the others of its turn in one work request.
+const SHARING_BYTES: usize = 256;
+
 /// One of an agent's threads.
 pub struct Thread {
     pub agenda: Rc<Agenda>,
@@ -49,6 +52,8 @@ pub struct TimedLink {
     pub other: Rc<End>,
     pub route: Vec<Rc<Resource>>,
     pub latency: Time,
+    /// When this turn's work request is posted. Small frames share it.
+    pub posted: Option<Time>,
 }
 
 fn come<T>(queue: &mut VecDeque<(Time, T)>, now: Time) -> impl Iterator<Item = T> {
@@ -78,7 +83,8 @@ impl Link for TimedLink {
 
     fn send(&mut self, header: &Header, body: &[u8]) {
         let (own, other) = (&*self.own, &*self.other);
-        let mut sent = own.thread.spend_request();
+        let shared = self.posted.filter(|_| body.len() <= SHARING_BYTES);
+        let mut sent = *self.posted.insert(shared.unwrap_or_else(|| own.thread.spend_request()));
         // Of the messages, only a small operation's data is enough to count.
         if body.len() > 64 {
             sent = sent.max(carry(&self.route, body.len() as u64, &own.thread.agenda));
@@ -100,16 +106,22 @@ impl Link for TimedLink {
     }
 
     fn flush(&mut self, _: &mut Vec<Finished>) -> Result<usize> {
+        self.posted = None;
         Ok(0)
     }
 
     fn receive(&mut self, inbound: &mut Inbound<'_>) -> Result<usize> {
         let Arrivals { messages, chunks, acknowledgements } = &mut *self.own.arrivals.borrow_mut();
         let (thread, done) = (&self.own.thread, |work| Finished { work, outcome: Ok(()) });
-        for (header, body) in come(messages, thread.agenda.now()) {
+        let mut taken = None;
+        while let Some((at, (header, body))) =
+            messages.pop_front_if(|(at, _)| *at <= thread.agenda.now())
+        {
             let kind: FrameKind = Header::parse(bytemuck::cast_ref(&header))?.1;
             inbound.messages.push(Message { peer: inbound.peer.clone(), kind, header, body });
-            thread.spend_request();
+            if taken.replace(at) != Some(at) {
+                thread.spend_request();
+            }
         }
         for header in come(chunks, thread.agenda.now()) {
             let destination = (inbound.destination_of)(inbound.peer, &header);

@@ -231,11 +231,14 @@ impl World {
                 peer,
                 timeout: Duration::MAX,
                 version: VERSIONS.newest,
+                latency: self.hardware.latency(),
                 claim: Box::new(()),
             };
             self.agenda.schedule(self.agenda.now(), Due::Turn(own.thread.index));
-            let (agent, link) =
-                (&mut self.agents[own.agent], Box::new(TimedLink { own, other, route, latency }));
+            let (agent, link) = (
+                &mut self.agents[own.agent],
+                Box::new(TimedLink { own, other, route, latency, posted: None }),
+            );
             match *shard {
                 ShardId::MAIN => agent.node.adopt(link, terms),
                 shard => agent.fabric(shard).adopt(link, terms, self.start),

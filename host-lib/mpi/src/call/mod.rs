@@ -146,4 +146,7 @@ pub enum Runner {
     LeadersOverHost,
     #[strum(to_string = "by the ranks, and between nodes on the agent")]
     LeadersOverAgent,
+    /// An allreduce whose inputs the host MPI gathers, and each rank adds up.
+    #[strum(to_string = "by the ranks, gathered over MPI")]
+    GatherOverHost,
 }

@@ -1,11 +1,10 @@
-//! Whether a call is offloaded. Only what every rank knows may count, and never a time, so that all ranks
-//! choose alike and a rerun keeps its bits.
+//! Whether a call is offloaded. Only what every rank knows may count, so that all ranks choose alike.
 
 use super::rule::Situation;
 use super::table::{Sizes, Table};
 use crate::call::arguments::Arguments;
 use crate::call::{Form, Reason, Runner};
-use crate::host::{ABI, Word, out};
+use crate::host::{ABI, Word, library, out};
 use crate::job::Job;
 use crate::job::communicators::{self, Communicator};
 use crate::run::valid_call::Call;
@@ -13,7 +12,7 @@ use dpucoll::node::{Wish, route};
 use dpucoll_common::types::Kind;
 use dpucoll_reduce::Reducer;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::EnumString)]
 #[strum(ascii_case_insensitive)]
@@ -30,6 +29,9 @@ pub struct Policy {
     /// For `dpucoll tune`: every size of every collective counts as a gain.
     pub is_racing: AtomicBool,
 }
+
+static HAS_PERSISTENT_ALLGATHER: LazyLock<bool> =
+    LazyLock::new(|| library::function("Allgather_init").is_some());
 
 pub static POLICY: OnceLock<Policy> = OnceLock::new();
 
@@ -73,6 +75,10 @@ fn situation(job: &Job, call: &Call<'_>, form: Form, bytes: u64) -> Situation {
         fits_in_slot: matches!(form, Form::Immediate(_)) && name.kind().is_some_and(fits),
         can_be_tiered: Reducer { dtype, op, ranks, wide: true, wire: Default::default() }
             .input_is_partial(),
+        has_user_op: call.has_user_op,
+        can_gather: !matches!(form, Form::Persistent(_)) || *HAS_PERSISTENT_ALLGATHER,
+        is_network_slow: job.network.is_slow,
+        ranks,
         layout: communicator.layout(),
         has_engine: communicator.tiers.is_some(),
         facts: job.facts,
@@ -149,6 +155,8 @@ impl Policy {
         let runner = situation.runner();
         match sizes {
             None => situation.gains()?,
+            // A table says nothing of these.
+            Some(_) if call.has_user_op => situation.gains()?,
             Some(sizes) if sizes == Sizes::ALL || situation.bytes.is_some() => {
                 sizes.check(bytes)?
             }

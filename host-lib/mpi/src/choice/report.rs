@@ -90,7 +90,7 @@ fn times(ranks: &[Measured]) -> String {
             Err(_) => "MPI",
             Ok(Runner::Agent) => "agent",
             Ok(Runner::LeadersOverAgent) => "both",
-            Ok(Runner::Ranks | Runner::LeadersOverHost) => "ranks",
+            Ok(Runner::Ranks | Runner::LeadersOverHost | Runner::GatherOverHost) => "ranks",
         };
         let row = rows.entry((sort.name, !sort.is_blocking, sort.size, by)).or_default();
         (row.calls, row.bytes) = (row.calls + totals.calls, row.bytes.saturating_add(totals.bytes));

@@ -5,7 +5,7 @@
 use crate::call::{Name, Reason, Runner};
 use crate::job::Facts;
 use crate::job::communicators::Layout;
-use crate::run::leaders::SMALL_BYTES;
+use crate::run::exchange::SMALL_BYTES;
 use dpucoll_common::types::Kind;
 
 const MIB: u64 = 1 << 20;
@@ -14,6 +14,11 @@ const RANKS_FOR_A_SMALL_AGENT: u32 = 8;
 
 /// With fewer, combining a node's ranks first saves less than the way through the agents costs.
 const RANKS_WORTH_COMBINING: u32 = 4;
+
+/// Up to this size a posted call across nodes is bound by latency, so fewer rounds win.
+const TINY_BYTES: u64 = 1 << 10;
+/// MPIs gather a posted call from every rank to every other, which only a few can afford.
+const RANKS_THAT_GATHER: u32 = 8;
 
 /// What every rank knows of a call.
 #[derive(Clone, Copy)]
@@ -26,10 +31,16 @@ pub struct Situation {
     pub fits_in_slot: bool,
     /// A node's sum has the type of its operands, so that it can be combined again.
     pub can_be_tiered: bool,
+    pub has_user_op: bool,
+    /// The host MPI has an allgather of this form.
+    pub can_gather: bool,
+    pub ranks: u32,
     pub layout: Layout,
     /// The communicator's ranks share a segment on each node.
     pub has_engine: bool,
     pub facts: Facts,
+    /// It is measured, so it must not decide between two ways that could give different bits.
+    pub is_network_slow: bool,
 }
 
 impl Situation {
@@ -38,6 +49,8 @@ impl Situation {
         let Some(kind) = self.name.kind().filter(|_| self.has_engine) else { return Runner::Agent };
         let is_small = self.bytes.is_some_and(|bytes| bytes <= SMALL_BYTES);
         match kind {
+            Kind::Allreduce if self.gathers_over_host() => Runner::GatherOverHost,
+            _ if self.has_user_op => Runner::Agent,
             _ if self.layout.nodes == 1 && (self.is_blocking || self.fits_in_slot) => Runner::Ranks,
             _ if self.layout.nodes == 1 || !self.is_blocking || !self.can_be_tiered => {
                 Runner::Agent
@@ -50,23 +63,47 @@ impl Situation {
         }
     }
 
+    fn is_tiny_across_nodes(&self) -> bool {
+        self.layout.nodes > 1 && self.bytes.is_some_and(|bytes| bytes <= TINY_BYTES)
+    }
+
+    /// For an allreduce that would otherwise go to the agent, on a network so quick that the hop costs too much.
+    fn gathers_over_host(&self) -> bool {
+        let suits = match self.is_blocking {
+            true => self.has_user_op,
+            false => self.ranks <= RANKS_THAT_GATHER && self.can_be_tiered && !self.facts.has_dpu,
+        };
+        suits && self.can_gather && self.is_tiny_across_nodes() && !self.is_network_slow
+    }
+
     /// Whether that gains over the host MPI.
     pub fn gains(&self) -> Result<(), Reason> {
         let kind = self.name.kind().ok_or(Reason::NoGain)?;
         let from = match self.runner() {
+            _ if self.has_user_op && !self.is_tiny_across_nodes() => return Err(Reason::UserOp),
             Runner::Ranks | Runner::LeadersOverHost => return Ok(()),
             _ if self.layout.nodes > 1 && self.facts.has_faster_network => None,
             Runner::LeadersOverAgent => {
                 let is_full = self.layout.ranks_per_node >= RANKS_WORTH_COMBINING;
                 (kind == Kind::Allreduce && is_full).then_some(0)
             }
-            Runner::Agent => self.least_for_agent(kind),
+            // Which of the two it is may be measured, so they gain alike.
+            Runner::Agent | Runner::GatherOverHost => self.least_for_agent(kind),
         };
         match (from, self.bytes) {
             (None, _) => Err(Reason::NoGain),
             (_, None) => Err(Reason::UnknownSize),
             (Some(from), Some(bytes)) if bytes < from => Err(Reason::Small),
             _ => Ok(()),
+        }
+    }
+
+    fn suits_few_rounds(&self, kind: Kind) -> bool {
+        match kind {
+            Kind::Allreduce => self.has_engine && self.can_be_tiered,
+            // These have no bits to keep, so the host MPI can have them on a quick network.
+            Kind::Barrier | Kind::Broadcast | Kind::Allgather => self.is_network_slow,
+            _ => false,
         }
     }
 
@@ -80,6 +117,8 @@ impl Situation {
             {
                 None
             }
+            _ if self.has_user_op => Some(0),
+            (2.., false) if self.is_tiny_across_nodes() && self.suits_few_rounds(kind) => Some(0),
             (1, false) if kind.reduces() && !self.facts.has_dpu => Some(16 * MIB),
             (1, _) | (_, true) => None,
             (_, false) if is_sum_for_all => Some(2 * MIB),

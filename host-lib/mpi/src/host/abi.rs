@@ -2,7 +2,7 @@
 //! `int`s; or MPI 5's standard one, whose predefined handles are small numbers.
 
 use super::library::{self, symbol};
-use super::{Code, SUCCESS, Word, call, load, out};
+use super::{Code, SUCCESS, Word, call, load, out, store};
 use std::sync::LazyLock;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,6 +69,9 @@ pub struct Abi {
     pub no_communicator: Word,
     pub no_datatype: Word,
     pub no_info: Word,
+    pub no_op: Word,
+    /// The ops that only one-sided calls may use.
+    pub one_sided_ops: [Word; 2],
     pub byte: Word,
     pub int64: Word,
     pub bit_or: Word,
@@ -101,6 +104,9 @@ pub static ABI: LazyLock<Abi> = LazyLock::new(|| {
         no_communicator: family.predefined(("comm_null", 0x0400_0000, 0x100)),
         no_datatype: family.predefined(("datatype_null", 0x0c00_0000, 0x200)),
         no_info: family.predefined(("info_null", 0x1c00_0000, 0x130)),
+        no_op: family.predefined(("op_null", 0x1800_0000, 0x20)),
+        one_sided_ops: [("op_replace", 0x5800_000d, 0x3c), ("op_no_op", 0x5800_000e, 0x3d)]
+            .map(|op| family.predefined(op)),
         byte: family.predefined(("byte", 0x4c00_010d, 0x247)),
         int64: family.predefined(("int64_t", 0x4c00_083a, 0x258)),
         bit_or: family.predefined(("op_bor", 0x5800_0008, 0x29)),
@@ -158,6 +164,14 @@ impl Abi {
 
     pub fn handle_at(&self, array: Word, index: usize) -> Word {
         if self.has_wide_handles() { load(array, index) } else { load::<u32>(array, index) as Word }
+    }
+
+    pub fn set_handle(&self, place: Word, handle: Word) {
+        if self.has_wide_handles() {
+            store(place, 0, handle)
+        } else {
+            store(place, 0, handle as u32)
+        }
     }
 
     /// An array of handles, as MPI takes it.

@@ -60,6 +60,7 @@ macro_rules! wrap {
 
 pub mod abi;
 pub mod errors;
+pub mod held;
 pub mod library;
 mod lookups;
 

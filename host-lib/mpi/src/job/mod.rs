@@ -1,6 +1,7 @@
 //! What this rank knows of its job: the other ranks, their agents, and each communicator.
 
 pub mod communicators;
+pub mod network;
 pub mod tiers;
 
 use crate::call::Reason;
@@ -11,6 +12,7 @@ use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::variable;
 use dpucoll_common::limits::MAX_ADDRESS_BYTES;
 use dpucoll_common::{error, lock, processor};
+use network::Network;
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// What holds of some rank, and so counts for all.
@@ -51,6 +53,7 @@ pub struct Job {
     pub uses_engine: bool,
     /// With several nodes, a copy of the world on which their leaders send to each other.
     pub bridge: Word,
+    pub network: Network,
     /// A communicator of this rank alone, which the program does not know.
     pub private: Word,
 }
@@ -125,16 +128,29 @@ impl Job {
             }
             Err(reason) => Err(reason),
         };
-        if uses_engine && neighbours.len() < nodes.len() {
+        let mut network = Network::default();
+        if let Some(far) = nodes.iter().rposition(|node| *node != nodes[0]).filter(|_| uses_engine)
+        {
             host!("Comm_dup", ABI.world, out(&mut bridge));
             host!("Comm_set_errhandler", bridge, ABI.errors_return);
+            network = Network::measure(bridge, far as u32);
         }
         let formed = match &agent {
             Ok(agent) => Some(agent.root()?.post(Collective::barrier(), ())?),
             Err(_) => None,
         };
         Ok((
-            Self { agent, facts, nodes, neighbours, segment, uses_engine, bridge, private },
+            Self {
+                agent,
+                facts,
+                nodes,
+                neighbours,
+                segment,
+                uses_engine,
+                bridge,
+                network,
+                private,
+            },
             formed,
         ))
     }

@@ -5,6 +5,7 @@ use crate::host::{self, Word};
 use dpucoll::node::LocalTeam;
 use dpucoll_common::auth::Key;
 use dpucoll_common::lock;
+use dpucoll_common::rounds::Rounds;
 use foldhash::HashMap;
 use slab::Slab;
 use std::sync::{Arc, Mutex};
@@ -63,10 +64,17 @@ pub struct Tiers {
     pub local: Option<Arc<LocalTeam>>,
     /// By node.
     pub tags: Vec<u16>,
+    /// Between the leaders, for the smallest messages.
+    pub rounds: Rounds,
     _tag: Option<Tag>,
 }
 
 impl Tiers {
+    fn new(job: &Job, members: &Members, local: Option<Arc<LocalTeam>>, tag: Option<Tag>) -> Self {
+        let rounds = Rounds::new(members.leaders.len() as u32, job.network.latency);
+        Self { local, tags: Vec::new(), rounds, _tag: tag }
+    }
+
     /// `None` if this rank is not alone on its node, and cannot join the others there.
     fn join(job: &Job, members: &Members, name: Key) -> Option<Option<Arc<LocalTeam>>> {
         if members.local.len() == 1 {
@@ -93,12 +101,12 @@ impl Tiers {
         let tag = (members.leaders.len() > 1).then(|| Tag(lock(&TAGS).insert(())));
         let local = Self::join(job, members, name)
             .filter(|_| tag.as_ref().is_none_or(|tag| tag.0 <= MOST_TAGS))?;
-        Some(Self { local, tags: Vec::new(), _tag: tag })
+        Some(Self::new(job, members, local, tag))
     }
 
     /// For the other ranks, once all leaders are known to have their own.
     pub fn follow(job: &Job, members: &Members, name: Key) -> Option<Self> {
-        Self::join(job, members, name).map(|local| Self { local, tags: Vec::new(), _tag: None })
+        Self::join(job, members, name).map(|local| Self::new(job, members, local, None))
     }
 
     /// Every rank of a communicator on several nodes calls this.

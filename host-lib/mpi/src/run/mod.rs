@@ -1,12 +1,15 @@
 //! Carrying a call out, in the node engine or on the agent: its buffers, its operations, its request, and waiting.
 
 pub mod by_ranks;
+pub mod exchange;
 mod flight;
+mod gathered;
 pub mod leaders;
 pub mod offload;
 mod operations;
 mod packing;
 pub mod requests;
+mod sums;
 pub mod transfer;
 pub mod valid_call;
 pub mod waiting;

@@ -1,7 +1,8 @@
-//! A call that runs while the program goes on: on the agent or, if it is small and on one node, in the node engine.
+//! A call that runs while the program goes on: on the agent or, if it is small, in the node engine or over the host MPI.
 
 use super::by_ranks::Routine;
 use super::flight::Flight;
+use super::gathered::{Gathered, OverHost};
 use super::operations::{self, StandIns};
 use super::valid_call::Call;
 use super::waiting::LONGEST_SLEEP;
@@ -23,6 +24,7 @@ enum Stage {
     OnAgent(Arc<Flight>),
     /// With its number.
     InEngine(Box<Work<'static, Arc<LocalTeam>>>, u64),
+    OverHost(OverHost),
     Ended(Result<()>),
 }
 
@@ -31,6 +33,8 @@ pub struct Offload {
     pub communicator: Arc<Communicator>,
     stage: Stage,
     stand_ins: StandIns,
+    /// Set if it is an allreduce that travels as an allgather.
+    gathered: Option<Box<Gathered>>,
     /// It cannot finish sooner, so a rank that waits need not wake for MPI's sake before then.
     least_time: Duration,
     started: Option<Instant>,
@@ -55,9 +59,17 @@ impl Offload {
         let (is_persistent, is_halo) =
             (matches!(form, Form::Persistent(_)), call.arguments.name.kind().is_none());
         let first_tag = if is_persistent && is_halo { communicator.next_name() } else { 0 };
-        let (operations, mut stand_ins) = operations::of(agent, call, first_tag)?;
-        let has_gate =
-            matches!(form, Form::Immediate(_)) && !is_halo && communicator.layout().nodes == 1;
+        let (mut operations, mut stand_ins) = operations::of(agent, call, first_tag)?;
+        let mut gathered = None;
+        if let Some(allreduce) =
+            operations.first_mut().filter(|_| call.has_user_op || runner == Runner::GatherOverHost)
+        {
+            let blocks = gathered.insert(Box::new(Gathered::new(agent, call, allreduce)?));
+            *allreduce = blocks.allgather(agent.is_timed);
+        }
+        let has_gate = matches!(form, Form::Immediate(_))
+            && !(is_halo || call.has_user_op)
+            && communicator.layout().nodes == 1;
         let stage = match communicator.local().filter(|_| has_gate).zip(operations.first()) {
             Some((local, operation)) => {
                 let wish = if runner == Runner::Ranks { Wish::Here } else { Wish::Agent };
@@ -76,7 +88,12 @@ impl Offload {
                 }
                 stage
             }
-            None => None,
+            None => match &mut gathered {
+                Some(gathered) if runner == Runner::GatherOverHost => {
+                    Some(Stage::OverHost(OverHost::new(gathered, communicator.handle, form)?))
+                }
+                _ => None,
+            },
         };
         let on_agent = || {
             let team = communicator.team(agent, Tier::All)?.clone();
@@ -87,7 +104,15 @@ impl Offload {
         let stage = stage.map_or_else(on_agent, Ok)?;
         let bytes = call.pieces.iter().flatten().map(|piece| piece.bytes).max().unwrap_or(0);
         let least_time = Duration::from_nanos(bytes / BYTES_PER_NANOSECOND).min(LONGEST_SLEEP);
-        Ok(Some(Self { agent, communicator, stage, stand_ins, least_time, started: None }))
+        Ok(Some(Self {
+            agent,
+            communicator,
+            stage,
+            stand_ins,
+            gathered,
+            least_time,
+            started: None,
+        }))
     }
 
     /// Like `new`, for a small call that has been made before.
@@ -110,28 +135,41 @@ impl Offload {
                 Stage::OnAgent(Flight::new(agent, communicator.clone(), team, [operation], false)?)
             }
         };
-        let (stand_ins, least_time, started) = Default::default();
+        let (stand_ins, gathered, least_time, started) = Default::default();
         Ok(Some(Self {
             agent,
             communicator: communicator.clone(),
             stage,
             stand_ins,
+            gathered,
             least_time,
             started,
         }))
     }
 
     pub fn runner(&self) -> Runner {
-        if let Stage::OnAgent(_) = self.stage { Runner::Agent } else { Runner::Ranks }
+        match self.stage {
+            Stage::OnAgent(_) => Runner::Agent,
+            Stage::OverHost(_) => Runner::GatherOverHost,
+            Stage::InEngine(..) | Stage::Ended(_) => Runner::Ranks,
+        }
     }
 
     /// The caller keeps `self` until `wait` has given the outcome.
     pub fn start(&mut self) -> Result<()> {
-        if let Stage::OnAgent(flight) = &self.stage {
-            self.stand_ins.pack()?;
-            flight.start();
-            self.started = Some(Instant::now());
+        if let Stage::InEngine(..) | Stage::Ended(_) = self.stage {
+            return Ok(());
         }
+        self.stand_ins.pack()?;
+        self.gathered.iter_mut().for_each(|gathered| gathered.take_input());
+        match (&mut self.stage, &mut self.gathered) {
+            (Stage::OnAgent(flight), _) => flight.start(),
+            (Stage::OverHost(over), Some(gathered)) => {
+                over.start(gathered, self.communicator.handle)
+            }
+            _ => {}
+        }
+        self.started = Some(Instant::now());
         Ok(())
     }
 
@@ -159,6 +197,9 @@ impl Offload {
                 outcome => Stage::Ended(outcome.map(drop)),
             };
         }
+        if let Stage::OverHost(over) = &mut self.stage {
+            return over.wait(patience).is_some();
+        }
         let Stage::OnAgent(flight) = &self.stage else { return true };
         let least = || {
             self.least_time.saturating_sub(self.started.map_or(Duration::MAX, |at| at.elapsed()))
@@ -168,11 +209,15 @@ impl Offload {
 
     /// Once it has finished: unpacks its results, and says how long the agent had it.
     pub fn deliver(&mut self) -> Result<Duration> {
-        let time = match &self.stage {
+        let time = match &mut self.stage {
+            Stage::OverHost(over) => over.wait(Duration::ZERO).transpose().map(|_| None)?,
             Stage::OnAgent(flight) => flight.wait(Duration::ZERO).transpose()?,
             Stage::Ended(outcome) => outcome.clone().map(|()| None)?,
             Stage::InEngine(..) => None,
         };
+        self.gathered
+            .iter_mut()
+            .try_for_each(|gathered| gathered.give_result(&self.communicator))?;
         self.stand_ins.unpack().map(|()| time.unwrap_or_default())
     }
 }

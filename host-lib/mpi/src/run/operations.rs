@@ -75,7 +75,7 @@ impl Builder<'_> {
     }
 
     fn collective(&mut self, kind: Kind) -> Result<()> {
-        let Call { arguments, communicator, sides, pieces, reduction } = self.call;
+        let Call { arguments, communicator, sides, pieces, reduction, .. } = self.call;
         let view =
             |pieces: &Pieces, taken| View::new(&self.agent.session, pieces, *reduction, taken);
         let call = arguments.call(kind);

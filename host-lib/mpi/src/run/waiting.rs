@@ -22,7 +22,7 @@ const LINGER: u32 = 400;
 const GLANCE: Duration = Duration::from_micros(20);
 const ROUND_TRIP: Duration = Duration::from_micros(200);
 const GLANCES_FOR_A_LONG_LOOK: u32 = 8;
-const POLLS_BETWEEN_YIELDS: u32 = 64;
+pub const POLLS_BETWEEN_YIELDS: u32 = 64;
 
 /// A receive that never matches. Testing it is the one call that makes every MPI progress.
 struct Probe(Word);

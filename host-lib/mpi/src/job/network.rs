@@ -1,0 +1,46 @@
+//! How slow the host MPI's network is, which rank 0 measures once and tells the others.
+//!
+//! It differs from run to run, so it may choose between routes that give the same bits, and nothing else.
+
+use crate::host::{self, ABI, Word, out};
+use dpucoll_common::rounds::Latency;
+use std::time::{Duration, Instant};
+
+const TRIPS: usize = 6;
+/// From here, a hop through the agent costs little beside the trip that it hides.
+const SLOW_FROM: Duration = Duration::from_micros(60);
+/// A send that only queues its message has hidden this much of the cost.
+const LEAST_MESSAGE: Duration = Duration::from_nanos(300);
+
+#[derive(Clone, Copy, Default)]
+pub struct Network {
+    pub latency: Latency,
+    pub is_slow: bool,
+}
+
+impl Network {
+    /// Every rank of `bridge` calls this. `far` is on another node than rank 0.
+    pub fn measure(bridge: Word, far: u32) -> Self {
+        let rank = host::place(bridge).0;
+        let (mut message, mut round_trip) = (Duration::MAX, Duration::MAX);
+        let send = |to: u32| host!("Send", 0, 0, ABI.byte, to, 0, bridge);
+        let receive = |from: u32| host!("Recv", 0, 0, ABI.byte, from, 0, bridge, ABI.no_status);
+        for _ in 0..TRIPS {
+            if rank == 0 {
+                let since = Instant::now();
+                send(far);
+                message = message.min(since.elapsed());
+                receive(far);
+                round_trip = round_trip.min(since.elapsed());
+            } else if rank == far {
+                receive(0);
+                send(0);
+            }
+        }
+        let message = message.max(LEAST_MESSAGE);
+        let one_way = (round_trip / 2).saturating_sub(message);
+        let mut told = [Latency::new(one_way, message).0, (one_way >= SLOW_FROM).into()];
+        host!("Bcast", out(&mut told), told.len(), ABI.byte, 0, bridge);
+        Self { latency: Latency(told[0]), is_slow: told[1] != 0 }
+    }
+}
