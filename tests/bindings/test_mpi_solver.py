@@ -21,7 +21,7 @@ def test_every_route_gives_the_same_bits(ranks, nodes):
     quick = Layout(ranks=ranks, nodes=nodes)
     runs = [run("bits", layout, mode) for layout in (quick, replace(quick, delay_us=500)) for mode in ("auto", "always")]
     assert len({digest for printed in runs for digest in re.findall("digest.*", printed)}) == 1
-    assert re.search(r"MPI_Iallreduce +on the agent", runs[2]), runs[2]
+    assert re.search(f"MPI_Iallreduce +{'by the ranks, gathered' if ranks <= 8 else 'on the agent'}", runs[2])
 
 
 @pytest.mark.parametrize("delay_us", [0, 500])
@@ -36,5 +36,6 @@ def test_a_programs_own_op_is_applied_in_rank_order(layout):
     run("user_op", layout, "always" if layout.nodes == 1 else "auto")
 
 
-def test_a_posted_sum_crosses_a_slow_network_while_every_rank_is_stopped():
-    run("frozen", Layout(ranks=8, nodes=4, delay_us=500))
+@pytest.mark.parametrize("ranks", [8, 12], ids=["over MPI", "on the agents"])
+def test_a_posted_sum_crosses_a_slow_network_while_every_rank_is_stopped(ranks):
+    run("frozen", Layout(ranks=ranks, nodes=4, delay_us=500))

@@ -105,13 +105,11 @@ static void restarts(void) {
 
 /* Every rank stops as soon as it has posted, and the first test that it makes afterwards must succeed. */
 static void frozen(void) {
-  double own = rank, all;
+  double own = rank + 1, all;
   int is_done;
-  finish(start(IMMEDIATE, &own, &all, 1, MPI_DOUBLE, MPI_SUM));
   char command[80];
   sprintf(command, "(sleep 2; kill -CONT %d) &", getpid());
   assert(!system(command));
-  own = rank + 1;
   MPI_Request request = start(IMMEDIATE, &own, &all, 1, MPI_DOUBLE, MPI_SUM);
   raise(SIGSTOP);
   MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);

@@ -4,7 +4,7 @@ use super::rule::Situation;
 use super::table::{Sizes, Table};
 use crate::call::arguments::Arguments;
 use crate::call::{Form, Reason, Runner};
-use crate::host::{ABI, Word, library, out};
+use crate::host::{ABI, Word, out};
 use crate::job::Job;
 use crate::job::communicators::{self, Communicator};
 use crate::run::valid_call::Call;
@@ -12,7 +12,7 @@ use dpucoll::node::{Wish, route};
 use dpucoll_common::types::Kind;
 use dpucoll_reduce::Reducer;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::EnumString)]
 #[strum(ascii_case_insensitive)]
@@ -29,9 +29,6 @@ pub struct Policy {
     /// For `dpucoll tune`: every size of every collective counts as a gain.
     pub is_racing: AtomicBool,
 }
-
-static HAS_PERSISTENT_ALLGATHER: LazyLock<bool> =
-    LazyLock::new(|| library::function("Allgather_init").is_some());
 
 pub static POLICY: OnceLock<Policy> = OnceLock::new();
 
@@ -76,7 +73,6 @@ fn situation(job: &Job, call: &Call<'_>, form: Form, bytes: u64) -> Situation {
         can_be_tiered: Reducer { dtype, op, ranks, wide: true, wire: Default::default() }
             .input_is_partial(),
         has_user_op: call.has_user_op,
-        can_gather: !matches!(form, Form::Persistent(_)) || *HAS_PERSISTENT_ALLGATHER,
         is_network_slow: job.network.is_slow,
         ranks,
         layout: communicator.layout(),

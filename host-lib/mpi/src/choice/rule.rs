@@ -5,6 +5,7 @@
 use crate::call::{Name, Reason, Runner};
 use crate::job::Facts;
 use crate::job::communicators::Layout;
+use crate::job::tiers::FEW_RANKS;
 use crate::run::exchange::SMALL_BYTES;
 use dpucoll_common::types::Kind;
 
@@ -17,8 +18,6 @@ const RANKS_WORTH_COMBINING: u32 = 4;
 
 /// Up to this size a posted call across nodes is bound by latency, so fewer rounds win.
 const TINY_BYTES: u64 = 1 << 10;
-/// MPIs gather a posted call from every rank to every other, which only a few can afford.
-const RANKS_THAT_GATHER: u32 = 8;
 
 /// What every rank knows of a call.
 #[derive(Clone, Copy)]
@@ -32,8 +31,6 @@ pub struct Situation {
     /// A node's sum has the type of its operands, so that it can be combined again.
     pub can_be_tiered: bool,
     pub has_user_op: bool,
-    /// The host MPI has an allgather of this form.
-    pub can_gather: bool,
     pub ranks: u32,
     pub layout: Layout,
     /// The communicator's ranks share a segment on each node.
@@ -67,13 +64,17 @@ impl Situation {
         self.layout.nodes > 1 && self.bytes.is_some_and(|bytes| bytes <= TINY_BYTES)
     }
 
-    /// For an allreduce that would otherwise go to the agent, on a network so quick that the hop costs too much.
+    /// An agent on the ranks' own cores adds two switches of process to each trip, so a few ranks do without it.
     fn gathers_over_host(&self) -> bool {
         let suits = match self.is_blocking {
-            true => self.has_user_op,
-            false => self.ranks <= RANKS_THAT_GATHER && self.can_be_tiered && !self.facts.has_dpu,
+            true => self.has_user_op && !self.is_network_slow,
+            false => self.has_few_ranks() && self.can_be_tiered && !self.facts.has_dpu,
         };
-        suits && self.can_gather && self.is_tiny_across_nodes() && !self.is_network_slow
+        suits && self.has_engine && self.is_tiny_across_nodes()
+    }
+
+    fn has_few_ranks(&self) -> bool {
+        self.ranks as usize <= FEW_RANKS
     }
 
     /// Whether that gains over the host MPI.
@@ -100,9 +101,16 @@ impl Situation {
 
     fn suits_few_rounds(&self, kind: Kind) -> bool {
         match kind {
-            Kind::Allreduce => self.has_engine && self.can_be_tiered,
+            // Between two nodes there is no round to save, so the hop through an agent would be a loss.
+            Kind::Allreduce => {
+                self.has_engine
+                    && self.can_be_tiered
+                    && (self.layout.nodes > 2 || self.has_few_ranks() || self.facts.has_dpu)
+            }
             // These have no bits to keep, so the host MPI can have them on a quick network.
-            Kind::Barrier | Kind::Broadcast | Kind::Allgather => self.is_network_slow,
+            Kind::Barrier | Kind::Broadcast | Kind::Allgather => {
+                self.is_network_slow && self.layout.nodes > 2
+            }
             _ => false,
         }
     }

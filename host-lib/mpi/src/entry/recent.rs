@@ -8,6 +8,7 @@ use crate::call::{Form, Reason, datatypes};
 use crate::host::{ABI, Word};
 use crate::job::communicators::Communicator;
 use crate::run::by_ranks::Routine;
+use crate::run::leaders::Tiered;
 use crate::run::valid_call::Call;
 use std::cell::Cell;
 use std::rc::Rc;
@@ -27,6 +28,7 @@ pub struct Likeness([Word; 7]);
 pub enum Fate {
     Passed(Reason),
     ByRanks(Routine, [Start; 2]),
+    Tiered(Tiered, [Start; 2]),
 }
 
 /// Where the input or the output starts: in which of the two buffers that are passed, and how far in.
@@ -152,11 +154,26 @@ impl Likeness {
     }
 
     pub fn note_by_ranks(self, call: &Call<'_>, routine: Routine, addresses: [usize; 2]) {
+        let is_in_place = routine.plan.call().in_place;
+        self.note(call, is_in_place, addresses, |starts| Fate::ByRanks(routine, starts));
+    }
+
+    pub fn note_tiered(self, call: &Call<'_>, tiered: Tiered, addresses: [usize; 2]) {
+        self.note(call, tiered.call.in_place, addresses, |starts| Fate::Tiered(tiered, starts));
+    }
+
+    fn note(
+        self,
+        call: &Call<'_>,
+        is_in_place: bool,
+        addresses: [usize; 2],
+        fate: impl FnOnce([Start; 2]) -> Fate,
+    ) {
         let passed = call.arguments.sides.map_or([0; 2], |sides| sides.map(|side| side.0));
         let sides = match call.sides {
             Sides::InPlace(side) => [Some(side); 2],
             // Buffers that are apart next time would be another call.
-            Sides::Apart { .. } if routine.plan.call().in_place => return,
+            Sides::Apart { .. } if is_in_place => return,
             Sides::Apart { input, output } => [input, output],
         };
         let starts = [0, 1].map(|end| {
@@ -164,7 +181,7 @@ impl Likeness {
                 if sides[end].is_none_or(|side| side.0 == passed[end]) { end } else { 1 - end };
             Start(index, addresses[end].wrapping_sub(passed[index]))
         });
-        self.keep(call.arguments, call.sides, &call.communicator, Fate::ByRanks(routine, starts));
+        self.keep(call.arguments, call.sides, &call.communicator, fate(starts));
     }
 
     fn keep(

@@ -86,6 +86,13 @@ impl Router<'_> {
                         return outcome;
                     }
                 }
+                Fate::Tiered(tiered, starts) => {
+                    let addresses = starts.map(|start| start.address(self.arguments));
+                    if tiered.suits(addresses) && communicator.check().is_ok() {
+                        let outcome = tiered.run(self.job, agent, &communicator, addresses);
+                        return settle(&communicator, outcome.map(|()| Ok(tiered.runner)));
+                    }
+                }
             }
         }
         let communicator = communicators::find(self.handle)?;
@@ -121,7 +128,12 @@ impl Router<'_> {
                 by_ranks::run(agent, &call, Wish::Here, remember)
             }
             (Choice::Run(runner @ (Runner::LeadersOverHost | Runner::LeadersOverAgent)), _) => {
-                leaders::run(self.job, agent, &call, runner).map(|()| Ok(runner))
+                let remember = |tiered, addresses| {
+                    if let Some(likeness) = likeness {
+                        likeness.note_tiered(&call, tiered, addresses);
+                    }
+                };
+                leaders::run(self.job, agent, &call, runner, remember).map(|()| Ok(runner))
             }
             (Choice::Run(runner), form) => {
                 start(self.job, Offload::new(agent, &call, form, runner, remember)?, form)

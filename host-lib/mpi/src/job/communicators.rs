@@ -132,7 +132,7 @@ impl Communicator {
         // On one node, the only leader knows the name already, which saves a second round.
         let mut tiers = None;
         if has_engine && is_one_node && rank == 0 {
-            tiers = name.and_then(|name| Tiers::lead(job, &members, name));
+            tiers = name.and_then(|name| Tiers::enter(job, &members, name));
             has_engine = tiers.is_some();
         }
         let mut agreed = [0; 18];
@@ -144,7 +144,7 @@ impl Communicator {
             return Err(Reason::Limit);
         }
         let tiers = match agreed[17] {
-            0 if is_one_node => tiers.or_else(|| Tiers::follow(job, &members, reservation.name)),
+            0 if is_one_node => tiers.or_else(|| Tiers::enter(job, &members, reservation.name)),
             0 => Tiers::agree(job, &members, handle, rank, reservation.name),
             _ => None,
         };

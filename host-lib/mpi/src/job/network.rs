@@ -2,6 +2,7 @@
 //!
 //! It differs from run to run, so it may choose between routes that give the same bits, and nothing else.
 
+use super::tiers::FEW_RANKS;
 use crate::host::{self, ABI, Word, out};
 use dpucoll_common::rounds::Latency;
 use std::time::{Duration, Instant};
@@ -21,7 +22,10 @@ pub struct Network {
 impl Network {
     /// Every rank of `bridge` calls this. `far` is on another node than rank 0.
     pub fn measure(bridge: Word, far: u32) -> Self {
-        let rank = host::place(bridge).0;
+        let (rank, size) = host::place(bridge);
+        if size as usize <= FEW_RANKS {
+            connect_all(bridge, rank, size);
+        }
         let (mut message, mut round_trip) = (Duration::MAX, Duration::MAX);
         let send = |to: u32| host!("Send", 0, 0, ABI.byte, to, 0, bridge);
         let receive = |from: u32| host!("Recv", 0, 0, ABI.byte, from, 0, bridge, ABI.no_status);
@@ -42,5 +46,13 @@ impl Network {
         let mut told = [Latency::new(one_way, message).0, (one_way >= SLOW_FROM).into()];
         host!("Bcast", out(&mut told), told.len(), ABI.byte, 0, bridge);
         Self { latency: Latency(told[0]), is_slow: told[1] != 0 }
+    }
+}
+
+/// MPIs connect at the first message, which takes turns at both ends. A posted call must not need those.
+fn connect_all(bridge: Word, rank: u32, size: u32) {
+    for distance in 1..=size / 2 {
+        let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
+        host!("Sendrecv", 0, 0, ABI.byte, to, 0, 0, 0, ABI.byte, from, 0, bridge, ABI.no_status);
     }
 }

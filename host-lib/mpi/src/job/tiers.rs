@@ -12,6 +12,8 @@ use std::sync::{Arc, Mutex};
 
 /// The least that MPI's tags may go up to.
 const MOST_TAGS: usize = 32767;
+/// So few can all send to each other, and each has a tag for that.
+pub const FEW_RANKS: usize = 8;
 
 /// A communicator's ranks.
 pub struct Members {
@@ -45,12 +47,28 @@ impl Members {
             .collect();
         Some(Self { ranks, nodes, leaders, local, ranks_per_node: sizes.into_iter().max()? })
     }
+
+    /// Of a rank that has a tag: any of a few ranks, and otherwise a leader.
+    pub fn tag_place(&self, rank: u32) -> usize {
+        (if self.ranks.len() <= FEW_RANKS { rank } else { self.nodes[rank as usize] }) as usize
+    }
 }
 
-/// What messages to this leader carry for one communicator, so that threads do not take each other's.
-struct Tag(usize);
+/// What messages to this rank carry for one communicator, so that threads do not take each other's.
+pub struct Tag(usize);
 
 static TAGS: Mutex<Slab<()>> = Mutex::new(Slab::new());
+
+impl Tag {
+    pub fn new() -> Self {
+        Self(lock(&TAGS).insert(()))
+    }
+
+    /// `None` if MPI may not have so many.
+    pub fn number(&self) -> Option<u16> {
+        (self.0 <= MOST_TAGS).then_some(self.0 as u16)
+    }
+}
 
 impl Drop for Tag {
     fn drop(&mut self) {
@@ -62,7 +80,7 @@ impl Drop for Tag {
 pub struct Tiers {
     /// `None` if this rank is alone on its node.
     pub local: Option<Arc<LocalTeam>>,
-    /// By node.
+    /// In the places that [`Members::tag_place`] gives.
     pub tags: Vec<u16>,
     /// Between the leaders, for the smallest messages.
     pub rounds: Rounds,
@@ -70,11 +88,6 @@ pub struct Tiers {
 }
 
 impl Tiers {
-    fn new(job: &Job, members: &Members, local: Option<Arc<LocalTeam>>, tag: Option<Tag>) -> Self {
-        let rounds = Rounds::new(members.leaders.len() as u32, job.network.latency);
-        Self { local, tags: Vec::new(), rounds, _tag: tag }
-    }
-
     /// `None` if this rank is not alone on its node, and cannot join the others there.
     fn join(job: &Job, members: &Members, name: Key) -> Option<Option<Arc<LocalTeam>>> {
         if members.local.len() == 1 {
@@ -96,31 +109,32 @@ impl Tiers {
             && (job.segment.is_some() || members.local.len() == 1)
     }
 
-    /// For each node's leader, which goes first so that the others find the team in the segment.
-    pub fn lead(job: &Job, members: &Members, name: Key) -> Option<Self> {
-        let tag = (members.leaders.len() > 1).then(|| Tag(lock(&TAGS).insert(())));
-        let local = Self::join(job, members, name)
-            .filter(|_| tag.as_ref().is_none_or(|tag| tag.0 <= MOST_TAGS))?;
-        Some(Self::new(job, members, local, tag))
-    }
-
-    /// For the other ranks, once all leaders are known to have their own.
-    pub fn follow(job: &Job, members: &Members, name: Key) -> Option<Self> {
-        Self::join(job, members, name).map(|local| Self::new(job, members, local, None))
+    /// Each node's leader goes first, so that the others find the team in the segment.
+    pub fn enter(job: &Job, members: &Members, name: Key) -> Option<Self> {
+        let rounds = Rounds::new(members.leaders.len() as u32, job.network.latency);
+        Self::join(job, members, name).map(|local| Self {
+            local,
+            tags: Vec::new(),
+            rounds,
+            _tag: None,
+        })
     }
 
     /// Every rank of a communicator on several nodes calls this.
     pub fn agree(job: &Job, members: &Members, handle: Word, rank: u32, name: Key) -> Option<Self> {
-        let (node, leads) = (members.nodes[rank as usize] as usize, members.local[0] == rank);
-        let own = leads.then(|| Self::lead(job, members, name)).flatten();
-        // The last is set if any leader has failed.
-        let mut tags = vec![0u16; members.leaders.len() + 1];
-        tags[node] = own.as_ref().and_then(|own| own._tag.as_ref()).map_or(0, |tag| tag.0 as u16);
-        tags[members.leaders.len()] = (leads && own.is_none()).into();
+        let leads = members.local[0] == rank;
+        let own = leads.then(|| Self::enter(job, members, name)).flatten();
+        let tag = (leads || members.ranks.len() <= FEW_RANKS).then(Tag::new);
+        // The last is set if any rank has failed.
+        let places = members.leaders.len().max(FEW_RANKS);
+        let (mut tags, number) =
+            (vec![0u16; places + 1], tag.as_ref().map_or(Some(0), Tag::number));
+        tags[members.tag_place(rank)] = number.unwrap_or(0);
+        tags[places] = (number.is_none() || (leads && own.is_none())).into();
         host::join_bits(handle, bytemuck::cast_slice_mut(&mut tags));
         if tags.pop() != Some(0) {
             return None;
         }
-        Some(Self { tags, ..own.or_else(|| Self::follow(job, members, name))? })
+        Some(Self { tags, _tag: tag, ..own.or_else(|| Self::enter(job, members, name))? })
     }
 }

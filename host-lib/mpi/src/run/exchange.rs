@@ -97,9 +97,25 @@ impl Exchange<'_> {
     ) -> Result<()> {
         let (members, bridge, start) = (&self.communicator.members, self.job.bridge, array(rooms));
         let tags = self.communicator.tiers.as_ref().map_or(&[][..], |tiers| &tiers.tags);
-        let tag = |node: u32| tags.get(node as usize).copied().unwrap_or(0);
+        let tag = |node: u32| {
+            tags.get(members.tag_place(members.leaders[node as usize])).copied().unwrap_or(0)
+        };
         let leader = |node: u32| members.ranks[members.leaders[node as usize] as usize];
         let mut requests = SmallVec::<[(u32, Word, i32); WIDEST]>::new();
+        for &(from, room) in sources.iter().filter(|(from, _)| *from != node) {
+            let (message, mut request) = (start + room * ROOM, 0);
+            let code = host!(
+                "Irecv",
+                message,
+                ROOM,
+                ABI.byte,
+                leader(from),
+                tag(node),
+                bridge,
+                out(&mut request)
+            );
+            requests.push((from, request, code));
+        }
         for to in targets {
             let (message, bytes, mut request) =
                 (start + own * ROOM, HEADER_BYTES + self.bytes(), 0);
@@ -115,22 +131,8 @@ impl Exchange<'_> {
             );
             requests.push((to, request, code));
         }
-        for &(from, room) in sources.iter().filter(|(from, _)| *from != node) {
-            let (message, mut request) = (start + room * ROOM, 0);
-            let code = host!(
-                "Irecv",
-                message,
-                ROOM,
-                ABI.byte,
-                leader(from),
-                tag(node),
-                bridge,
-                out(&mut request)
-            );
-            requests.push((from, request, code));
-        }
         let mut check_lives = self.communicator.watcher(self.agent, self.call.kind);
-        for (other, request, code) in &mut requests {
+        for (other, request, code) in requests.iter_mut().rev() {
             let is_done = *code == SUCCESS && waiting::for_host(request, &mut check_lives)?;
             ensure!(
                 is_done,

@@ -1,15 +1,13 @@
 //! A small allreduce as an allgather, whose blocks each rank adds up as it collects the result.
 //!
-//! That is how the program's own op is applied, in rank order and by the host MPI. And on a quick network it lets a
+//! That is how the program's own op is applied, in rank order and by the host MPI. And it lets a few ranks'
 //! posted sum travel over the host MPI, and still have the bits that the agent would give it.
 #![allow(unsafe_code)]
 
 use super::sums::Adder;
 use super::valid_call::Call;
-use super::waiting::POLLS_BETWEEN_YIELDS;
-use crate::call::Form;
 use crate::host::held::{Handle, Held};
-use crate::host::{ABI, Code, SUCCESS, Word, array, out};
+use crate::host::{ABI, SUCCESS, Word, array};
 use crate::job::Agent;
 use crate::job::communicators::Communicator;
 use crate::job::tiers::Members;
@@ -20,7 +18,6 @@ use dpucoll_common::{ensure, error};
 use dpucoll_reduce::FloatModes;
 use smallvec::SmallVec;
 use std::ptr::with_exposed_provenance_mut as pointer;
-use std::time::{Duration, Instant};
 
 enum Combining {
     /// With the modes that it was posted in.
@@ -34,7 +31,7 @@ enum Combining {
 }
 
 pub struct Gathered {
-    /// Each rank's input, and then this rank's again: Intel MPI's persistent allgather goes wrong in place.
+    /// Each rank's input.
     blocks: Buffer<u8>,
     /// The call's, which the caller has made contiguous and keeps.
     input: Word,
@@ -61,7 +58,7 @@ impl Gathered {
             )
         };
         let bytes = own.count as usize * own.dtype.size();
-        let blocks = agent.session.alloc(bytes * (size as usize + 1))?;
+        let blocks = agent.session.alloc(bytes * size as usize)?;
         Ok(Self {
             blocks,
             input: if own.in_place { output } else { input },
@@ -71,24 +68,21 @@ impl Gathered {
         })
     }
 
-    /// Where this rank's input is sent from, and where all ranks' arrive.
-    fn buffers(&mut self) -> [Word; 2] {
-        let start = array(&mut self.blocks);
-        [start + self.blocks.len() - self.bytes, start]
+    /// Where the blocks start, and the size of each.
+    pub fn blocks(&mut self) -> (Word, usize) {
+        (array(&mut self.blocks), self.bytes)
     }
 
     /// For the agent.
     pub fn allgather(&mut self, is_timed: bool) -> Operation {
-        let [own, all] = self.buffers();
         Operation::new(Collective::allgather().timed(is_timed), DataType::U8)
-            .input(pointer(own), self.bytes)
-            .output(pointer(all), own - all)
+            .in_place(pointer(array(&mut self.blocks)), self.blocks.len())
     }
 
-    pub fn take_input(&mut self) {
-        let [own, _] = self.buffers();
-        // SAFETY: the call's input holds this much, and so does the last block.
-        unsafe { pointer::<u8>(own).copy_from(pointer(self.input), self.bytes) };
+    pub fn take_input(&mut self, rank: u32) {
+        let own = &mut self.blocks[rank as usize * self.bytes..][..self.bytes];
+        // SAFETY: the call's input holds this much.
+        unsafe { own.as_mut_ptr().copy_from(pointer(self.input), own.len()) };
     }
 
     pub fn give_result(&mut self, communicator: &Communicator) -> Result<()> {
@@ -126,85 +120,4 @@ fn in_agents_order(members: &Members, mut add: impl FnMut(usize, usize) -> usize
     }
     let tree = Rounds::whole(leaders.len() as u32);
     tree.fold(0, (0..).zip(leaders), |first, second, _| add(first, second)).unwrap_or(0)
-}
-
-/// The allgather as the host MPI runs it.
-pub struct OverHost {
-    form: Form,
-    /// Set from its start, or for a persistent one from when it is made.
-    request: Option<Word>,
-    outcome: Option<Code>,
-}
-
-impl OverHost {
-    pub fn new(gathered: &mut Gathered, communicator: Word, form: Form) -> Result<Self> {
-        let ([own, blocks], bytes, mut request) = (gathered.buffers(), gathered.bytes, None);
-        if let Form::Persistent(_) = form {
-            let (byte, place) = (ABI.byte, out(request.insert(0)));
-            let code = host!(
-                "Allgather_init",
-                own,
-                bytes,
-                byte,
-                blocks,
-                bytes,
-                byte,
-                communicator,
-                ABI.no_info,
-                place
-            );
-            ensure!(code == SUCCESS, System, "MPI cannot make a persistent allgather");
-        }
-        Ok(Self { form, request, outcome: None })
-    }
-
-    pub fn start(&mut self, gathered: &mut Gathered, communicator: Word) {
-        let ([own, blocks], bytes, byte) = (gathered.buffers(), gathered.bytes, ABI.byte);
-        let code = match self.form {
-            Form::Blocking => {
-                host!("Allgather", own, bytes, byte, blocks, bytes, byte, communicator)
-            }
-            Form::Immediate(_) => {
-                let place = out(self.request.insert(0));
-                host!("Iallgather", own, bytes, byte, blocks, bytes, byte, communicator, place)
-            }
-            Form::Persistent(_) => host!("Start", out(self.request.get_or_insert(0))),
-        };
-        self.outcome = (code != SUCCESS || self.form == Form::Blocking).then_some(code);
-    }
-
-    /// The outcome, if it has finished within `patience`. It moves only while MPI is polled, so this does not sleep.
-    pub fn wait(&mut self, patience: Duration) -> Option<Result<()>> {
-        let mut since = None;
-        for polls in 1u32.. {
-            let outcome = self.poll();
-            if outcome.is_some() || patience.is_zero() {
-                return outcome;
-            } else if polls % POLLS_BETWEEN_YIELDS == 0 {
-                std::thread::yield_now();
-                if since.get_or_insert_with(Instant::now).elapsed() >= patience {
-                    break;
-                }
-            }
-        }
-        None
-    }
-
-    fn poll(&mut self) -> Option<Result<()>> {
-        if let (None, Some(request)) = (self.outcome, &mut self.request) {
-            let mut is_done = 0i32;
-            let code = host!("Test", out(request), out(&mut is_done), ABI.no_status);
-            self.outcome = (code != SUCCESS || is_done != 0).then_some(code);
-        }
-        let failure = || error!(RankLost, "MPI cannot reach every rank of the communicator");
-        self.outcome.map(|code| if code == SUCCESS { Ok(()) } else { Err(failure()) })
-    }
-}
-
-impl Drop for OverHost {
-    fn drop(&mut self) {
-        if let (Form::Persistent(_), Some(request)) = (self.form, &mut self.request) {
-            host!("Request_free", out(request));
-        }
-    }
 }

@@ -7,6 +7,7 @@ mod gathered;
 pub mod leaders;
 pub mod offload;
 mod operations;
+mod over_host;
 mod packing;
 pub mod requests;
 mod sums;

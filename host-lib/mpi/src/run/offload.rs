@@ -2,8 +2,9 @@
 
 use super::by_ranks::Routine;
 use super::flight::Flight;
-use super::gathered::{Gathered, OverHost};
+use super::gathered::Gathered;
 use super::operations::{self, StandIns};
+use super::over_host::OverHost;
 use super::valid_call::Call;
 use super::waiting::LONGEST_SLEEP;
 use crate::call::{Form, Runner};
@@ -88,12 +89,10 @@ impl Offload {
                 }
                 stage
             }
-            None => match &mut gathered {
-                Some(gathered) if runner == Runner::GatherOverHost => {
-                    Some(Stage::OverHost(OverHost::new(gathered, communicator.handle, form)?))
-                }
-                _ => None,
-            },
+            None if runner == Runner::GatherOverHost => {
+                Some(Stage::OverHost(OverHost::new(&communicator, form)?))
+            }
+            None => None,
         };
         let on_agent = || {
             let team = communicator.team(agent, Tier::All)?.clone();
@@ -161,11 +160,11 @@ impl Offload {
             return Ok(());
         }
         self.stand_ins.pack()?;
-        self.gathered.iter_mut().for_each(|gathered| gathered.take_input());
+        self.gathered.iter_mut().for_each(|gathered| gathered.take_input(self.communicator.rank));
         match (&mut self.stage, &mut self.gathered) {
             (Stage::OnAgent(flight), _) => flight.start(),
             (Stage::OverHost(over), Some(gathered)) => {
-                over.start(gathered, self.communicator.handle)
+                over.start(&self.communicator, gathered.blocks())
             }
             _ => {}
         }
