@@ -145,7 +145,7 @@ def main(folder: Path) -> None:
             instances.refresh(VariableRefresh.ON_TIME_RANGE_CHANGED).multi(is_of_many).include_all(is_of_many)
         )
         for panel in figures:
-            board.with_panel(drawn(stat.Panel().span(6).height(4), panel))
+            board.with_panel(drawn(stat.Panel().span(24 // len(figures)).height(4), panel))
         for panel in graphs:
             board.with_panel(drawn(timeseries.Panel().span(12).height(8), panel))
         (folder / f"{name}.json").write_text(JSONEncoder(sort_keys=True, indent=1).encode(board.build()) + "\n")

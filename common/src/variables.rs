@@ -3,7 +3,7 @@
 const PREFIX: &str = "DPUCOLL_";
 const SECTIONS: [&str; 7] = ["HOST", "FABRIC", "RDMA", "HTTP", "ENGINE", "LIMITS", "LOG"];
 /// Beside those of the sections, whose keys the agent checks.
-const KNOWN: [&str; 25] = [
+const KNOWN: [&str; 26] = [
     "AGENT",
     "ALGORITHM",
     "CACHE",
@@ -23,6 +23,7 @@ const KNOWN: [&str; 25] = [
     "SHOW_ALL_JOBS",
     "SINGLE_COPY_FROM",
     "SIZE",
+    "STARTER",
     "SUCCESSION",
     "TEAM_ID",
     "TEST_",

@@ -16,6 +16,9 @@ spec:
       labels: {app.kubernetes.io/name: dpucoll-agent}
     spec:
       hostNetwork: true
+      # GPU nodes are tainted, and evicting an agent would end every job on its node.
+      tolerations: [{operator: Exists}]
+      priorityClassName: system-node-critical
       automountServiceAccountToken: false
       enableServiceLinks: false
       initContainers:
@@ -46,6 +49,8 @@ spec:
           # A CPU limit would stall every job on the node whenever it is reached.
           resources:
             requests: {cpu: "1", memory: 128Mi}
+            # For fabric.transport = verbs, name your RDMA device plug-in's resource, and add IPC_LOCK below.
+            #limits: {rdma/hca: 1}
           securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false

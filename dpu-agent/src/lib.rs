@@ -80,7 +80,7 @@ fn run(Arguments { config, check_config, keeper }: Arguments) -> anyhow::Result<
         report(panic);
         std::process::abort();
     }));
-    for resource in [Resource::Nofile, Resource::Memlock] {
+    for resource in [Resource::Nofile, Resource::Memlock, Resource::Fsize] {
         let most = getrlimit(resource).maximum;
         let _ = setrlimit(resource, Rlimit { current: most, maximum: most });
     }

@@ -238,6 +238,14 @@ impl Settings {
                 .build()
                 .map_err(|error| anyhow::anyhow!(without_excerpt(error)))?
                 .try_deserialize()?;
+            if let Some(kept) = file.map(|file| file.with_file_name("fabric.secret"))
+                && settings.fabric.secret.is_none()
+                && kept.exists()
+            {
+                let text = std::fs::read_to_string(&kept)
+                    .with_context(|| format!("cannot read {}", kept.display()))?;
+                settings.fabric.secret = Some(Secret(text.trim().into()));
+            }
             // Ranks on an aggregator's machine must not take it for their agent.
             if settings.role == Role::Aggregator && settings.host.listen == SYSTEM_SOCKET {
                 settings.host.listen = format!("@dpucoll-aggregator-{}", std::process::id());

@@ -11,7 +11,8 @@ from typing import Any
 
 import maturin
 
-CARRIED = {"dpucoll": "carried/scripts/dpucoll", "libdpucoll_mpi.so": "carried/data/lib/dpucoll/libdpucoll_mpi.so"}
+# Only a wheel's scripts stay together wherever it is installed.
+CARRIED = {name: f"carried/scripts/{name}" for name in ("dpucoll", "libdpucoll_mpi.so")}
 
 
 def build_wheel(

@@ -2,6 +2,8 @@
 
 use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::{Placement, variable};
+use std::ffi::OsString;
+use std::path::Path;
 use std::sync::LazyLock;
 
 /// A token cannot be worked out from it.
@@ -15,8 +17,12 @@ pub static KEY: LazyLock<Option<Key>> = LazyLock::new(|| match Placement::from_e
 
 pub fn name() -> String {
     let program = || {
-        let program = std::path::PathBuf::from(std::env::args_os().next().unwrap_or_default());
-        program.file_name().unwrap_or_default().to_string_lossy().into()
+        let file_name =
+            |path: OsString| Some(Path::new(&path).file_name()?.to_string_lossy().into_owned());
+        let mut words = std::env::args_os().filter_map(file_name);
+        let program = words.next().unwrap_or_default();
+        let script = words.find(|word| program.starts_with("python") && word.ends_with(".py"));
+        script.unwrap_or(program)
     };
     let mut name =
         variable("DPUCOLL_JOB_NAME").or(variable("SLURM_JOB_NAME")).unwrap_or_else(program);

@@ -55,6 +55,7 @@ mod session;
 #[doc(hidden)]
 mod settings;
 mod shrink;
+mod starter;
 mod team;
 mod timer;
 mod triggered;
@@ -83,4 +84,5 @@ pub use triggered::Triggered;
 pub mod internal {
     pub use crate::connection::Connection;
     pub use crate::settings::HostSettings;
+    pub use crate::starter::STARTER;
 }

@@ -25,7 +25,8 @@ impl Session {
     /// system's.
     pub fn connect() -> Result<Self> {
         let settings = HostSettings::load()?;
-        Self::open(settings.agent()?.as_deref().unwrap_or(SYSTEM_SOCKET), &settings)
+        let agent = settings.agent()?.unwrap_or(SYSTEM_SOCKET.into());
+        Self::open(&crate::starter::public_agent(&agent, &settings).unwrap_or(agent), &settings)
     }
 
     /// Connects to the agent at a socket's path or, over RDMA, at `host:port`.
@@ -104,16 +105,16 @@ impl Session {
             }
             let has_one_agent = placement.is_one_machine && HostSettings::load()?.agents.len() <= 1;
             let own = has_one_agent.then_some(self.welcome().fabric_address.as_str());
-            // Slurm's job ids count up, so anyone could guess one. Its users are the same on every node.
-            let is_slurm = variable("SLURM_JOB_ID").is_some();
-            let key = self
-                .welcome()
-                .user_key
-                .filter(|(_, is_shared)| is_slurm && (has_one_agent || *is_shared));
-            let must_exchange = is_slurm && key.is_none() && placement.speaks_pmi;
+            // Anyone can guess a job's variables, so its token comes from a key that only its user is given.
+            let key = self.welcome().user_key.filter(|(_, is_shared)| has_one_agent || *is_shared);
+            let must_exchange =
+                variable("SLURM_JOB_ID").is_some() && key.is_none() && placement.speaks_pmi;
             if let Some(agent) = own.or(self.rendezvous.as_deref()).filter(|_| !must_exchange) {
-                let token =
-                    key.map_or(placement.job, |(key, _)| key.derive("job", &placement.job.0));
+                let user = || {
+                    Key::default()
+                        .derive("user", &rustix::process::geteuid().as_raw().to_le_bytes())
+                };
+                let token = key.map_or_else(user, |(key, _)| key).derive("job", &placement.job.0);
                 return Ok((TeamId { token, agent: agent.into() }, size));
             }
         }

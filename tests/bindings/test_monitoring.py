@@ -1,5 +1,6 @@
 """Debian's Prometheus, and the rules and dashboards that we give it."""
 
+import json
 import subprocess
 import sys
 
@@ -26,3 +27,11 @@ def test_the_dashboards_are_what_grafanas_sdk_builds(tmp_path):
     )
     assert len(built) == 4
     assert built == kept
+
+
+def test_every_panel_fits_grafanas_grid_and_none_overlap():
+    for path in (ROOT / "dashboards").glob("*.json"):
+        places = [panel["gridPos"] for panel in json.loads(path.read_text())["panels"]]
+        cells = [(at["x"] + x, at["y"] + y) for at in places for x in range(at["w"]) for y in range(at["h"])]
+        assert max(x for x, _ in cells) < 24, path.name
+        assert len(set(cells)) == len(cells), path.name

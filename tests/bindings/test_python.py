@@ -38,11 +38,29 @@ def test_the_wheels_command_runs_the_main_job():
     )
 
 
-def test_torchrun_across_two_nodes(tools):
-    run = "dpucoll run -- torchrun --nnodes 2 --master-addr node1 --master-port 29500"
-    program = f"{PROGRAMS}/torch_calls.py"
-    line = f'{tools} $NETLAB_SSH 198.18.0.2 "{run} --node-rank 1 {program}" & {run} --node-rank 0 --nproc-per-node 2 {program} && wait $!'
-    assert in_lab(Layout(nodes=2), line).count("all right") == 3
+def test_torchrun_across_two_nodes_from_a_script_and_on_the_named_interface(tools, tmp_path):
+    script = tmp_path / "script"
+    script.write_text(f'torchrun --nnodes 2 --master-addr node1 --master-port 29500 "$@" {PROGRAMS}/torch_calls.py')
+    network = "ip link add fast netns node1 type veth peer name fast netns node2;" + "".join(
+        f"ip -n node{k} address add 198.19.0.{k}/24 dev fast; ip -n node{k} link set fast up;" for k in (1, 2)
+    )
+    run = f"GLOO_SOCKET_IFNAME=fast dpucoll run -- sh {script}"
+    job = f'$NETLAB_SSH 198.18.0.2 "{run} --node-rank 1" & {run} --node-rank 0 --nproc-per-node 2 && wait $!'
+    count = "echo carried $(cat /sys/class/net/fast/statistics/tx_packets)"
+    printed = in_lab(Layout(nodes=2), f"{tools} {network} {job} && {count}")
+    assert printed.count("all right") == 3
+    assert int(re.search(r"carried (\d+)", printed)[1]) > 100
+
+
+def test_the_groups_timeout_rules_and_not_the_agents(tools):
+    line = f"{tools} DPUCOLL_LIMITS__JOIN_TIMEOUT=1s {torchrun(3)} {PROGRAMS}/torch_late.py"
+    assert in_lab(Layout(), line).count("the sum is 3") == 3
+
+
+def test_the_wheel_has_the_mpi_layer_wherever_it_is_installed(tmp_path):
+    install = f"{sys.executable} -m pip install -q --no-index --no-deps --target {tmp_path} {ROOT}/target/wheel/*.whl"
+    printed = in_lab(Layout(), f"cd /; {install} && {tmp_path}/bin/dpucoll run --mpi -- printenv LD_PRELOAD")
+    assert f"{tmp_path}/bin/libdpucoll_mpi.so" in printed
 
 
 def test_the_kubernetes_example_trains(tools):

@@ -26,6 +26,7 @@ echo "== it installs, starts and serves an unprivileged user"
 dpkg -i /opt/*.deb >/dev/null
 [[ $(show SubState) == running && $(stat -c %U "/proc/$(show MainPID)") == dpucoll ]]
 [[ $(stat -c %a:%G /etc/dpucoll/agent.toml) == 640:dpucoll && -s /usr/share/bash-completion/completions/dpucoll ]]
+[[ $(stat -c %a:%G:%s /etc/dpucoll/fabric.secret) == 640:dpucoll:64 ]]
 job
 dpucoll run --mpi -- printenv LD_PRELOAD | grep -q libdpucoll_mpi.so
 systemd-analyze security --threshold 25 dpucoll-agent | tail -1
@@ -90,6 +91,6 @@ job DPUCOLL_AGENT=198.18.0.1:7461 DPUCOLL_HOST__SECRET=a-secret-for-the-lab-alon
 
 echo "== it stops cleanly, and is purged"
 systemctl stop dpucoll-agent
-[[ $(show Result) == success && $(show ExecMainStatus) == 0 && ! -e /run/dpucoll ]]
+[[ $(show Result) == success && $(show ExecMainStatus) == 0 && -d /run/dpucoll && ! -e /run/dpucoll/agent.sock ]]
 dpkg --purge dpucoll dpucoll-agent >/dev/null
-[[ ! -e /etc/dpucoll/agent.toml ]]
+[[ ! -e /etc/dpucoll/agent.toml && ! -e /etc/dpucoll/fabric.secret ]]

@@ -3,6 +3,7 @@
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -160,6 +161,43 @@ def sparse_gradients_train_alike_on_every_rank():
     model(torch.tensor([rank, 9])).sum().backward()
     wanted = torch.tensor([1 / 3] * 3 + [0] * 6 + [1])
     torch.testing.assert_close(model.module.weight.grad.to_dense()[:, 0], wanted)
+
+
+def an_output_may_overlap_its_input():
+    gradient = torch.arange(3000.0)
+    dist.reduce_scatter_tensor(gradient[:1000], gradient)
+    assert torch.equal(gradient[:1000], 3 * torch.arange(1000.0) + 3000 * rank)
+    every = torch.full((12,), rank + 1.0)
+    dist.all_gather_into_tensor(every, every[2:6])
+    assert every.tolist() == [1] * 4 + [2] * 4 + [3] * 4
+
+
+def any_number_of_operations_may_be_in_flight():
+    sent, received = torch.arange(9000.0).view(-1, 1) + rank, torch.zeros(9000, 1)
+    time.sleep(rank == 2)
+    works = [dist.irecv(row, (rank - 1) % 3) for row in received] + [dist.isend(row, (rank + 1) % 3) for row in sent]
+    assert all(work.wait() for work in works)
+    assert torch.equal(received, sent - rank + (rank - 1) % 3)
+
+
+def ranks_may_differ_in_waiting_and_in_layout():
+    for rank_that_differs in ranks:
+        data = torch.full((4, 2), rank + 1.0)[:, 0] if rank == rank_that_differs else own()
+        dist.broadcast(data, 1)
+        work = dist.all_reduce(data, async_op=rank == rank_that_differs)
+        assert work is None or work.wait()
+        assert data.tolist() == [6] * 4
+
+
+def memory_goes_back_with_the_tensors():
+    def resident_mib():
+        return int(Path("/proc/self/statm").read_text().split()[1]) >> 8
+
+    before = resident_mib()
+    for mib in 35, 45:
+        dist.all_gather([torch.empty(mib << 18) for _ in ranks], own(mib << 18))
+    dist.barrier()
+    assert soon(lambda: resident_mib() - before < 100)
 
 
 def the_group_goes_by_gloos_name():

@@ -27,6 +27,7 @@ fn arm_agents_give_the_same_bits_as_x86_agents() {
             &[
                 ("RDMA__DEVICE", "rxe0"),
                 ("FABRIC__LISTEN", "198.18.0.1:0"),
+                dpucoll_tests::cluster::SECRET,
                 ("FABRIC__TIMEOUT", "60s"),
             ],
         ),

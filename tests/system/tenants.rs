@@ -3,8 +3,8 @@
 use crate::command_line::{dpucoll, json_lines};
 use dpucoll::{Collective, ErrorKind, JoinOptions, Op, Session};
 use dpucoll_tests::case::{Case, Kind};
-use dpucoll_tests::cluster::{Cluster, NOBODY, each};
-use dpucoll_tests::process::{assert_says, failure, require_root, success};
+use dpucoll_tests::cluster::{Agent, Cluster, NOBODY, SECRET, each};
+use dpucoll_tests::process::{Process, assert_says, built, failure, require_root, success};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -171,4 +171,56 @@ fn a_million_operations_leave_memory_flat() {
     };
     let (before, after) = (memory_after(200), memory_after(5000));
     assert!(after < before + (1 << 20), "{before} grew to {after}");
+}
+
+#[test]
+#[ignore = "it needs root; tests/run --all runs it"]
+fn two_users_with_the_same_variables_are_not_one_team() {
+    require_root();
+    // On one agent, and on two with a secret and without.
+    for (nodes, settings) in [(1, &[][..]), (2, &[]), (2, &[SECRET])] {
+        let cluster = Cluster::new(nodes, &[settings, &[("LIMITS__JOIN_TIMEOUT", "2s")]].concat());
+        let program = cluster.public_copy("dpucoll");
+        let start = |(rank, user): (usize, u32)| {
+            let mut command = Command::new(&program);
+            command.args(["perf", "allreduce", "--sizes", "8", "--iterations", "1"]).uid(user);
+            command
+                .env("RANK", rank.to_string())
+                .env("WORLD_SIZE", "2")
+                .env("MASTER_PORT", "29500");
+            command.env("LOCAL_WORLD_SIZE", (2 / nodes).to_string());
+            command.env("DPUCOLL_RENDEZVOUS", &cluster.agents[0].fabric);
+            Process::start(command.env("DPUCOLL_AGENT", &cluster.agents[rank % nodes].host))
+        };
+        for mut rank in [(0, NOBODY), (1, NOBODY)].map(start) {
+            assert!(rank.wait().success(), "{}", rank.rest());
+        }
+        for mut rank in [(0, 61001), (1, 61002)].map(start) {
+            assert!(!rank.wait().success());
+            assert_says(rank.rest(), &["did not join"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "it needs root; tests/run --all runs it"]
+fn an_agent_listens_beyond_loopback_only_with_a_secret_which_may_lie_beside_its_settings() {
+    require_root();
+    let cluster = Cluster::new(0, &[]);
+    let file = cluster.folder.path().join("agent.toml");
+    std::fs::write(&file, "").unwrap();
+    // In a network of its own, so that nothing can reach it.
+    let agent = || {
+        let open = [
+            ("FABRIC__LISTEN", "0.0.0.0:0"),
+            ("FABRIC__ADVERTISE", "here"),
+            ("HTTP__LISTEN", "off"),
+        ];
+        let mut command = Agent::command("unshare".as_ref(), &cluster.socket(0), 0, &open);
+        command.args(["--net"]).arg(built("dpucoll-agent")).arg("--config").arg(&file);
+        command
+    };
+    assert_says(failure(&mut agent()), &["needs fabric.secret"]);
+    std::fs::write(file.with_file_name("fabric.secret"), format!("{}\r\n", SECRET.1)).unwrap();
+    assert!(Agent::start(&mut agent()).fabric.starts_with("here:"));
 }

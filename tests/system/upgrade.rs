@@ -123,3 +123,21 @@ fn an_idle_agent_leaves_its_name_and_one_whose_successor_fails_goes_on() {
     assert!(agent.process.wait().success() && successor.fabric == agent.fabric);
     assert_eq!(agent.connect().welcome().limits.0, 7);
 }
+
+#[test]
+fn a_new_job_meets_at_a_rendezvous_whose_old_agent_still_serves() {
+    let cluster = Cluster::new(2, &[]);
+    let (_earlier_job, old) = (cluster.agents[0].connect(), &cluster.agents[0]);
+    old.process.signal(Signal::HUP);
+    let _successor = Successor::next_of(old);
+    let start = |rank: usize| {
+        let mut command = Command::new(built("dpucoll"));
+        command.args(["perf", "allreduce", "--sizes", "8", "--iterations", "1"]);
+        command
+            .env("RANK", rank.to_string())
+            .env("WORLD_SIZE", "2")
+            .env("DPUCOLL_RENDEZVOUS", &old.fabric);
+        Process::start(command.env("DPUCOLL_AGENT", &cluster.agents[rank].host))
+    };
+    [0, 1].map(start).iter_mut().for_each(|rank| assert!(rank.wait().success(), "{}", rank.rest()));
+}

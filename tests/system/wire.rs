@@ -36,7 +36,8 @@ fn hear(stream: &TcpStream) -> Value {
 fn hello(to: &str, [oldest, newest]: [u32; 2]) -> Value {
     json!({
         "versions": {"oldest": oldest, "newest": newest}, "nonce": Key::default(), "from": "stranger:1", "to": to,
-        "transport": "tcp", "timeout": {"secs": 8, "nanos": 0}, "fingerprint": null, "of_a_later_version": true,
+        "transport": "tcp", "timeout": {"secs": 8, "nanos": 0}, "fingerprint": null,
+        "is_to_aggregator": false, "shard": 0, "tls": false, "of_a_later_version": true,
     })
 }
 
@@ -47,22 +48,22 @@ fn send_frame(mut stream: &TcpStream, kind: u32, body: &[u8]) {
 }
 
 #[test]
-fn an_agent_of_the_first_version_is_refused_with_both_versions_named() {
+fn an_agent_of_an_earlier_version_is_refused_with_both_versions_named() {
     let cluster = Cluster::new(1, &[("FABRIC__SECRET", SECRET)]);
     let stream = connect(&cluster.agents[0].fabric);
-    say(&stream, &hello(&cluster.agents[0].fabric, [1, 1]));
-    assert_says(&hear(&stream)["Refused"], &["protocol 2 to 2", "1 to 1", "upgrade"]);
+    say(&stream, &hello(&cluster.agents[0].fabric, [2, 2]));
+    assert_says(&hear(&stream)["Refused"], &["protocol 3 to 3", "2 to 2", "upgrade"]);
 }
 
 #[test]
 fn a_later_agent_is_met_at_this_version_and_what_only_it_knows_is_ignored() {
     let cluster = Cluster::new(1, &[("FABRIC__SECRET", SECRET)]);
     let (agent, stream) = (&cluster.agents[0], connect(&cluster.agents[0].fabric));
-    let hello = hello(&agent.fabric, [2, 9]);
+    let hello = hello(&agent.fabric, [3, 9]);
     say(&stream, &hello);
     let answer = hear(&stream)["Challenge"].take();
     let terms = json!([
-        [2, 9, answer["version"]],
+        [3, 9, answer["version"]],
         hello["from"],
         hello["to"],
         false,

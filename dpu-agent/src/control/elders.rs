@@ -7,6 +7,7 @@
 use super::channel::Channel;
 use crate::telemetry::JobKey;
 use crate::wire::{Hello, Peer};
+use dpucoll_common::auth::Key;
 use dpucoll_common::control::Request;
 use dpucoll_common::lock;
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,16 @@ use std::sync::{Arc, Mutex};
 pub enum Passed {
     Host(serde_json::Value),
     Peer(serde_json::Value),
+}
+
+/// A peer's greeting, as it is passed on.
+#[derive(Serialize, Deserialize)]
+pub struct Introduced {
+    #[serde(flatten)]
+    pub hello: Hello,
+    /// The token that the caller will prove, if a rank has brought it to the newest agent. Settings name the elder
+    /// as the place to meet, so it must admit the agents of a job that it has no rank of.
+    pub token: Option<Key>,
 }
 
 pub struct Elder {
@@ -93,13 +104,19 @@ impl Elders {
         }
     }
 
-    pub async fn pass_peer(&self, own: &Peer, connection: &Channel, hello: &Hello) -> Addressee {
+    pub async fn pass_peer(
+        &self,
+        own: &Peer,
+        connection: &Channel,
+        caller: &Introduced,
+    ) -> Addressee {
+        let hello = &caller.hello;
         let wanted = generation_of(&hello.to);
         let is_ours = hello.is_to_aggregator || name(&hello.to, 0) == name(own, 0);
         if !is_ours || wanted == generation_of(own) {
             return Addressee::Own;
         }
-        let first = Passed::Peer(serde_json::to_value(hello).unwrap_or_default());
+        let first = Passed::Peer(serde_json::to_value(caller).unwrap_or_default());
         match self.living().into_iter().find(|elder| elder.generation == wanted) {
             Some(elder) if elder.pass(&first, connection).await => Addressee::Elder,
             _ if wanted == 0 => Addressee::Coming,

@@ -1,7 +1,7 @@
 //! An agent's life once it has started: it serves, perhaps leaves its sockets to a successor, and stops.
 
 use super::channel::Channel;
-use super::elders::{Passed, generation_of};
+use super::elders::{Introduced, Passed, generation_of};
 use super::listeners::{Caller, Sockets, accept_each};
 use super::succession::Heir;
 use super::{Agent, hosts, http, peers, systemd};
@@ -90,8 +90,11 @@ async fn serve_out(agent: &Arc<Agent>, successor: &Channel) {
                     let _ = serde_json::from_value(hello).map(greeted);
                 }
                 Passed::Peer(hello) => {
-                    let greeted =
-                        |hello| tokio::spawn(peers::greeted(agent.clone(), channel, hello));
+                    let greeted = |Introduced { hello, token }| {
+                        let admitted = token.map(|token| agent.directory.admit(token));
+                        let greeting = peers::greeted(agent.clone(), channel, hello);
+                        tokio::spawn(async move { (greeting.await, admitted) })
+                    };
                     let _ = serde_json::from_value(hello).map(greeted);
                 }
             }

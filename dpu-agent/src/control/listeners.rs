@@ -6,6 +6,8 @@ use crate::settings::{self, Settings};
 use crate::wire::Peer;
 use anyhow::{Context, Result, ensure};
 use dpucoll_common::control::HostAddress;
+use dpucoll_common::launcher::variable;
+use if_addrs::Interface;
 use std::fs::{self, Permissions};
 use std::io;
 use std::net::SocketAddr;
@@ -189,14 +191,36 @@ pub fn advertised(settings: &settings::Fabric, mut bound: SocketAddr) -> Result<
             .into());
     }
     if bound.ip().is_unspecified() {
-        let is_usable = |i: &if_addrs::Interface| {
-            i.is_oper_up()
-                && !i.is_loopback()
-                && !i.is_link_local()
-                && i.ip().is_ipv4() == bound.is_ipv4()
+        let is_usable = |i: &Interface| {
+            i.is_oper_up() && !i.is_link_local() && i.ip().is_ipv4() == bound.is_ipv4()
         };
-        let interface = if_addrs::get_if_addrs()?.into_iter().find(is_usable);
-        bound.set_ip(interface.context("no network interface is up; set fabric.advertise")?.ip());
+        let interface =
+            choose_interface(if_addrs::get_if_addrs()?.into_iter().filter(is_usable).collect())?;
+        bound.set_ip(interface.ip());
     }
     Ok(bound.to_string().into())
+}
+
+/// The one that the job has named for Gloo or NCCL, or else the first.
+fn choose_interface(all: Vec<Interface>) -> Result<Interface> {
+    let named = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"]
+        .into_iter()
+        .find_map(|key| Some((key, variable(key)?)));
+    let mut external = all.iter().filter(|interface| !interface.is_loopback());
+    let Some((key, list)) = named else {
+        return external
+            .next()
+            .cloned()
+            .context("no network interface is up; set fabric.advertise");
+    };
+    // NCCL's are prefixes unless they follow `=`, and after `^` are those not to use.
+    let is_exact = key.starts_with("GLOO") || list.trim_start_matches('^').starts_with('=');
+    let mut names = list.trim_start_matches(['^', '=']).split(',').map(str::trim);
+    let fits =
+        |name: &str, own: &Interface| own.name == name || (!is_exact && own.name.starts_with(name));
+    let chosen = match list.starts_with('^') {
+        true => external.find(|own| !names.clone().any(|name| fits(name, own))),
+        false => names.find_map(|name| all.iter().find(|own| fits(name, own))),
+    };
+    chosen.cloned().with_context(|| format!("{key} is {list:?}, and no such interface is up"))
 }

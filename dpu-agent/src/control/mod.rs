@@ -81,15 +81,11 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     };
     let bound = sockets.peers.local_addr()?;
     let is_open = settings.fabric.secret.is_none() && !bound.ip().is_loopback();
+    // A job's own agent has only its user's teams, whose tokens admit their agents.
     ensure!(
-        !(is_open && settings.role == Role::Aggregator),
-        "an aggregator that listens beyond loopback needs fabric.secret"
+        !is_open || (keeper.is_some() && settings.role != Role::Aggregator),
+        "an agent that listens beyond loopback needs fabric.secret, or any user could act as an agent"
     );
-    if is_open && keeper.is_none() {
-        tracing::warn!(
-            "fabric.secret is not set, so any user who can join a team here can act as an agent"
-        );
-    }
     let address = elders::name(&listeners::advertised(&settings.fabric, bound)?, generation);
 
     let (dials, mut dial_requests) = mpsc::unbounded_channel();

@@ -1,7 +1,7 @@
 //! Connecting to other agents. Each side proves the cluster's secret or, without one, a team's token.
 
 use super::channel::Channel;
-use super::elders::Addressee;
+use super::elders::{Addressee, Introduced};
 use super::latency;
 use super::listeners::Caller;
 use super::{Agent, HANDSHAKE_WITHIN};
@@ -175,10 +175,12 @@ pub async fn answer(agent: Arc<Agent>, channel: Channel, _: Caller) {
 
 pub async fn greeted(agent: Arc<Agent>, channel: Channel, hello: Hello) {
     let converse = async {
-        let admitted = match agent.elders.pass_peer(&agent.address, &channel, &hello).await {
+        let token = hello.fingerprint.and_then(|known| Some(*agent.directory.credential(&known)?));
+        let caller = Introduced { hello, token };
+        let admitted = match agent.elders.pass_peer(&agent.address, &channel, &caller).await {
             Addressee::Elder => return Ok(()),
             Addressee::Coming => Ok(Err(Answer::Crossed)),
-            Addressee::Own => admit(&agent, &channel, hello).await,
+            Addressee::Own => admit(&agent, &channel, caller.hello).await,
         };
         match admitted {
             Ok(Ok((claim, terms))) => {

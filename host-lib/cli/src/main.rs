@@ -44,6 +44,9 @@ enum Command {
     /// A job's own agent, so that this one file is all that a job needs
     #[command(hide = true)]
     Agent(dpucoll_agent::Arguments),
+    /// For a rank that has found its job to span machines
+    #[command(hide = true)]
+    LendAgent,
 }
 
 fn main() -> ExitCode {
@@ -52,7 +55,7 @@ fn main() -> ExitCode {
     let is_first =
         || Placement::from_environment().ok().flatten().is_none_or(|placement| placement.rank == 0);
     if !warnings.is_empty()
-        && !matches!(command, Command::Agent(_))
+        && !matches!(command, Command::Agent(_) | Command::LendAgent)
         && !launch::is_own_copy()
         && is_first()
     {
@@ -72,6 +75,7 @@ fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Command::command(), "dpucoll", &mut script);
             std::io::stdout().write_all(&script).map(|()| ExitCode::SUCCESS).map_err(Into::into)
         }
+        Command::LendAgent => launch::lend_agent(),
         Command::Agent(arguments) => Ok(dpucoll_agent::main(arguments)),
     };
     outcome.unwrap_or_else(|error| {

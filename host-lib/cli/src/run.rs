@@ -1,6 +1,6 @@
 //! `dpucoll run`
 
-use crate::launch::{self, Layout, OnFailure, preload, spread};
+use crate::launch::{self, Layout, OnFailure, preload};
 use anyhow::Result;
 use std::ffi::OsString;
 use std::process::{Command, ExitCode};
@@ -38,5 +38,5 @@ pub fn main(Arguments { layout, mpi, gloo, keep_going, command }: Arguments) -> 
             program,
         );
     }
-    launch::become_rank(program(), spread::spans_machines(&command))
+    launch::become_rank(program())
 }

@@ -41,7 +41,7 @@ pub fn main(Arguments { output, library }: Arguments) -> Result<ExitCode> {
         let folders = folder.into_iter().chain(std::env::split_paths(&present));
         let folders = folders.filter(|folder| !folder.as_os_str().is_empty());
         again.envs(std::env::join_paths(folders).map(|folders| ("LD_LIBRARY_PATH", folders)));
-        return launch::become_rank(again, false);
+        return launch::become_rank(again);
     }
     let causes: Vec<_> = candidates.iter().map_while(|file| load(file).err()).collect();
     if causes.len() == candidates.len() {

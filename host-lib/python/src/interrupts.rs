@@ -55,3 +55,8 @@ pub fn count_interrupts() -> u64 {
     });
     INTERRUPTS.load(Relaxed)
 }
+
+/// A timeout from Python. One too long to count is none.
+pub fn duration(seconds: Option<f64>) -> Option<Duration> {
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok())
+}

@@ -1,6 +1,6 @@
 //! An operation in flight, which several threads may wait for.
 
-use crate::interrupts::SLICE;
+use crate::interrupts::{SLICE, duration};
 use dpucoll_common::lock;
 use pyo3::prelude::*;
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
@@ -65,8 +65,7 @@ impl Request {
 
     /// Returns whether it has finished, or raises its error.
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
-        let deadline =
-            crate::team::duration(seconds).and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = duration(seconds).and_then(|timeout| Instant::now().checked_add(timeout));
         loop {
             let left = deadline
                 .map_or(SLICE, |deadline| deadline.saturating_duration_since(Instant::now()));

@@ -144,6 +144,15 @@ impl Streams {
 
 impl Backend for Streams {
     fn check(&self, memory: &Memory, bytes: u64) -> Result<()> {
+        let mut capture = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the caller's stream is live.
+        self.context.run(|| unsafe { driver!(cuStreamIsCapturing(self.callers, &mut capture)) })?;
+        // A replay would find the agent's answer to the first run, and leave its data unreduced.
+        ensure!(
+            capture == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
+            InvalidArgument,
+            "a collective cannot be captured into a CUDA graph; make it outside the capture"
+        );
         let is_known = |address| owner_of(address).is_some();
         let (first, last) = (address_of(memory), address_of(memory).saturating_add(bytes - 1));
         ensure!(

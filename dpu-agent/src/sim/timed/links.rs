@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
-/// A frame with no longer a body joins the others of its turn in one work request.
+/// A signature and data of up to this size share a work request. Credit is charged for, as `cost` does.
 const SHARING_BYTES: usize = 256;
 
 /// One of an agent's threads.
@@ -83,7 +83,7 @@ impl Link for TimedLink {
 
     fn send(&mut self, header: &Header, body: &[u8]) {
         let (own, other) = (&*self.own, &*self.other);
-        let shared = self.posted.filter(|_| body.len() <= SHARING_BYTES);
+        let shared = self.posted.filter(|_| (1..=SHARING_BYTES).contains(&body.len()));
         let mut sent = *self.posted.insert(shared.unwrap_or_else(|| own.thread.spend_request()));
         // Of the messages, only a small operation's data is enough to count.
         if body.len() > 64 {

@@ -153,10 +153,13 @@ pub fn examine() -> Result<Findings> {
     let (settings, mut findings) = (HostSettings::load()?, Findings::default());
     let mut agents = settings.agents.clone();
     if agents.is_empty() {
-        agents.extend(settings.agent()?.or(crate::launch::shared_agent(false)?));
+        agents.extend(settings.agent()?.or(crate::launch::shared_agent()?));
     }
     let needs_rdma = agents.iter().any(|agent| matches!(agent.parse(), Ok(HostAddress::Remote(_))));
     check_rdma(&mut findings, &settings, if needs_rdma { Level::Fault } else { Level::Note });
     agents.iter().for_each(|agent| check_agent(&mut findings, &settings, agent));
+    let layer =
+        crate::launch::preload::layer().map(|file| format!("the layer is {}", file.display()));
+    findings.add("MPI", Level::Note, layer);
     Ok(findings)
 }

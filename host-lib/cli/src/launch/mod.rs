@@ -4,15 +4,16 @@ mod agents;
 mod cores;
 mod family;
 pub mod preload;
-pub mod spread;
 
 use agents::JobAgent;
 use anyhow::{Context, Result, ensure};
 use dpucoll::TeamId;
-use dpucoll::internal::{Connection, HostSettings};
+use dpucoll::internal::{Connection, HostSettings, STARTER};
 use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::Placement;
 use family::Family;
+use std::ffi::OsString;
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 
@@ -113,28 +114,43 @@ pub fn as_ranks(
         command
     };
     match (layout.ranks, Placement::from_environment()?) {
-        (None, Some(_)) => become_rank(again(), false),
+        (None, Some(_)) => become_rank(again()),
         _ => job(layout, OnFailure::EndAll, again),
     }
 }
 
 /// Under another launcher: replaces this process with the program, so it returns only an error.
-pub fn become_rank(mut program: Command, spans_machines: bool) -> Result<ExitCode> {
-    program.envs(shared_agent(spans_machines)?.map(|agent| ("DPUCOLL_AGENT", agent)));
+pub fn become_rank(mut program: Command) -> Result<ExitCode> {
+    if let Some(agent) = shared_agent()? {
+        // The program may be a launcher itself, whose ranks turn out to span machines.
+        if Placement::from_environment()?.is_none_or(|placement| placement.is_one_machine) {
+            let mut starter = OsString::from(format!("{agent} "));
+            starter.push(std::env::current_exe().context("cannot find this program's file")?);
+            program.env(STARTER, starter);
+        }
+        program.env("DPUCOLL_AGENT", agent);
+    }
     Err(program.exec()).with_context(|| format!("cannot run {:?}", program.get_program()))
 }
 
 /// Under another launcher: the agent that this job's ranks on this machine share, which stays for as
 /// long as this process. `None` if an agent is configured.
-pub fn shared_agent(spans_machines: bool) -> Result<Option<String>> {
+pub fn shared_agent() -> Result<Option<String>> {
     if HostSettings::load()?.agent()?.is_some() {
         return Ok(None);
     }
     let placement = Placement::from_environment()?;
     let job =
         placement.map_or_else(Key::random, |placement| Ok(placement.job.on_this_machine()))?;
-    let is_public = spans_machines || placement.is_some_and(|placement| !placement.is_one_machine);
+    let is_public = placement.is_some_and(|placement| !placement.is_one_machine);
     JobAgent::named(job)
         .join_or_start(is_public, placement.as_ref().and_then(cores::of_job))
         .map(Some)
+}
+
+/// For a rank: prints the address of its job's agent, and keeps that until its own input closes.
+pub fn lend_agent() -> Result<ExitCode> {
+    writeln!(std::io::stdout(), "{}", shared_agent()?.context("another agent is configured")?)?;
+    std::io::copy(&mut std::io::stdin(), &mut std::io::sink())?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -6,11 +6,15 @@ use std::path::PathBuf;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
-fn find(name: &str) -> Result<PathBuf> {
+pub fn layer() -> Result<PathBuf> {
+    let name = "libdpucoll_mpi.so";
     let own = std::env::current_exe().context("cannot find this program's file")?;
     let places = [own.with_file_name(name), own.with_file_name("../lib/dpucoll").join(name)];
     let layer = places.iter().find(|place| place.exists()).with_context(|| {
-        format!("{} is missing; `cargo build --release --workspace` makes it", places[0].display())
+        format!(
+            "{} is missing, so `--mpi` cannot work; `cargo build --release --workspace` makes it",
+            places[0].display()
+        )
     })?;
     ensure!(
         !layer.to_string_lossy().contains([' ', ':']),
@@ -25,7 +29,7 @@ fn joined(parts: impl IntoIterator<Item = OsString>) -> OsString {
 
 /// Ours comes after whatever is preloaded already, so that a profiler stays in front.
 pub fn variables() -> Result<Variables> {
-    let layer = find("libdpucoll_mpi.so")?.into_os_string();
+    let layer = layer()?.into_os_string();
     let present = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     if present.to_string_lossy().contains(&*layer.to_string_lossy()) {
         return Ok(Vec::new());

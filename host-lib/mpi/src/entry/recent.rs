@@ -21,10 +21,6 @@ const KEPT: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Likeness([Word; 7]);
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "it is boxed whole, and read without a second pointer"
-)]
 pub enum Fate {
     Passed(Reason),
     ByRanks(Routine, [Start; 2]),

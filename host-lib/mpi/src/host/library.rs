@@ -83,7 +83,15 @@ pub fn own_function(name: &str) -> Option<Word> {
     symbol(holding((own_function as *const ()).expose_provenance())?, name)
 }
 
-/// The function that the program would have called without this layer, unless that is the host MPI's.
+/// The function that the program would have called without this layer, unless that is the host MPI's: a profiler's
+/// or, in a process that has no MPI, a serial library's own stand-in.
 pub fn profiler(name: &str) -> Option<Word> {
-    symbol(libc::RTLD_NEXT, name).filter(|function| holding(*function) != host())
+    let stand_in = || {
+        let (files, own) = (host().is_none().then(loaded_files)?, own_function(name));
+        files
+            .iter()
+            .filter_map(|file| symbol(already_loaded(file)?, name))
+            .find(|found| Some(*found) != own)
+    };
+    symbol(libc::RTLD_NEXT, name).filter(|function| holding(*function) != host()).or_else(stand_in)
 }

@@ -29,6 +29,14 @@ class Team:
     def shrink(self) -> tuple[Team, list[int], int]: ...
     def channel(self, name: int) -> Team: ...
     def probe(self, tag: int) -> Request: ...
+    def run(
+        self,
+        call: tuple[str, str, str, int],
+        input: tuple[int, int] | None,
+        output: tuple[int, int],
+        patience: float | None,
+        owners: object,
+    ) -> Request | None: ...
     def post(
         self,
         call: tuple[str, str, str, int, int, str | None],

@@ -4,21 +4,25 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
+from .. import _core
 from .._error import Error
 from .._team import Request, Team
 from . import _sparse
+from ._backlog import QueueingTeam
+from ._blocking import Finished, plain_type
 from ._futures import Completer
-from ._staging import Staging, counts
+from ._staging import Staging, counts, overlap
 from ._transfers import Transfer, Transfers
 from ._work import Line, Step, Work
 
 Tensors = Sequence[torch.Tensor]
 
+_NO_TIME = timedelta(0)
 _OPS = {
     "SUM": "sum",
     "AVG": "avg",
@@ -61,7 +65,7 @@ def _op(opts: Any) -> str:
 
 def _timeout(opts: Any) -> float | None:
     timeout = getattr(opts, "timeout", opts)
-    return timeout.total_seconds() if isinstance(timeout, timedelta) and timeout > timedelta(0) else None
+    return timeout.total_seconds() if isinstance(timeout, timedelta) and timeout > _NO_TIME else None
 
 
 def _is_async(opts: Any) -> bool:
@@ -75,7 +79,8 @@ def _split(tensor: torch.Tensor, rows: Sequence[int], ranks: int) -> list[int]:
 
 class Collectives:
     def _start(self, team: Team, timeout: timedelta) -> None:
-        self.team, self.timeout = team, timeout
+        self._core = QueueingTeam(team._core)
+        self.team, self.timeout = Team(cast(_core.Team, self._core)), timeout
         self.line = Line()
         self.calls = 0
         self._transfers = Transfers(team)
@@ -83,6 +88,34 @@ class Collectives:
 
     def _timed(self, opts: Any) -> Team:
         return Team(self.team._core, _timeout(opts) or _timeout(self.timeout), not _is_async(opts))
+
+    def _at_once(
+        self, call: tuple[str, str, int], data: torch.Tensor | None, output: torch.Tensor, opts: Any
+    ) -> dist.Work | None:
+        """`call` is the collective, the op and the root. `None` if it must take the long way."""
+        if getattr(opts, "asyncOp", True) or self._core.collectives.queued or not (dtype := plain_type(output)):
+            return None
+        if data is not None and (plain_type(data) != dtype or overlap(data, output)):
+            return None
+        kind, op, root = call
+        source = None if data is None else (data.data_ptr(), data.numel())
+        place = output.data_ptr(), output.numel()
+        if kind in ("broadcast", "allgather"):
+            # As bytes, which is how the long way passes them: another rank may be taking that.
+            dtype, source, place = (
+                "u8",
+                None if data is None else (data.data_ptr(), data.nbytes),
+                (place[0], output.nbytes),
+            )
+        timeout = _timeout(opts) or _timeout(self.timeout)
+        request = self._core.run((kind, dtype, op, root), source, place, timeout, (data, output))
+        if request is not None:
+            return self._begin(iter([request.wait]), [output], needs_host=False)
+        self.calls += 1
+        self.line.release_finished()
+        finished = Finished()
+        finished.outputs = (output,)
+        return finished
 
     def _work(self, opts: Any, stage: Staging, outputs: Tensors, *requests: Request) -> Work:
         steps = stage.after([request._core.wait for request in requests])
@@ -106,8 +139,11 @@ class Collectives:
         """Only rank 0 keeps the time. Every rank's error names all that did not arrive."""
         self.barrier(timeout if self.team.rank == 0 else None).wait()
 
-    def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None, *, op: Any = None) -> Work:
-        stage, tensors, op = Staging(), _listed(tensors), _op(op or opts)
+    def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None, *, op: Any = None) -> dist.Work:
+        tensors, op = _listed(tensors), _op(op or opts)
+        if len(tensors) == 1 and (work := self._at_once(("allreduce", op, 0), None, tensors[0], opts)):
+            return work
+        stage = Staging()
         if tensors[0].is_sparse:
             if op != "sum":
                 raise Error("dpucoll: sparse tensors can be reduced only with ReduceOp.SUM")
@@ -133,9 +169,11 @@ class Collectives:
         request = self._timed(opts).reduce(stage.changed(*tensors), root=_root(opts), op=op)
         return self._work(opts, stage, tensors, request)
 
-    def broadcast(self, tensors: Tensors | torch.Tensor, opts: Any = None, *, root: int | None = None) -> Work:
-        stage, tensors, root = Staging(), _listed(tensors), _root(opts) if root is None else root
-        own = tensors[getattr(opts, "rootTensor", 0)]
+    def broadcast(self, tensors: Tensors | torch.Tensor, opts: Any = None, *, root: int | None = None) -> dist.Work:
+        tensors, root = _listed(tensors), _root(opts) if root is None else root
+        if len(tensors) == 1 and (work := self._at_once(("broadcast", "sum", root), None, tensors[0], opts)):
+            return work
+        stage, own = Staging(), tensors[getattr(opts, "rootTensor", 0)]
         data = stage.read(own) if root == self.team.rank else stage.written(own)
         stage.copy_later(data.view(own.shape), [tensor for tensor in tensors if tensor is not own])
         return self._work(opts, stage, tensors, self._timed(opts).broadcast(data, root=root))
@@ -163,11 +201,12 @@ class Collectives:
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         stage, team, pairs = Staging(), self._timed(opts), zip(outputs, inputs, strict=True)
-        requests = [team.allgather(stage.read(own), stage.written(every)) for every, own in pairs]
+        requests = [team.allgather(*stage.apart(own, every, team.rank)) for every, own in pairs]
         return self._work(opts, stage, outputs, *requests)
 
-    def all_gather_single(self, output: torch.Tensor, own: torch.Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [own], opts)
+    def all_gather_single(self, output: torch.Tensor, own: torch.Tensor, opts: Any = None) -> dist.Work:
+        work = self._at_once(("allgather", "sum", 0), own, output, opts)
+        return work or self.all_gather_single_coalesced([output], [own], opts)
 
     def reduce_scatter(self, outputs: Tensors | torch.Tensor, inputs: Any, opts: Any = None) -> Work:
         stage, team, inputs = Staging(), self._timed(opts), [inputs] if torch.is_tensor(outputs) else inputs
@@ -179,11 +218,12 @@ class Collectives:
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         stage, team, pairs = Staging(), self._timed(opts), zip(outputs, inputs, strict=True)
-        requests = [team.reduce_scatter(stage.read(every), stage.written(own), op=_op(opts)) for own, every in pairs]
+        requests = [team.reduce_scatter(*stage.apart(every, own, team.rank), op=_op(opts)) for own, every in pairs]
         return self._work(opts, stage, outputs, *requests)
 
-    def reduce_scatter_single(self, own: torch.Tensor, every: torch.Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([own], [every], opts)
+    def reduce_scatter_single(self, own: torch.Tensor, every: torch.Tensor, opts: Any = None) -> dist.Work:
+        work = self._at_once(("reduce-scatter", _op(opts), 0), every, own, opts)
+        return work or self.reduce_scatter_single_coalesced([own], [every], opts)
 
     def gather(self, outputs: Any, inputs: Tensors | torch.Tensor, opts: Any = None) -> Work:
         stage, every = Staging(), outputs if torch.is_tensor(inputs) or not outputs else outputs[0]
@@ -220,7 +260,7 @@ class Collectives:
         if (not input_rows and len(data) % ranks) or (not output_rows and len(output) % ranks):
             raise Error(f"dpucoll: without split sizes, dimension 0 must divide by {ranks}")
         sent, received = _split(data, input_rows, ranks), _split(output, output_rows, ranks)
-        request = self._timed(opts).alltoall(stage.read(data), stage.written(output), counts=sent, out_counts=received)
+        request = self._timed(opts).alltoall(*stage.apart(data, output), counts=sent, out_counts=received)
         return self._work(opts, stage, [output], request)
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:

@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,7 @@ from ._collectives import Collectives
 from ._work import Work
 
 _TRANSFERS = ("send", "recv", "recv_anysource")
+_is_nested = ContextVar("is_nested", default=False)
 
 
 class _Lane:
@@ -81,22 +83,23 @@ def _in_lane(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(group: Collectives, *arguments: Any, **options: Any) -> Any:
         tensors = list(_on_gpu((arguments, tuple(options.values()))))
-        if not tensors:
+        # One call is often written with another. Its stream cannot show that, since torch hands out the same few.
+        if not tensors or _is_nested.get():
             return method(group, *arguments, **options)
         device, lanes = tensors[0].device, _lanes.setdefault(group, {})
         if method.__name__ in _TRANSFERS or any(tensor.is_sparse or tensor.device != device for tensor in tensors):
             raise Error("dpucoll: CUDA tensors must be dense and on one GPU, and cannot be sent or received")
         lane = lanes.get(device) or lanes.setdefault(device, _Lane(device))
-        current = torch.cuda.current_stream(device)
-        # One call is often written with another.
-        if current == lane.stream:
-            return method(group, *arguments, **options)
         lane.raise_failure()
-        lane.stream.wait_stream(current)
+        lane.stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(lane.stream):
             for tensor in tensors:
                 tensor.record_stream(lane.stream)
-            outcome = method(group, *arguments, **options)
+            outer = _is_nested.set(True)
+            try:
+                outcome = method(group, *arguments, **options)
+            finally:
+                _is_nested.reset(outer)
             lane.unseen.append(outcome)
             work = _StreamWork(outcome, lane)
         # torch does not wait for a call that it has marked as blocking.

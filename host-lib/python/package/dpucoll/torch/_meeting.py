@@ -22,9 +22,12 @@ _LONGEST_PAUSE_SECONDS = 0.02
 def meet(store: Store, rank: int, size: int, timeout: timedelta) -> Team:
     """Like Gloo, it returns once every rank has come, after which none needs the store."""
     team_id = _ask(store, rank, timeout) if rank else session().new_team_id()
-    team = session().join(team_id, rank, size, name=os.environ.get("DPUCOLL_JOB_NAME", "torch"))
     if rank == 0:
         _answer(store, team_id, size, timeout)
+        store.set(_receipt(team_id, 0), "yes")
+    # Ranks join only once all have come, so that the group's timeout rules and not the agent's.
+    store.wait([_receipt(team_id, 0)], timeout)
+    team = session().join(team_id, rank, size, name=os.environ.get("DPUCOLL_JOB_NAME", "torch"))
     team.barrier(timeout=timeout.total_seconds() or None).wait()
     return team
 

@@ -10,11 +10,6 @@ import torch
 from .. import _core
 from .._session import Session, as_buffer
 
-_MOST_IDLE_BYTES = 1 << 30
-
-# A lease may end inside any allocation, by garbage collection, so the pool takes no lock.
-_idle: deque[tuple[int, _core.Memory]] = deque(maxlen=64)
-
 
 @functools.cache
 def session() -> Session:
@@ -22,31 +17,43 @@ def session() -> Session:
 
 
 os.register_at_fork(after_in_child=session.cache_clear)
-os.register_at_fork(after_in_child=_idle.clear)
+
+
+class _Pool:
+    def __init__(self, most_idle_bytes: int) -> None:
+        self.most_idle_bytes = most_idle_bytes
+        # A lease may end inside any allocation, by garbage collection, so the pool takes no lock.
+        self.idle: deque[tuple[int, _core.Memory]] = deque(maxlen=64)
+        os.register_at_fork(after_in_child=self.idle.clear)
+
+    def allocate(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        if count == 0:
+            return torch.empty(0, dtype=dtype)
+        lease = _Lease(self, count * dtype.itemsize)
+        return torch.frombuffer(as_buffer(lease.entry[1].address, count * dtype.itemsize, lease), dtype=dtype)
 
 
 class _Lease:
-    def __init__(self, size: int) -> None:
-        self.process = os.getpid()
-        for entry in tuple(_idle):
+    def __init__(self, pool: _Pool, size: int) -> None:
+        self.pool, self.process = pool, os.getpid()
+        for entry in tuple(pool.idle):
             # Another thread may take it first.
             with contextlib.suppress(ValueError):
                 if size <= entry[0] <= 2 * size:
-                    _idle.remove(entry)
+                    pool.idle.remove(entry)
                     self.entry = entry
                     return
         self.entry = (size, session()._core.alloc(size))
 
-    def __del__(self, idle: deque[tuple[int, _core.Memory]] = _idle, most: int = _MOST_IDLE_BYTES) -> None:
+    def __del__(self) -> None:
         with contextlib.suppress(AttributeError, IndexError):
-            if self.process == os.getpid():
+            idle, most = self.pool.idle, self.pool.most_idle_bytes
+            if self.process == os.getpid() and self.entry[0] <= most:
                 idle.append(self.entry)
                 while sum(size for size, _ in tuple(idle)) > most:
                     idle.popleft()
 
 
-def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
-    if count == 0:
-        return torch.empty(0, dtype=dtype)
-    lease = _Lease(count * dtype.itemsize)
-    return torch.frombuffer(as_buffer(lease.entry[1].address, count * dtype.itemsize, lease), dtype=dtype)
+# The program has not asked for stand-ins, so little of them may stay.
+STAGING = _Pool(64 << 20)
+allocate = _Pool(1 << 30).allocate

@@ -6,7 +6,7 @@ import torch
 
 from .._arrays import check_tensor
 from .._error import Error
-from ._memory import allocate
+from ._memory import STAGING
 from ._work import Step
 
 # A result this small comes back in the operation's completion, from which the host copies it.
@@ -35,6 +35,15 @@ class Staging:
     def changed(self, *tensors: torch.Tensor) -> torch.Tensor:
         return self._flatten(tensors, is_read=True, is_written=True)
 
+    def apart(
+        self, data: torch.Tensor, out: torch.Tensor, rank: int | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """An input and an output that do not overlap, unless the smaller is that rank's block of the larger."""
+        data, out = self.read(data), self.written(out)
+        part, whole = (data, out) if data.nbytes < out.nbytes else (out, data)
+        is_in_place = rank is not None and part.data_ptr() == whole.data_ptr() + rank * part.nbytes
+        return data.detach().clone() if overlap(data, out) and not is_in_place else data, out
+
     def _flatten(self, tensors: Sequence[torch.Tensor], *, is_read: bool, is_written: bool) -> torch.Tensor:
         for tensor in tensors:
             check_tensor(tensor)
@@ -46,7 +55,7 @@ class Staging:
         if any(tensor.dtype != first.dtype for tensor in tensors):
             raise _MixedTypes("dpucoll: the tensors of one call must have one dtype")
         total = sum(counts(tensors))
-        flat = first.new_empty(total) if first.is_cuda else allocate(total, first.dtype)
+        flat = first.new_empty(total) if first.is_cuda else STAGING.allocate(total, first.dtype)
         with torch.inference_mode():
             for tensor, part in zip(tensors, flat.split_with_sizes(counts(tensors)), strict=True):
                 if is_read:
@@ -73,6 +82,11 @@ class Staging:
             for tensor, part in self._copies:
                 tensor.copy_(part)
         self._copies.clear()
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Of contiguous tensors."""
+    return -second.nbytes < second.data_ptr() - first.data_ptr() < first.nbytes
 
 
 def counts(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -122,7 +122,7 @@ class Line:
 
     def release_finished(self) -> None:
         """Lets go of the tensors of works that nobody has waited for."""
-        while (work := self._first()[0]) and work.is_completed():
+        while self._works and (work := self._first()[0]) and work.is_completed():
             pass
 
     def earlier(self) -> Iterator[Step]:
