@@ -86,7 +86,7 @@ def solvers(report: Report) -> None:
         Application(
             "ABINIT",
             plain("abinit abinit_silicon.abi", f"{pseudopotential} && cp {INPUTS}/abinit_silicon.abi ."),
-            r"etotal\s*:\s*(\S+)",
+            r"etotal\s+(-\S+)",
         ),
         Application(
             "ScaLAPACK's LU",

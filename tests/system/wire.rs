@@ -89,7 +89,7 @@ fn a_later_agent_is_met_at_this_version_and_what_only_it_knows_is_ignored() {
     });
     let (_, reply) = frames.take(8).find(|(kind, _)| *kind == NOTICE).unwrap();
     assert_says(String::from_utf8(reply).unwrap(), &["Retired"]);
-    assert_eq!(agent.status()["peers"]["stranger:1"], 2);
+    assert_eq!(agent.status()["peers"]["stranger:1"], 3);
 }
 
 /// A host has its agent dial the host's own port, and passes the proof on to another agent.

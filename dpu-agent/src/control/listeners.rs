@@ -191,9 +191,7 @@ pub fn advertised(settings: &settings::Fabric, mut bound: SocketAddr) -> Result<
             .into());
     }
     if bound.ip().is_unspecified() {
-        let is_usable = |i: &Interface| {
-            i.is_oper_up() && !i.is_link_local() && i.ip().is_ipv4() == bound.is_ipv4()
-        };
+        let is_usable = |i: &Interface| !i.is_link_local() && i.ip().is_ipv4() == bound.is_ipv4();
         let interface =
             choose_interface(if_addrs::get_if_addrs()?.into_iter().filter(is_usable).collect())?;
         bound.set_ip(interface.ip());
@@ -206,7 +204,8 @@ fn choose_interface(all: Vec<Interface>) -> Result<Interface> {
     let named = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"]
         .into_iter()
         .find_map(|key| Some((key, variable(key)?)));
-    let mut external = all.iter().filter(|interface| !interface.is_loopback());
+    let mut external =
+        all.iter().filter(|interface| interface.is_oper_up() && !interface.is_loopback());
     let Some((key, list)) = named else {
         return external
             .next()
@@ -222,5 +221,7 @@ fn choose_interface(all: Vec<Interface>) -> Result<Interface> {
         true => external.find(|own| !names.clone().any(|name| fits(name, own))),
         false => names.find_map(|name| all.iter().find(|own| fits(name, own))),
     };
-    chosen.cloned().with_context(|| format!("{key} is {list:?}, and no such interface is up"))
+    chosen
+        .cloned()
+        .with_context(|| format!("{key} is {list:?}, and no such interface has an address"))
 }

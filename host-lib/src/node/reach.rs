@@ -6,6 +6,7 @@ use crate::valgrind;
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// From this size, the time that the stricter question takes does not show.
 const STRICT_FROM_BYTES: usize = 256 << 10;
@@ -14,8 +15,11 @@ const KEPT: usize = 256;
 /// A buffer's first byte stands for all of it.
 #[inline]
 pub fn is_host_memory(address: usize, bytes: usize) -> bool {
-    // SAFETY: with no increment, this only reads a variable.
-    let heap_end = unsafe { libc::sbrk(0) }.addr();
+    unsafe extern "C" {
+        /// What glibc's `sbrk` returns. UCX replaces that function with one that makes system calls.
+        safe static __curbrk: AtomicUsize;
+    }
+    let heap_end = __curbrk.load(Relaxed);
     (*HEAP_START..heap_end).contains(&address) || is_elsewhere_on_host(address, bytes)
 }
 

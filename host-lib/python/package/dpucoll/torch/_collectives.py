@@ -83,7 +83,7 @@ class Collectives:
         self.team, self.timeout = Team(cast(_core.Team, self._core)), timeout
         self.line = Line()
         self.calls = 0
-        self._transfers = Transfers(team)
+        self._transfers = Transfers(self.team)
         self._sparse_calls = 0
 
     def _timed(self, opts: Any) -> Team:
