@@ -1,7 +1,9 @@
 //! Collectives that an agent finishes while the host computes.
 //!
 //! Once every rank has posted an operation, its result reaches their memory without any of them
-//! running another instruction; only a small result may wait in shared memory for its rank to collect it. Start a program with `dpucoll run -n 4 -- PROGRAM`:
+//! running another instruction; only a small result may wait in shared memory for its rank to collect it.
+//!
+//! Start a program with `dpucoll run -n 4 -- PROGRAM`:
 //!
 //! ```
 //! use dpucoll::{Collective, Op, Session};

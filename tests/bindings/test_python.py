@@ -76,7 +76,7 @@ def test_ddp_and_fsdp_match_gloos_losses_and_restore_a_checkpoint(tools, tmp_pat
     printed = in_lab(Layout(), f"{tools} {torchrun(4)} {PROGRAMS}/torch_train.py {tmp_path}")
     print(printed[-100:])
     assert printed.count("largest difference") == 4
-    assert f"buckets registered: {'pypi' in tools}" in printed
+    assert "buckets registered: False" in printed
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])

@@ -200,7 +200,7 @@ dpucoll_status dpucoll_team_shrink(dpucoll_team *team, dpucoll_team **survivors,
                                    uint64_t *completed);
 void dpucoll_team_free(dpucoll_team *team);
 
-/* The buffers belong to the agent until dpucoll_wait() has returned. */
+/* The buffers are dpucoll's until dpucoll_wait() has returned. A small result is filled in only by a test or the wait. */
 dpucoll_status dpucoll_post(dpucoll_team *team, const dpucoll_args *args, dpucoll_request **request);
 /* Posts and waits. */
 dpucoll_status dpucoll_run(dpucoll_team *team, const dpucoll_args *args);
