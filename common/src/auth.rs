@@ -2,9 +2,8 @@
 
 use crate::error::Context;
 use crate::{ErrorKind, Result};
-use hmac::{Hmac, Mac};
+use ring::{digest, hmac};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use std::fmt;
 
 /// 128 bits that are random, or derived from something that was.
@@ -34,12 +33,9 @@ impl Key {
 
     /// A key from which this one cannot be recovered.
     pub fn derive(&self, purpose: &str, detail: &[u8]) -> Self {
-        let digest = Sha256::new()
-            .chain_update(self.0)
-            .chain_update(purpose)
-            .chain_update([0])
-            .chain_update(detail);
-        Self(bytemuck::pod_read_unaligned(&digest.finalize()[..16]))
+        let digest =
+            digest::digest(&digest::SHA256, &[&self.0, purpose.as_bytes(), &[0], detail].concat());
+        Self(bytemuck::pod_read_unaligned(&digest.as_ref()[..16]))
     }
 }
 
@@ -73,17 +69,19 @@ pub struct Challenge<'a> {
 }
 
 impl Challenge<'_> {
-    fn mac(&self, role: Role) -> Hmac<Sha256> {
-        let mut key = hmac::digest::Key::<Hmac<Sha256>>::default();
-        key[..32].copy_from_slice(&Sha256::digest(self.secret));
-        Hmac::new(&key).chain_update([role as u8]).chain_update(bytemuck::bytes_of(&self.nonces))
+    fn key(&self) -> hmac::Key {
+        hmac::Key::new(hmac::HMAC_SHA256, digest::digest(&digest::SHA256, self.secret).as_ref())
+    }
+
+    fn message(&self, role: Role) -> Vec<u8> {
+        [&[role as u8], bytemuck::bytes_of(&self.nonces)].concat()
     }
 
     pub fn prove(&self, role: Role) -> Proof {
-        Proof(self.mac(role).finalize().into_bytes().to_vec())
+        Proof(hmac::sign(&self.key(), &self.message(role)).as_ref().to_vec())
     }
 
     pub fn accepts(&self, role: Role, proof: &Proof) -> bool {
-        self.mac(role).verify_slice(&proof.0).is_ok()
+        hmac::verify(&self.key(), &self.message(role), &proof.0).is_ok()
     }
 }

@@ -135,7 +135,7 @@ impl Queue {
                 Ok(false) => {
                     self.watch(None, Some(Duration::from_micros(attempts.min(10_000).into())))
                 }
-                Err(_) => self.mourn(),
+                Err(_) => self.note_agent_gone(),
             }
             attempts = attempts.saturating_add(1);
         }
@@ -214,7 +214,7 @@ impl Queue {
 
     /// For whoever does not own the receipt: sleeps until the board shows that it has completed. If the agent
     /// goes, it is completed here, since a device may be watching it.
-    pub fn see_through(&self, receipt: Receipt) {
+    pub fn await_or_fail(&self, receipt: Receipt) {
         let has_passed = || self.link.board().has_passed(receipt);
         let is_over = || {
             self.link.collect();
@@ -277,13 +277,13 @@ impl Queue {
         if files.iter().any(|file| {
             file.revents().intersects(PollFlags::HUP | PollFlags::RDHUP | PollFlags::ERR)
         }) {
-            self.mourn();
+            self.note_agent_gone();
         } else if files[0].revents().contains(PollFlags::IN) {
             self.link.answer_bell();
         }
     }
 
-    fn mourn(&self) {
+    fn note_agent_gone(&self) {
         self.cause_of_death.get_or_init(|| self.link.sever());
         self.is_dead.store(true, Release);
     }

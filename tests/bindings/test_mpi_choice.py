@@ -78,4 +78,10 @@ def test_the_report_covers_all_ranks_and_with_offload_off_is_a_profile():
         assert 0 < float(re.search(r"or (\S+)%, as a mean of 3 ranks", printed)[1]) < 100
         assert re.search(rf"allreduce +nonblocking +1MiB +{runner} +18 +{18 << 20} ", printed), printed
     assert "left to MPI: offload is off" in profiled
-    assert re.search(r"offloading .* pay: the calls that `auto` would take are (?!0\.0)", profiled)
+    assert re.search(r"offloading .* pay: the calls that `auto` would take are at most (?!0\.0)", profiled)
+
+
+def test_waiting_for_a_late_rank_is_not_counted_as_a_gain():
+    printed = in_lab(TWO, job("never", "late_rank"))
+    assert float(re.search(r"or (\S+)%, as a mean", printed)[1]) > 30
+    assert "offloading would not pay" in printed

@@ -126,12 +126,19 @@ static void rounding(void) {
   printf("digest %016llx on rank %d\n", (unsigned long long)digest, rank);
 }
 
+static void late_rank(void) {
+  for (int round = 0; round < 10; round++) {
+    usleep(100000 * rank);
+    MPI_Allreduce(MPI_IN_PLACE, (float[1000]){0}, 1000, MPI_FLOAT, MPI_SUM, WORLD);
+  }
+}
+
 int main(int argc, char **argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(WORLD, &rank);
   MPI_Comm_size(WORLD, &size);
 #define SCENARIO(name) if (!strcmp(argv[1], #name)) name(), printf("%s is right\n", #name)
   SCENARIO(plain); SCENARIO(communicators); SCENARIO(in_flight); SCENARIO(fortran_kinds);
-  SCENARIO(huge_element); SCENARIO(device_memory); SCENARIO(rounding);
+  SCENARIO(huge_element); SCENARIO(device_memory); SCENARIO(rounding); SCENARIO(late_rank);
   return MPI_Finalize();
 }

@@ -180,6 +180,15 @@ def any_number_of_operations_may_be_in_flight():
     assert torch.equal(received, sent - rank + (rank - 1) % 3)
 
 
+def thousands_of_receives_may_be_matched_in_any_order():
+    received = torch.zeros(6000, 1)
+    if rank == 0:
+        assert all(work.wait() for work in [dist.irecv(row, 1, tag=tag) for tag, row in enumerate(received)])
+        assert torch.equal(received[:, 0], torch.arange(6000.0))
+    for tag in reversed(range(6000 * (rank == 1))):
+        dist.send(torch.tensor([float(tag)]), 0, tag=tag)
+
+
 def ranks_may_differ_in_waiting_and_in_layout():
     for rank_that_differs in ranks:
         data = torch.full((4, 2), rank + 1.0)[:, 0] if rank == rank_that_differs else own()

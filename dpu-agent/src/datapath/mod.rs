@@ -95,10 +95,10 @@ impl DataPath {
         execution.set_pace(pace, io);
         self.entries.insert(Entry { execution, state: State::Running, is_queued: false });
         self.indices.insert(key, index);
-        self.stir(index);
+        self.make_runnable(index);
     }
 
-    fn stir(&mut self, index: usize) -> &mut Entry {
+    fn make_runnable(&mut self, index: usize) -> &mut Entry {
         let entry = &mut self.entries[index];
         if !std::mem::replace(&mut entry.is_queued, true) {
             self.runnable.push_back(index);
@@ -108,7 +108,7 @@ impl DataPath {
 
     /// `None` for an operation that has ended here, which credit and news may outlive.
     fn running(&mut self, key: OperationKey) -> Option<&mut Execution> {
-        let entry = self.stir(*self.indices.get(&key)?);
+        let entry = self.make_runnable(*self.indices.get(&key)?);
         (entry.state == State::Running).then_some(&mut entry.execution)
     }
 
@@ -133,12 +133,12 @@ impl DataPath {
 
     pub fn cancel(&mut self, key: OperationKey) {
         if let Some(index) = self.indices.get(&key) {
-            self.stir(*index).state = State::Cancelled;
+            self.make_runnable(*index).state = State::Cancelled;
         }
     }
 
     pub fn note_finished(&mut self, index: usize, instruction: (u64, u32), outcome: Result<()>) {
-        let noted = self.stir(index).execution.note_finished(instruction, outcome);
+        let noted = self.make_runnable(index).execution.note_finished(instruction, outcome);
         noted.unwrap_or_else(|cause| self.report_error(index, cause));
     }
 
@@ -147,7 +147,7 @@ impl DataPath {
         let waits = |entry: &Entry| entry.state == State::Running && entry.execution.is_fenced_off;
         let waiting: SmallVec<[_; 4]> =
             self.entries.iter().filter(|own| waits(own.1)).map(|own| own.0).collect();
-        waiting.iter().for_each(|index| _ = self.stir(*index));
+        waiting.iter().for_each(|index| _ = self.make_runnable(*index));
         !waiting.is_empty()
     }
 
@@ -178,7 +178,7 @@ impl DataPath {
             held.map(|(index, _)| index)
                 .collect::<Vec<_>>()
                 .into_iter()
-                .for_each(|index| _ = self.stir(index));
+                .for_each(|index| _ = self.make_runnable(index));
         }
         let Some(index) = self.runnable.pop_front() else { return false };
         let Entry { execution, state, is_queued } = &mut self.entries[index];

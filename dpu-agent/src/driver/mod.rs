@@ -184,7 +184,7 @@ impl Driver {
         while let Some(dial) = self.node.parts.fabric.new.dials.pop() {
             let _ = self.dials.send(dial);
         }
-        self.stir_shards();
+        self.start_and_wake_shards();
         // Counting waits for a lull, since a rank that shares this core is waiting for its result.
         if (!worked && self.has_uncounted) || self.node.news.len() >= NEWS_AT_ONCE {
             self.reporter.take_news(&mut self.node);
@@ -201,7 +201,7 @@ impl Driver {
         }
     }
 
-    fn stir_shards(&mut self) {
+    fn start_and_wake_shards(&mut self) {
         let striped = &mut self.node.striped;
         if striped.stirred == 0 && striped.new.is_empty() {
             return;
@@ -216,7 +216,7 @@ impl Driver {
 
     fn call_shard(&mut self, shard: ShardId, call: Call) {
         self.node.striped.need(shard);
-        self.stir_shards();
+        self.start_and_wake_shards();
         self.shards.call(shard, call);
     }
 

@@ -116,7 +116,7 @@ impl Formed {
             }
             Notice::Retired(cause) => {
                 self.peers.retire(from, cause);
-                self.check_hopes(core, cx)
+                self.check_all_can_finish(core, cx)
             }
             notice => {
                 self.converse(from, notice, &core.members, cx);
@@ -169,11 +169,13 @@ impl Formed {
         if self.deaths.add(rank, &cause, is_urgent) {
             self.peers.notify_contacts(&Notice::Died { sequence, cause }, cx);
         }
-        self.check_hopes(core, cx)
+        self.check_all_can_finish(core, cx)
     }
 
-    pub fn check_hopes(&mut self, core: &mut Core, cx: &mut Context) -> Result<()> {
-        self.with_operations(core, cx, |operations, _, scope| operations.check_hopes(scope))
+    pub fn check_all_can_finish(&mut self, core: &mut Core, cx: &mut Context) -> Result<()> {
+        self.with_operations(core, cx, |operations, _, scope| {
+            operations.check_all_can_finish(scope)
+        })
     }
 
     pub fn tick(&mut self, core: &mut Core, cx: &mut Context) -> Result<()> {

@@ -63,7 +63,7 @@ fn find_or_add<'a>(
 }
 
 /// Fails if the operation can never finish.
-fn check_hope(
+fn check_can_finish(
     (id, operation): (OperationId, &Operation),
     unfinishable: &Option<(u64, Error)>,
     Scope { members, peers, .. }: &Scope<'_>,
@@ -132,7 +132,7 @@ impl Operations {
                 false => self.probes.note_matched(id),
             }
         }
-        check_hope((id, operation), &self.unfinishable, scope)
+        check_can_finish((id, operation), &self.unfinishable, scope)
     }
 
     /// Returns whether it stops more operations than earlier deaths did.
@@ -142,9 +142,12 @@ impl Operations {
     }
 
     /// To be called when a rank or a node has gone.
-    pub fn check_hopes(&self, scope: &Scope<'_>) -> Result<()> {
+    pub fn check_all_can_finish(&self, scope: &Scope<'_>) -> Result<()> {
         let hopeless = self.all.iter().filter_map(|(id, operation)| {
-            Some((priority(*id), check_hope((*id, operation), &self.unfinishable, scope).err()?))
+            Some((
+                priority(*id),
+                check_can_finish((*id, operation), &self.unfinishable, scope).err()?,
+            ))
         });
         hopeless.min_by_key(|(priority, _)| *priority).map_or(Ok(()), |(_, cause)| Err(cause))
     }

@@ -404,7 +404,7 @@ impl Team {
             );
         }
         match &mut self.phase {
-            Phase::Formed(formed) => formed.check_hopes(&mut self.core, cx),
+            Phase::Formed(formed) => formed.check_all_can_finish(&mut self.core, cx),
             _ => Ok(()),
         }
     }

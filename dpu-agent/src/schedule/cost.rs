@@ -203,16 +203,22 @@ impl Model<'_> {
             let computing = load.computed / processor.thread_rate;
             let [on_fabric, to_host] = [load.fabric_requests, load.host_requests]
                 .map(|count| count * hardware.request_time);
+            let windows = (load.weight / self.choice.striping.window_bytes as f64)
+                .max(load.chunks / MOST_CHUNKS as f64)
+                / stripes.max(1.0);
+            // The main thread has nothing to post while the last window of chunks passes through the memory.
+            let draining = load.memory / processor.memory_rate / (windows + 1.0).max(2.0);
             terms.extend(match self.choice.striping.stripes {
                 0 => [
                     ("threads", computing / f64::from(hardware.threads).min(load.chunks.max(1.0))),
                     ("requests", on_fabric + to_host),
                 ],
-                _ => [("threads", (computing + on_fabric) / stripes), ("requests", to_host)],
+                _ => [
+                    ("threads", (computing + on_fabric) / stripes),
+                    ("requests", to_host + draining.min(to_host)),
+                ],
             });
-            let windows = (load.weight / self.choice.striping.window_bytes as f64)
-                .max(load.chunks / MOST_CHUNKS as f64);
-            terms.push(("window", path * (windows / stripes.max(1.0) - 1.0)));
+            terms.push(("window", path * (windows - 1.0)));
         }
         terms
     }

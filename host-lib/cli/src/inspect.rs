@@ -85,7 +85,12 @@ pub fn status(arguments: &StatusArguments) -> Result<()> {
             )?;
         }
         for operation in team.operations {
-            let name = operation.collective.map_or("operation".into(), |kind| kind.to_string());
+            let (number, size, age) =
+                (operation.sequence, show_size(operation.bytes), operation.seconds);
+            let what = match operation.collective {
+                Some(kind) => format!("{kind} {number} of {size}, {age:.3} s old"),
+                None => format!("operation {number}, which only other nodes have posted"),
+            };
             let ranks: Vec<_> =
                 operation.waiting_for_ranks.iter().map(ToString::to_string).collect();
             let state = match operation.waiting_for_agent {
@@ -93,13 +98,7 @@ pub fn status(arguments: &StatusArguments) -> Result<()> {
                 Some(agent) => format!("waiting for the agent at {agent}"),
                 None => "moving data".into(),
             };
-            writeln!(
-                out,
-                "  {name} {} of {}, {:.3} s old: {state}",
-                operation.sequence,
-                show_size(operation.bytes),
-                operation.seconds
-            )?;
+            writeln!(out, "  {what}: {state}")?;
         }
     }
     Ok(())

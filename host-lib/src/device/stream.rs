@@ -61,7 +61,7 @@ impl Stream {
         let (watches, all) = mpsc::channel::<Watch>();
         // It sleeps, and moves no data. It releases the device where that cannot see the agent's own signal.
         let watch = move || {
-            all.into_iter().for_each(|(queue, receipt, _release)| queue.see_through(receipt))
+            all.into_iter().for_each(|(queue, receipt, _release)| queue.await_or_fail(receipt))
         };
         let thread = std::thread::Builder::new().name("dpucoll-stream".into()).spawn(watch);
         thread.or_fail(ErrorKind::System, "cannot start a stream's thread")?;

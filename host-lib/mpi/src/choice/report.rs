@@ -108,11 +108,25 @@ fn times(ranks: &[Measured]) -> String {
     let is_idle =
         |(sort, _): &(Sort, Totals)| matches!(sort.taker, Err(Reason::Off | Reason::NoAgent));
     if ranks.iter().flat_map(|rank| &rank.totals).any(is_idle) {
-        let share = percent(ranks, |sort| sort.would_gain);
+        let share = 100.0 * transfer_at_most(ranks).as_secs_f64() / mean(wall(ranks));
         let advice = if share >= WORTHWHILE_PERCENT { "should pay" } else { "would not pay" };
         text += &format!(
-            "dpucoll: offloading {advice}: the calls that `auto` would take are {share:.1}% of the wall time\n"
+            "dpucoll: offloading {advice}: the calls that `auto` would take are at most {share:.1}% of the wall time, apart from waiting for late ranks\n"
         );
     }
     text
+}
+
+/// Of the calls that `auto` would take. What a rank has spent on a sort of call beyond the quickest rank was waiting.
+fn transfer_at_most(ranks: &[Measured]) -> Duration {
+    let mut least = BTreeMap::<_, Duration>::new();
+    for (sort, totals) in
+        ranks.iter().flat_map(|rank| &rank.totals).filter(|(sort, _)| sort.would_gain)
+    {
+        least
+            .entry(sort)
+            .and_modify(|time| *time = totals.exposed.min(*time))
+            .or_insert(totals.exposed);
+    }
+    least.into_values().sum()
 }

@@ -1,15 +1,19 @@
 """A session has room for only so many operations, and Gloo takes any number. The rest wait here, in order."""
 
 import contextlib
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from .. import _core
 from .._error import Error
 
-_IN_FLIGHT = 4096
+# A little under the session's limit, since each window may always have a few.
+_MOST_IN_ALL = 15360
+_LEAST_IN_EACH = 256
 _LOOK_EVERY_SECONDS = 0.005
 
 
@@ -46,10 +50,18 @@ def _is_pending(request: _core.Request, seconds: float = 0) -> bool:
 
 
 class Window:
+    _all: ClassVar[weakref.WeakSet["Window"]] = weakref.WeakSet()
+    _lock = threading.RLock()
+
     def __init__(self) -> None:
         self.queued: deque[_Queued] = deque()
         self._posted: deque[_core.Request] = deque()
-        self._lock = threading.RLock()
+        with self._lock:
+            self._all.add(self)
+
+    @classmethod
+    def _forget_all(cls) -> None:
+        cls._all, cls._lock = weakref.WeakSet(), threading.RLock()
 
     def post(self, post: Callable[[], _core.Request]) -> _core.Request | _Queued:
         with self._lock:
@@ -65,13 +77,13 @@ class Window:
             return waiting
 
     def _has_room(self) -> bool:
-        if len(self._posted) >= _IN_FLIGHT:
-            self._posted = deque(filter(_is_pending, self._posted))
-        return len(self._posted) < _IN_FLIGHT
+        return len(self._posted) < _LEAST_IN_EACH or sum(len(window._posted) for window in self._all) < _MOST_IN_ALL
 
     def _drain(self) -> None:
         while True:
             with self._lock:
+                for window in self._all:
+                    window._posted = deque(filter(_is_pending, window._posted))
                 while self.queued and self._has_room():
                     if request := self.queued[0].post():
                         self._posted.append(request)
@@ -80,6 +92,9 @@ class Window:
                     return
                 oldest = self._posted[0]
             _is_pending(oldest, _LOOK_EVERY_SECONDS)
+
+
+os.register_at_fork(after_in_child=Window._forget_all)
 
 
 class QueueingTeam:
