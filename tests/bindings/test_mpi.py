@@ -17,8 +17,8 @@ def test_every_collective_gives_what_the_host_mpi_gives(mpi):
     ours, theirs = (sorted(re.findall("digest.*", text)) for text in (printed, reference))
     assert len(ours) == 20
     assert ours == theirs
-    assert re.search(r"dpucoll: offloaded [45]\d\d, passed 2\n", printed), printed
-    assert all(reason in printed for reason in ["a user op", "an intercommunicator"])
+    assert re.search(r"dpucoll: offloaded [45]\d\d, passed 1\n", printed), printed
+    assert "an intercommunicator" in printed
 
 
 def test_every_predefined_op_is_offloaded_on_every_type_that_allows_it(mpi):

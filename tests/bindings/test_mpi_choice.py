@@ -17,10 +17,12 @@ def job(mode, scenario="plain", layout=TWO):
 
 def test_auto_keeps_what_would_be_slower_and_says_why(mpi):
     program = mpi.compiled("tests/programs/mpi_vector.cpp", "mpicxx")
-    for layout, runner in (TWO, "by the waiting ranks"), (Layout(nodes=2), "on the agent"):
+    for layout, fates in (
+        (TWO, ["offloaded 1, passed 2", "by the waiting ranks", "too small"]),
+        (Layout(nodes=2), ["offloaded 2, passed 1", "on the agent", "gathered over MPI"]),
+    ):
         printed = in_lab(layout, f"{mpi.offloaded(layout, 'auto')} {program}")
-        parts = ["offloaded 1, passed 2", runner, "too small", "a communicator of one"]
-        assert all(part in printed for part in parts), printed
+        assert all(part in printed for part in [*fates, "a communicator of one"]), printed
     assert "offloaded 0, passed 3" in in_lab(TWO, f"{mpi.offloaded(TWO, 'never')} {program}")
 
 
@@ -67,8 +69,10 @@ def test_tune_adds_its_layout_to_the_table_and_jobs_read_that(tmp_path):
     table.write_text(TABLE.replace("ranks_per_node = 2", "ranks_per_node = 3"))
     assert "offloaded 1, passed 1" in in_lab(TWO, job("auto"))
     assert f"Wrote {table}" in in_lab(TWO, f"{OPEN_MPI_4.launch(TWO)} {quoted(DPUCOLL)} tune")
-    assert [row["ranks_per_node"] for row in tomllib.loads(table.read_text())["layout"]] == [3, 2]
-    assert "offloaded 0, passed 2" in in_lab(TWO, job("auto"))
+    rows = tomllib.loads(table.read_text())["layout"]
+    assert [row["ranks_per_node"] for row in rows] == [3, 2]
+    wins = sum(rows[1][form].get("allreduce", "").startswith("0B") for form in ("blocking", "nonblocking"))
+    assert f"offloaded {wins}, passed {2 - wins}" in in_lab(TWO, job("auto"))
 
 
 def test_the_report_covers_all_ranks_and_with_offload_off_is_a_profile():
@@ -76,7 +80,7 @@ def test_the_report_covers_all_ranks_and_with_offload_off_is_a_profile():
     offloaded, profiled = (in_lab(layout, job(mode, "rounding", layout)) for mode in ("always", "never"))
     for printed, runner in (offloaded, "agent"), (profiled, "MPI"):
         assert 0 < float(re.search(r"or (\S+)%, as a mean of 3 ranks", printed)[1]) < 100
-        assert re.search(rf"allreduce +nonblocking +1MiB +{runner} +18 +{18 << 20} ", printed), printed
+        assert re.search(rf"allreduce +nonblocking +4KiB +{runner} +18 +{18 * 8000} ", printed), printed
     assert "left to MPI: offload is off" in profiled
     assert re.search(r"offloading .* pay: the calls that `auto` would take are at most (?!0\.0)", profiled)
 

@@ -39,6 +39,20 @@ def allreduce(tensor, iterations):
     return {"time_us": wall, "host_cpu_us": cpu, "overlap_pct": max(0, 100 - 100 * exposed / wall)}
 
 
+def blocking(tensor, iterations):
+    """Many calls in a row, as tensor-parallel inference makes them."""
+
+    def batch():
+        tensor.fill_(dist.get_rank())
+        start = time.perf_counter()
+        for _ in range(iterations):
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        assert bool((tensor == dist.get_world_size() - 1).all())
+        return [(time.perf_counter() - start) / iterations]
+
+    return {"time_us": medians_us([batch() for _ in range(5)])[0]}
+
+
 def ddp(size, iterations):
     layers = [torch.nn.Linear(1024, 1024) for _ in range(size >> 22)]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
@@ -63,6 +77,8 @@ def main(backend, what, size, iterations, memory):
     dist.init_process_group(backend, "tcp://198.18.0.1:29500", rank=rank, world_size=ranks)
     if what == "ddp":
         figures = ddp(int(size), int(iterations))
+    elif what == "blocking":
+        figures = blocking(torch.empty(int(size) // 4), int(iterations))
     else:
         figures = allreduce((ours if memory == "library" else torch).empty(int(size) // 4), int(iterations))
     if rank == 0:
