@@ -88,7 +88,9 @@ def torch(backend: str, folder: str = "torch") -> Contender:
             return None
         wrapper = f"{quoted(DPUCOLL)} run --" if backend == "dpucoll" else ""
         program = f"{quoted(python)} {quoted(ROOT / 'tests/peers/torch_probe.py')}"
-        arguments = f"{backend} {'blocking' if case.blocking else case.collective} {case.size} {case.iterations} {case.memory}"
+        arguments = (
+            f"{backend} {'blocking' if case.blocking else case.collective} {case.size} {case.iterations} {case.memory}"
+        )
         return figures(case, f"{OPEN_MPI_4.launch(case)} -x GLOO_SOCKET_IFNAME=eth0 {wrapper} {program} {arguments}")
 
     return run

@@ -49,11 +49,12 @@ def test_torchrun_across_two_nodes_from_a_script_and_on_the_named_interface(tool
     count = "echo carried $(cat /sys/class/net/fast/statistics/tx_packets)"
     printed = in_lab(Layout(nodes=2), f"{tools} {network} {job} && {count}")
     assert printed.count("all right") == 3
-    assert int(re.search(r"carried (\d+)", printed)[1]) > 100
+    # A link that nothing uses carries about ten, of IPv6's own.
+    assert int(re.search(r"carried (\d+)", printed)[1]) > 40
 
 
 def test_the_groups_timeout_rules_and_not_the_agents(tools):
-    line = f"{tools} DPUCOLL_LIMITS__JOIN_TIMEOUT=1s {torchrun(3)} {PROGRAMS}/torch_late.py"
+    line = f"{tools} DPUCOLL_LIMITS__JOIN_TIMEOUT=1s {torchrun(3, '--gloo')} {PROGRAMS}/torch_late.py"
     assert in_lab(Layout(), line).count("the sum is 3") == 3
 
 

@@ -28,6 +28,10 @@ def fails(call, *arguments, **keywords):
     return False
 
 
+def is_gloo():
+    return isinstance(dist.group.WORLD._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
+
+
 def soon(condition):
     return any(condition() or time.sleep(0.01) for _ in range(3000))
 
@@ -191,7 +195,9 @@ def thousands_of_receives_may_be_matched_in_any_order():
 
 def ranks_may_differ_in_waiting_and_in_layout():
     for rank_that_differs in ranks:
-        data = torch.full((4, 2), rank + 1.0)[:, 0] if rank == rank_that_differs else own()
+        # Gloo takes no notice of strides.
+        has_gaps = rank == rank_that_differs and not is_gloo()
+        data = torch.full((4, 2), rank + 1.0)[:, 0] if has_gaps else own()
         dist.broadcast(data, 1)
         work = dist.all_reduce(data, async_op=rank == rank_that_differs)
         assert work is None or work.wait()
@@ -222,7 +228,7 @@ for name, scenario in list(globals().items()):
 
 # A rank that never waits, and leaves, still does its part. Gloo does that in torch 2.13 but not in 2.16.
 backend = dist.group.WORLD._get_backend(torch.device("cpu"))
-if not isinstance(backend, dist.ProcessGroupGloo):
+if not is_gloo():
     last = own(1 << 20)
     # Longer than Python takes to end.
     time.sleep(3 * (rank > 0))

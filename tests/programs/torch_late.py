@@ -8,6 +8,6 @@ import torch.distributed as dist
 from lines import say
 
 time.sleep(3 * int(os.environ["RANK"] == "2"))
-dist.init_process_group("dpucoll")
+dist.init_process_group("gloo")
 dist.all_reduce(total := torch.ones(1))
 say(f"the sum is {int(total)}")

@@ -79,7 +79,7 @@ def main(folder):
             torch.equal(value.full_tensor(), restored[name].full_tensor()) for name, value in model.state_dict().items()
         )
         dist.destroy_process_group()
-    assert dpucoll.torch._memory._idle, "FSDP2 took nothing from the pool"
+    assert dpucoll.torch._memory.allocate.__self__.idle, "FSDP2 took nothing from the pool"
     largest = max((losses["gloo", kind] - ours).abs().max().item() for (_, kind), ours in losses.items())
     say(f"largest difference: {largest}")
 
