@@ -18,6 +18,7 @@ pub struct Context {
 /// An operator on accumulators of type `A`.
 pub trait Combine<A> {
     /// It is used enough to be worth the time that more variants of its loop take to compile.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     const IS_COMMON: bool = false;
 
     #[inline(always)]

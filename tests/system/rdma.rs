@@ -231,7 +231,10 @@ fn a_key_allows_only_its_access_in_its_domain_while_it_lives() {
 fn an_mpi_program_uses_dpus_across_nodes_and_its_ranks_within_one() {
     let cluster = Cluster::new(2, &[]);
     let settings = cluster.folder.path().join("host.toml");
-    for (nodes, words) in [(2, ["offloaded 2, passed 1", "on the agent"]), (1, ["offloaded 1, passed 2", "by the waiting ranks"])] {
+    for (nodes, words) in [
+        (2, ["offloaded 2, passed 1", "on the agent"]),
+        (1, ["offloaded 1, passed 2", "by the waiting ranks"]),
+    ] {
         let agents: Vec<_> = cluster.agents[..nodes].iter().map(|agent| &agent.host).collect();
         std::fs::write(&settings, format!("agents = {agents:?}")).unwrap();
         let mut mpirun = Command::new("mpirun.mpich");
