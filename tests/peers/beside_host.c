@@ -2,7 +2,8 @@
  * straight on the host MPI, in turns, so that both meet the same noise. It checks that they give the same bytes.
  *
  * A step writes the whole input, makes the call and reads the whole result, and a call's cost is that less a step with
- * no call. With "fresh" each step allocates its buffers, and with "many" it takes 40 pairs in turn. */
+ * no call. With "many" it takes 40 pairs in turn. With "fresh" each step allocates its buffers, and counts whole, since
+ * its page faults vary by more than a call costs. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <dlfcn.h>
@@ -99,9 +100,10 @@ static void race(const char *name, int index, struct way ways[2], int bytes) {
     MPI_Allreduce(MPI_IN_PLACE, times[way], turns, MPI_DOUBLE, MPI_MAX, WORLD);
     qsort(times[way], turns, sizeof(double), ascending);
   }
+  double idle = is_fresh ? 0 : times[2][turns / 2];
   if (!rank)
     printf("{\"call\": \"%s\", \"bytes\": %d, \"layer_us\": %.3f, \"host_us\": %.3f}\n", name, bytes,
-           times[0][turns / 2] - times[2][turns / 2], times[1][turns / 2] - times[2][turns / 2]);
+           times[0][turns / 2] - idle, times[1][turns / 2] - idle);
   for (int i = 0; i < pairs; i++) free(ins[i]), free(outs[i]);
 }
 
