@@ -9,7 +9,7 @@ use dpucoll_common::{ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -25,10 +25,6 @@ impl Channel {
     #[cfg(feature = "verbs")]
     pub fn local_address(&self) -> Option<std::net::IpAddr> {
         Some(std::net::SocketAddr::try_from(rustix::net::getsockname(&self.0).ok()?).ok()?.ip())
-    }
-
-    pub fn socket(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 
     pub fn notice_silence(&self, patience: std::time::Duration) -> Result<()> {

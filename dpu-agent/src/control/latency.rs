@@ -5,7 +5,7 @@ use super::channel::Channel;
 use crate::settings::Fabric;
 use crate::wire::Transport;
 use dpucoll_common::rounds::Latency;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 /// What a thread spends on sending one small message, or on taking one.
@@ -31,7 +31,8 @@ fn shortest_round_trip(channel: &Channel) -> Duration {
     /// `tcpi_min_rtt`, which the C library's `tcp_info` ends before.
     const MIN_RTT: usize = 37;
     let mut info = [0u32; MIN_RTT + 1];
-    let (socket, mut bytes) = (channel.socket().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    let (socket, mut bytes) =
+        (channel.line().as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
     // SAFETY: the kernel writes no more than `bytes`.
     unsafe {
         libc::getsockopt(

@@ -136,11 +136,9 @@ fn await_room(team: &LocalTeam) -> Option<usize> {
 }
 
 impl<'a, T: Deref<Target = LocalTeam>> Work<'a, T> {
-    /// For a call in which every rank is known to block. A team has one at a time.
     #[inline(always)]
-    pub fn blocking(team: T, task: Task<'a>, wish: Wish) -> Self {
-        let Task { mut plan, buffers, number, timeout } = task;
-        let (exchange, holding) = blocking_exchange(&team, &mut plan, wish);
+    fn new(team: T, task: Task<'a>, exchange: Exchange, holding: Holding) -> Self {
+        let Task { plan, buffers, number, timeout } = task;
         Self {
             team,
             plan,
@@ -155,32 +153,29 @@ impl<'a, T: Deref<Target = LocalTeam>> Work<'a, T> {
         }
     }
 
+    /// For a call in which every rank is known to block. A team has one at a time.
+    #[inline(always)]
+    pub fn blocking(team: T, mut task: Task<'a>, wish: Wish) -> Self {
+        let (exchange, holding) = blocking_exchange(&team, &mut task.plan, wish);
+        Self::new(team, task, exchange, holding)
+    }
+
     /// For a call that has a slot; [`post`](Self::post) must follow. A call that is [small](super::route::is_small)
     /// then needs nothing more of this rank. A larger one is done in blocking rounds, if every rank wishes that.
     #[inline(always)]
     pub fn posted(team: T, ticket: Ticket, task: Task<'a>, wish: Wish) -> Self {
-        let Task { plan, buffers, number, timeout } = task;
+        let plan = &*task.plan;
         let (track, is_prelude) =
             (team.posted_track(&ticket), !super::route::is_small(plan.call(), team.size()));
         let exchange = if is_prelude {
-            Exchange::poll_of_wishes(&plan, track, wish)
+            Exchange::poll_of_wishes(plan, track, wish)
         } else {
             let room = Room { start: layout::slot(ticket.held.slot) + SLOT_PIECE, rounds: 0 };
-            Exchange::new(&plan, track, room, wish, modes_for(&plan))
+            Exchange::new(plan, track, room, wish, modes_for(plan))
         };
-        let holding = Holding::Slot(ticket.held);
-        Self {
-            team,
-            plan,
-            exchange,
-            buffers,
-            number,
-            timeout,
-            holding,
-            is_prelude,
-            is_abandoned: false,
-            wait: None,
-        }
+        let mut work = Self::new(team, task, exchange, Holding::Slot(ticket.held));
+        work.is_prelude = is_prelude;
+        work
     }
 
     /// Stages its piece and raises its flag, which never waits.

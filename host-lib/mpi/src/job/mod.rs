@@ -5,7 +5,7 @@ pub mod network;
 pub mod tiers;
 
 use crate::call::Reason;
-use crate::host::{self, ABI, Word, array, out};
+use crate::host::{self, ABI, SUCCESS, Word, array, out};
 use dpucoll::node::{MAX_RANKS, Meeting, Segment};
 use dpucoll::{Collective, JoinOptions, Request, Result, Session, Team, TeamId};
 use dpucoll_common::auth::Key;
@@ -153,6 +153,22 @@ impl Job {
             },
             formed,
         ))
+    }
+
+    /// Starts a message on the bridge, to a rank of the world. Returns its request, unless MPI has refused.
+    #[inline]
+    pub fn send(&self, start: Word, bytes: usize, to: u32, tag: u16) -> Option<Word> {
+        let mut request = 0;
+        let code = host!("Isend", start, bytes, ABI.byte, to, tag, self.bridge, out(&mut request));
+        (code == SUCCESS).then_some(request)
+    }
+
+    /// The other end of [`Self::send`].
+    #[inline]
+    pub fn receive(&self, start: Word, room: usize, from: u32, tag: u16) -> Option<Word> {
+        let mut request = 0;
+        let code = host!("Irecv", start, room, ABI.byte, from, tag, self.bridge, out(&mut request));
+        (code == SUCCESS).then_some(request)
     }
 
     /// The lowest rank on the same node.

@@ -3,7 +3,7 @@
 
 use super::sums::Adder;
 use super::waiting;
-use crate::host::{ABI, SUCCESS, Word, array, out};
+use crate::host::{Word, array};
 use crate::job::communicators::Communicator;
 use crate::job::{Agent, Job};
 use dpucoll::Result;
@@ -95,45 +95,24 @@ impl Exchange<'_> {
         targets: impl Iterator<Item = u32>,
         sources: &[(u32, usize)],
     ) -> Result<()> {
-        let (members, bridge, start) = (&self.communicator.members, self.job.bridge, array(rooms));
+        let (members, job, start) = (&self.communicator.members, self.job, array(rooms));
         let tags = self.communicator.tiers.as_ref().map_or(&[][..], |tiers| &tiers.tags);
         let tag = |node: u32| {
             tags.get(members.tag_place(members.leaders[node as usize])).copied().unwrap_or(0)
         };
         let leader = |node: u32| members.ranks[members.leaders[node as usize] as usize];
-        let mut requests = SmallVec::<[(u32, Word, i32); WIDEST]>::new();
+        let mut requests = SmallVec::<[(u32, Option<Word>); WIDEST]>::new();
         for &(from, room) in sources.iter().filter(|(from, _)| *from != node) {
-            let (message, mut request) = (start + room * ROOM, 0);
-            let code = host!(
-                "Irecv",
-                message,
-                ROOM,
-                ABI.byte,
-                leader(from),
-                tag(node),
-                bridge,
-                out(&mut request)
-            );
-            requests.push((from, request, code));
+            requests.push((from, job.receive(start + room * ROOM, ROOM, leader(from), tag(node))));
         }
-        for to in targets {
-            let (message, bytes, mut request) =
-                (start + own * ROOM, HEADER_BYTES + self.bytes(), 0);
-            let code = host!(
-                "Isend",
-                message,
-                bytes,
-                ABI.byte,
-                leader(to),
-                tag(to),
-                bridge,
-                out(&mut request)
-            );
-            requests.push((to, request, code));
-        }
+        let (message, bytes) = (start + own * ROOM, HEADER_BYTES + self.bytes());
+        requests.extend(targets.map(|to| (to, job.send(message, bytes, leader(to), tag(to)))));
         let mut check_lives = self.communicator.watcher(self.agent, self.call.kind);
-        for (other, request, code) in requests.iter_mut().rev() {
-            let is_done = *code == SUCCESS && waiting::for_host(request, &mut check_lives)?;
+        for (other, request) in requests.iter_mut().rev() {
+            let is_done = match request {
+                Some(request) => waiting::for_host(request, &mut check_lives)?,
+                None => false,
+            };
             ensure!(
                 is_done,
                 RankLost,

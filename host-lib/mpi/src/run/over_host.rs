@@ -68,38 +68,13 @@ impl OverHost {
         };
         let (tags, ranks) =
             (self.own_tags.as_ref().map_or(&tiers.tags, |own| &own.1), &communicator.members.ranks);
-        let mut keep = |request, code| {
-            self.requests.extend((code == SUCCESS).then_some(request));
-            self.has_failed |= code != SUCCESS;
-        };
         let others = (1..ranks.len()).map(|distance| (own + distance) % ranks.len());
-        for to in others.clone() {
-            let (block, mut request) = (start + own * bytes, 0);
-            let code = host!(
-                "Isend",
-                block,
-                bytes,
-                byte,
-                ranks[to],
-                tags[to],
-                job.bridge,
-                out(&mut request)
-            );
-            keep(request, code);
-        }
-        for from in others {
-            let (block, mut request) = (start + from * bytes, 0);
-            let code = host!(
-                "Irecv",
-                block,
-                bytes,
-                byte,
-                ranks[from],
-                tags[own],
-                job.bridge,
-                out(&mut request)
-            );
-            keep(request, code);
+        let send = |to: usize| job.send(start + own * bytes, bytes, ranks[to], tags[to]);
+        let receive =
+            |from: usize| job.receive(start + from * bytes, bytes, ranks[from], tags[own]);
+        for request in others.clone().map(send).chain(others.map(receive)) {
+            self.has_failed |= request.is_none();
+            self.requests.extend(request);
         }
     }
 

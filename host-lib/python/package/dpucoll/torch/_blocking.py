@@ -7,17 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_TYPES = {
-    torch.float32: "f32",
-    torch.float64: "f64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.int64: "i64",
-    torch.int32: "i32",
-    torch.int16: "i16",
-    torch.int8: "i8",
-    torch.uint8: "u8",
-}
+from .._arrays import reduction
+
+_NAMES = "float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8"
+_TYPES = {getattr(torch, name): reduction(name, "sum")[0] for name in _NAMES}
 
 
 def plain_type(tensor: torch.Tensor) -> str | None:

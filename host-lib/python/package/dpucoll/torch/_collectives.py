@@ -93,20 +93,15 @@ class Collectives:
         self, call: tuple[str, str, int], data: torch.Tensor | None, output: torch.Tensor, opts: Any
     ) -> dist.Work | None:
         """`call` is the collective, the op and the root. `None` if it must take the long way."""
-        if getattr(opts, "asyncOp", True) or self._core.collectives.queued or not (dtype := plain_type(output)):
+        if _is_async(opts) or self._core.collectives.queued or not (dtype := plain_type(output)):
             return None
         if data is not None and (plain_type(data) != dtype or overlap(data, output)):
             return None
         kind, op, root = call
-        source = None if data is None else (data.data_ptr(), data.numel())
-        place = output.data_ptr(), output.numel()
-        if kind in ("broadcast", "allgather"):
-            # As bytes, which is how the long way passes them: another rank may be taking that.
-            dtype, source, place = (
-                "u8",
-                None if data is None else (data.data_ptr(), data.nbytes),
-                (place[0], output.nbytes),
-            )
+        # What is only moved goes as bytes, as on the long way: another rank may be taking that.
+        dtype, parts = ("u8", output.itemsize) if kind in ("broadcast", "allgather") else (dtype, 1)
+        source = None if data is None else (data.data_ptr(), data.numel() * parts)
+        place = output.data_ptr(), output.numel() * parts
         timeout = _timeout(opts) or _timeout(self.timeout)
         request = self._core.run((kind, dtype, op, root), source, place, timeout, (data, output))
         if request is not None:
