@@ -24,7 +24,7 @@ NATIVE = (
     scale.simulated,
 )
 NODE = node.loops, node.blocking, node.overhead, node.full_nodes
-LATENCY = latency.krylov, latency.small_sums
+LATENCY = latency.krylov, latency.foam, latency.small_sums
 UNMODIFIED = *NODE, *LATENCY, unmodified.mpi, unmodified.pytorch, applications.solvers, applications.applications
 PROGRAMS = *UNMODIFIED, examples.cg, examples.summa, examples.kernels
 SUITES = {suite.__name__: suite for suite in (*NATIVE, *PROGRAMS, sweep.sweep)}

@@ -1,13 +1,15 @@
 """The suites for small reductions across nodes, where the network's delay decides a solver's time."""
 
 import math
+import re
 from dataclasses import replace
 from functools import partial
 
-from harness.lab import Layout
+from harness.lab import ROOT, Layout, in_lab, quoted
 from harness.mpi import INTEL_MPI, OPEN_MPI_4, Mpi
 from harness.outside import petsc
 
+from .applications import plain
 from .contenders import Case, Figures, figures, probe
 from .node import speed_ups
 from .report import Report
@@ -41,6 +43,30 @@ def krylov(report: Report) -> None:
         if not math.isclose(race.own["norm"], race.best("norm"), rel_tol=1e-9):
             raise RuntimeError(f"{title}: the solutions differ")
         report.at_least(f"{title}: speed-up of an iteration", race.gain(), target)
+
+
+def cavity(is_offloaded: bool, case: Case) -> Figures:
+    """Timed from its first step to its end, by the lines that it prints."""
+    launch = OPEN_MPI_4.offloaded(case, "auto", reports=False) if is_offloaded else TUNED.launch(case)
+    settings = f"s/PARTS/{case.ranks}/; s/END_TIME/{0.004 if case.delay_us else 0.06}/"
+    prepare = f"cp -r {quoted(ROOT)}/tests/applications/cavity/* . && sed -i '{settings}' system/*"
+    prepare += " && export WM_PROJECT_DIR=/usr/share/openfoam && blockMesh >log && decomposePar >log"
+    stamp = """perl -MTime::HiRes=time -ne 'print time, " $_"'"""
+    solver = f"env WM_PROJECT_DIR=/usr/share/openfoam icoFoam -case /mnt -parallel | {stamp}"
+    printed = in_lab(case, plain(solver, prepare)(launch))
+    start, end = (float(re.findall(rf"(\S+) {words}", printed)[0]) for words in ("Starting time loop", "End\n"))
+    return {"time_us": 1e6 * (end - start), "courant": float(re.findall(r"Courant Number mean: (\S+)", printed)[-1])}
+
+
+def foam(report: Report) -> None:
+    """Debian's OpenFOAM is built for Open MPI too."""
+    for nodes, delay_us, target in (4, 1000, 1.2), (8, 1000, 1.2), (2, 0, 0.97):
+        title = f"OpenFOAM's icoFoam on {nodes} nodes, {delay_us} µs apart"
+        case = Case(ranks=nodes, nodes=nodes, delay_us=delay_us)
+        race = report.race(case, partial(cavity, True), {"tuned Open MPI": partial(cavity, False)}, title)
+        if not math.isclose(race.own["courant"], race.best("courant"), rel_tol=1e-6):
+            raise RuntimeError(f"{title}: the solutions differ")
+        report.at_least(f"{title}: speed-up", race.gain(), target)
 
 
 def small_sums(report: Report) -> None:

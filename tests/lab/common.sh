@@ -92,7 +92,7 @@ need_in_torch() {
 
 # The applications that only the benchmark runs.
 need_applications() {
-  need_packages quantum-espresso{,-data} abinit{,-data} scalapack-mpi-test cp2k gpaw python3-mpi4py-fft libfftw3-{,mpi-}dev
+  need_packages quantum-espresso{,-data} abinit{,-data} scalapack-mpi-test openfoam cp2k gpaw python3-mpi4py-fft libfftw3-{,mpi-}dev
   need_conda heat pytorch-cpu=2.13 torchvision scipy pillow pip || skipped Heat micromamba
   need_in_torch heat --no-deps heat==1.8.0 mpi4py==4.1.2
 }
