@@ -53,7 +53,7 @@ pub struct Versions {
 }
 
 impl Versions {
-    pub const HOST: Self = Self { oldest: 3, newest: 3 };
+    pub const HOST: Self = Self { oldest: 4, newest: 4 };
 
     /// The newest version that both sides speak.
     pub fn agree(self, theirs: Self) -> Result<u32> {

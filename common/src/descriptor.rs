@@ -34,6 +34,8 @@ pub enum Verb {
     Stalled = 8,
     /// Like `Stalled`, and fails the team: for such a loss or, with none, for the timeout.
     GiveUp = 9,
+    /// The side area is the name under which the agent is to show the team.
+    Rename = 10,
 }
 
 /// Where the bytes of an [`Area`] are.
@@ -176,6 +178,9 @@ const _: () = assert!(size_of::<Descriptor>() == 256);
 impl Descriptor {
     pub const IN_PLACE: u32 = 1;
     pub const CHAINED: u32 = 2;
+    /// An allreduce whose input is the sum of all the team's ranks on the node, which post nothing. It has no
+    /// trigger: the agent sets that word to the value at the end or, if the operation has failed, to one more.
+    pub const FOR_NODE: u32 = 4;
     /// The flags' second byte is the [`Wire`].
     const WIRE: u32 = 0xff00;
     /// A hint: unless the result is inline, the completion holds the operation's time in nanoseconds.
@@ -205,7 +210,8 @@ impl Descriptor {
     pub fn call(&self, side: &[u8], rank: Rank, size: u32) -> Result<Call> {
         let unknown =
             |what, code| error!(Protocol, "this agent knows no {what} {code}; upgrade it");
-        let known_flags = self.flags & !(Self::IN_PLACE | Self::CHAINED | Self::WIRE) == 0;
+        let known_flags =
+            self.flags & !(Self::IN_PLACE | Self::CHAINED | Self::FOR_NODE | Self::WIRE) == 0;
         ensure!(
             known_flags,
             Protocol,

@@ -79,8 +79,6 @@ pub enum Origin {
         salt: Key,
         /// The parent's ranks that will join, or none for all.
         members: Vec<Rank>,
-        /// Each joins when it first needs the team, however late, so `limits.join_timeout` does not apply.
-        is_lazy: bool,
     },
     /// The survivors of the team with handle `parent`, who have agreed on it already.
     Survivors {
@@ -97,6 +95,10 @@ pub struct JoinRequest {
     pub name: String,
     /// The user's choice of algorithms, as `collective=algorithm,...`.
     pub algorithms: String,
+    /// Its ranks may join however late, so `limits.join_timeout` does not apply.
+    pub is_lazy: bool,
+    /// The process's rank in its whole job, as its user knows it.
+    pub job_rank: Rank,
 }
 
 impl JoinRequest {

@@ -8,6 +8,7 @@ use dpucoll_common::{Result, ensure, lock};
 use range_alloc::RangeAllocator;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 
 /// Allocations up to the first size share segments of the second. Larger ones get their own.
@@ -120,6 +121,22 @@ impl Allocator {
     pub fn register(&self, link: &dyn Link, address: usize, bytes: usize) -> Result<()> {
         self.owner.check()?;
         let (area, guard) = link.expose(address, bytes, true)?;
+        self.insert(address, area, guard)
+    }
+
+    /// Keeps a part of a sealed memory file within the agent's reach, for as long as the session lasts.
+    pub fn register_shared(
+        &self,
+        link: &dyn Link,
+        file: BorrowedFd<'_>,
+        part: Window,
+    ) -> Result<()> {
+        let (address, (area, guard)) = (part.as_ptr().addr(), link.share(file, &part)?);
+        self.insert(address, area, Some(Box::new((guard, part))))
+    }
+
+    fn insert(&self, address: usize, area: Area, guard: Option<Guard>) -> Result<()> {
+        let bytes = area.len as usize;
         let mut segments = lock(&self.segments);
         let before_end = segments.range(..address.saturating_add(bytes.max(1))).next_back();
         let overlaps = before_end

@@ -48,8 +48,8 @@ impl Team {
         let members: Vec<_> = ranks.into_iter().map(Rank).collect();
         let leader = members.first().copied().unwrap_or_default();
         self.join_from(
-            Origin::Child { parent: self.handle(), leader, members, salt, is_lazy: true },
-            options,
+            Origin::Child { parent: self.handle(), leader, members, salt },
+            options.however_late(),
         )
     }
 
@@ -82,7 +82,6 @@ impl Team {
             leader,
             members: members.iter().copied().map(Rank).collect(),
             salt: family.derive("serial", &serial.to_le_bytes()),
-            is_lazy: false,
         };
         self.join_from(origin, JoinOptions::new(rank, size).name(name)).inspect(|_| *serial += 1)
     }

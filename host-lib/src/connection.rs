@@ -7,6 +7,7 @@ use dpucoll_common::control::{self, HostAddress, Inbox, Reply, Request, Versions
 use dpucoll_common::error::Context;
 use dpucoll_common::limits::MAX_REPLY_BYTES;
 use dpucoll_common::line::Line;
+use dpucoll_common::team::TeamId;
 use dpucoll_common::tls::Side;
 use dpucoll_common::{Error, ErrorKind, Result, ensure, error, lock};
 use rustix::net::sockopt::{self, Timeout};
@@ -152,6 +153,10 @@ impl Connection {
         self.owner.check()?;
         let _turn = lock(&self.turn);
         exchange(&self.socket, &self.address, request, files)
+    }
+
+    pub(crate) fn new_team_id(&self) -> Result<TeamId> {
+        Ok(TeamId { token: Key::random()?, agent: self.welcome.fabric_address.clone() })
     }
 
     /// Sends a request that has no reply, and that does not matter if the agent has gone.

@@ -29,3 +29,8 @@ pub fn name() -> String {
     name.truncate(name.floor_char_boundary(100));
     variable("SLURM_JOB_ID").map_or(name.clone(), |id| format!("{name} (Slurm {id:.12})"))
 }
+
+/// This process's rank in its job, if a launcher has said.
+pub fn rank() -> Option<u32> {
+    Some(Placement::from_environment().ok()??.rank)
+}

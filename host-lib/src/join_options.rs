@@ -12,6 +12,7 @@ pub struct JoinOptions {
     pub(crate) name: String,
     pub(crate) algorithms: String,
     pub(crate) keeps_to_agent: bool,
+    is_lazy: bool,
 }
 
 impl JoinOptions {
@@ -23,6 +24,7 @@ impl JoinOptions {
             name: "team".into(),
             algorithms: variable("DPUCOLL_ALGORITHM").unwrap_or_default(),
             keeps_to_agent: false,
+            is_lazy: false,
         }
     }
 
@@ -37,6 +39,12 @@ impl JoinOptions {
         Self { algorithms: algorithms.into(), ..self }
     }
 
+    /// The team waits for its ranks however late they join, whatever the agent's `limits.join_timeout`. An
+    /// operation's own timeout still runs.
+    pub fn however_late(self) -> Self {
+        Self { is_lazy: true, ..self }
+    }
+
     /// For the MPI layer, which uses the node engine by itself: the agent does all of the team's work, and its
     /// children's.
     #[doc(hidden)]
@@ -44,13 +52,15 @@ impl JoinOptions {
         Self { keeps_to_agent: true, ..self }
     }
 
-    pub(crate) fn request(self, origin: Origin) -> JoinRequest {
+    pub(crate) fn request(self, origin: Origin, job_rank: u32) -> JoinRequest {
         JoinRequest {
             origin,
             rank: Rank(self.rank),
             size: self.size,
             name: self.name,
             algorithms: self.algorithms,
+            is_lazy: self.is_lazy,
+            job_rank: Rank(job_rank),
         }
     }
 }

@@ -19,6 +19,8 @@ pub struct Operation {
     pub(crate) output: Slice,
     pub(crate) in_place: bool,
     pub(crate) trigger: Option<(usize, u64)>,
+    /// Set if it stands for all the team's ranks on this node: the word in which the agent tells them, and its value.
+    pub(crate) signal: Option<(usize, u64)>,
     pub(crate) is_awaited: bool,
 }
 
@@ -32,6 +34,7 @@ impl Operation {
             output: Slice::default(),
             in_place: false,
             trigger: None,
+            signal: None,
             is_awaited: false,
         }
     }

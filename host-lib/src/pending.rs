@@ -7,11 +7,11 @@ use crate::prepare::Prepared;
 use crate::queue::{Queue, Receipts};
 use crate::valgrind;
 use dpucoll_common::types::Kind;
-use dpucoll_common::{Error, Result};
+use dpucoll_common::{Error, Result, lock};
 use smallvec::SmallVec;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -23,6 +23,7 @@ const SPIN: Duration = Duration::from_micros(200);
 #[derive(Default)]
 pub struct Standing {
     pub name: String,
+    pub new_name: Mutex<Option<String>>,
     has_failed: AtomicBool,
     /// The node engine does not hear of the agent's errors by itself.
     pub local: OnceLock<Weak<LocalTeam>>,
@@ -46,7 +47,9 @@ impl Standing {
     /// Notes an operation's error, and says whose it is.
     pub fn blame(&self, error: Error, kind: Kind, sequence: u64) -> Error {
         self.note_failure();
-        error.within(format_args!("{kind} {sequence} on team {:?}", self.name))
+        let new_name = lock(&self.new_name);
+        let name = new_name.as_ref().unwrap_or(&self.name);
+        error.within(format_args!("{kind} {sequence} on team {name:?}"))
     }
 }
 

@@ -238,6 +238,7 @@ impl Prepared {
         let of_output = access(is_written, extent.output, blocks);
         // A registered output is written directly, so that it fills with no help from the host.
         let is_inline = fits(extent.output)
+            && operation.signal.is_none()
             && queue.allocator.find(output.address, extent.output as usize)?.is_none();
         let inline = |slice: Slice, bytes| {
             (Area::new(Space::Inline, 0, 0, bytes), Copied::inline(slice.address, bytes))
@@ -273,6 +274,11 @@ impl Prepared {
             );
             (descriptor.trigger, descriptor.trigger_value) =
                 (areas.of(word, 8, Access::default())?, value);
+        }
+        if let Some((word, value)) = operation.signal {
+            descriptor.flags |= Descriptor::FOR_NODE;
+            (descriptor.trigger, descriptor.trigger_value) =
+                (areas.of(word, 8, Access { is_written: true, is_owned: false })?, value);
         }
         let guards = (!areas.guards.is_empty()).then(|| areas.guards.into());
         Ok(Self {

@@ -56,6 +56,8 @@ pub struct Queue {
     pub link: Box<dyn Link>,
     pub allocator: Arc<Allocator>,
     pub notifier: Arc<Notifier>,
+    /// As its user knows it: the launcher's, or else that in its first team.
+    pub job_rank: OnceLock<u32>,
     /// Set once a GPU can see the board.
     pub board_pin: Mutex<Option<Guard>>,
     /// For operations, and the spare ones for commands.
@@ -79,6 +81,7 @@ impl Queue {
             connection,
             link,
             notifier: Arc::default(),
+            job_rank: OnceLock::new(),
             board_pin: Mutex::default(),
             slots: Mutex::new([0..MAX_IN_FLIGHT, MAX_IN_FLIGHT..SLOTS].map(Slots::new)),
             orphans: Mutex::default(),
@@ -139,6 +142,16 @@ impl Queue {
             }
             attempts = attempts.saturating_add(1);
         }
+    }
+
+    /// Posts a request with a side area, whose answer nobody waits for.
+    pub fn tell(&self, descriptor: Descriptor, side: &[u8]) -> Result<()> {
+        let room = self.allocator.allocate(&*self.link, side.len())?;
+        room.window.write(side);
+        let receipts = self.reserve(1)?;
+        self.push(&Descriptor { receipt: receipts[0], side: room.area, ..descriptor });
+        self.abandon(receipts, Box::new(room));
+        Ok(())
     }
 
     /// Whether the agent is done with these operations' buffers.

@@ -24,9 +24,16 @@ impl Session {
     /// Connects to the agent that `DPUCOLL_AGENT` or `/etc/dpucoll/host.toml` names, or else to the
     /// system's.
     pub fn connect() -> Result<Self> {
+        Self::connect_for(crate::starter::spans_machines())
+    }
+
+    /// For the torch backend, which may learn only later that its job spans machines.
+    #[doc(hidden)]
+    pub fn connect_for(spans_machines: bool) -> Result<Self> {
         let settings = HostSettings::load()?;
         let agent = settings.agent()?.unwrap_or(SYSTEM_SOCKET.into());
-        Self::open(&crate::starter::public_agent(&agent, &settings).unwrap_or(agent), &settings)
+        let public = spans_machines.then(|| crate::starter::public_agent(&agent, &settings));
+        Self::open(&public.flatten().unwrap_or(agent), &settings)
     }
 
     /// Connects to the agent at a socket's path or, over RDMA, at `host:port`.
@@ -65,10 +72,7 @@ impl Session {
 
     /// Makes the id of a new team, which this process must be among the ones to join.
     pub fn new_team_id(&self) -> Result<TeamId> {
-        Ok(TeamId {
-            token: Key::random()?,
-            agent: self.queue.connection.welcome.fabric_address.clone(),
-        })
+        self.queue.connection.new_team_id()
     }
 
     /// Joins a team without waiting for the others. Operations queue until it has formed.

@@ -12,7 +12,8 @@ use std::process::{Command, Stdio};
 /// The variable that holds that first agent's address, a space, and the `dpucoll` command's file.
 pub const STARTER: &str = "DPUCOLL_STARTER";
 
-fn spans_machines() -> bool {
+/// As far as the launcher's variables show.
+pub fn spans_machines() -> bool {
     let is_own =
         |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     variable("MASTER_ADDR").is_some_and(|host| !is_own(&host))
@@ -23,8 +24,7 @@ fn spans_machines() -> bool {
 /// said why, and the first one may still do.
 pub fn public_agent(agent: &str, settings: &HostSettings) -> Option<String> {
     let starter = variable(STARTER)?;
-    let (_, program) =
-        starter.split_once(' ').filter(|(first, _)| *first == agent && spans_machines())?;
+    let (_, program) = starter.split_once(' ').filter(|(first, _)| *first == agent)?;
     let mut command = Command::new(program);
     command.arg("lend-agent").env_remove("DPUCOLL_AGENT").env_remove("LD_PRELOAD");
     let mut lender = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().ok()?;

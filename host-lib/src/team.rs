@@ -11,8 +11,10 @@ use crate::queue::Queue;
 use crate::request::holding;
 use crate::{Collective, Data, Failure, JoinOptions, Owned, Request, Result, Wire};
 use dpucoll_common::auth::Key;
+use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{Completion, Descriptor, Lane, Verb};
 use dpucoll_common::error::Context;
+use dpucoll_common::limits::MAX_NAME_BYTES;
 use dpucoll_common::team::Origin;
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{ErrorKind, error, lock};
@@ -73,20 +75,14 @@ impl Team {
         lineage: Option<Lineage>,
     ) -> Result<Self> {
         static HANDLES: AtomicU32 = AtomicU32::new(1);
-        let request = options.clone().request(origin);
+        let job_rank = queue.job_rank.get_or_init(|| crate::job::rank().unwrap_or(options.rank));
+        let request = options.clone().request(origin, *job_rank);
         request.check()?;
         let bytes = serde_json::to_vec(&request)
             .or_fail(ErrorKind::InvalidArgument, "cannot describe the team")?;
-        let side = queue.allocator.allocate(&*queue.link, bytes.len())?;
-        side.window.write(&bytes);
-        let (handle, receipts) = (HANDLES.fetch_add(1, Relaxed), queue.reserve(1)?);
-        queue.push(&Descriptor {
-            receipt: receipts[0],
-            side: side.area,
-            ..Descriptor::new(Verb::Join, handle)
-        });
+        let handle = HANDLES.fetch_add(1, Relaxed);
         // If the agent refuses, it says so to every later request on this handle.
-        queue.abandon(receipts, Box::new(side));
+        queue.tell(Descriptor::new(Verb::Join, handle), &bytes)?;
         let standing = Standing::named(options.name.clone());
         let witness = Witness { queue, handle, is_same_team: true };
         let order = Order::new(secret, lineage, witness, standing);
@@ -129,6 +125,14 @@ impl Team {
         Witness { is_same_team: false, ..self.0.order.witness.clone() }
     }
 
+    /// For the MPI layer: counts a collective that another rank of this node posts for all of them.
+    #[doc(hidden)]
+    pub fn skip_collective(&self) {
+        self.0
+            .order
+            .next_for_agent(&self.target(), &Call::new(Kind::Barrier, crate::DataType::U8, 0));
+    }
+
     /// This member's rank, from 0.
     pub fn rank(&self) -> u32 {
         self.0.rank
@@ -142,6 +146,14 @@ impl Team {
     /// The name that errors use.
     pub fn name(&self) -> &str {
         &self.0.standing.name
+    }
+
+    /// For dpucoll's bindings, whose programs name a team after making it: the name in errors and on the agent.
+    #[doc(hidden)]
+    pub fn rename(&self, name: &str) -> Result<()> {
+        let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
+        *lock(&self.0.standing.new_name) = Some(name.into());
+        self.queue().tell(Descriptor::new(Verb::Rename, self.0.handle), name.as_bytes())
     }
 
     /// Waits until every rank has joined.
@@ -218,7 +230,7 @@ impl Team {
         self.0.wire.store(wire as u8, Relaxed);
     }
 
-    fn wire(&self) -> Wire {
+    pub(crate) fn wire(&self) -> Wire {
         Wire::from_repr(self.0.wire.load(Relaxed)).unwrap_or_default()
     }
 
@@ -345,6 +357,10 @@ impl Team {
     pub(crate) fn timeout(&self) -> Option<Duration> {
         Some(Duration::from_millis(self.0.timeout.load(Relaxed)))
             .filter(|timeout| !timeout.is_zero())
+    }
+
+    pub(crate) fn algorithms(&self) -> &str {
+        &self.0.algorithms
     }
 
     pub(crate) fn queue(&self) -> &Arc<Queue> {

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import applications, examples, latency, native, node, scale, site, sweep, training, unmodified
+from . import applications, examples, latency, models, native, node, scale, site, sweep, training, unmodified
 from .report import Report
 
 NATIVE = (
@@ -25,7 +25,8 @@ NATIVE = (
 )
 NODE = node.loops, node.blocking, node.overhead, node.full_nodes
 LATENCY = latency.krylov, latency.foam, latency.small_sums
-UNMODIFIED = *NODE, *LATENCY, unmodified.mpi, unmodified.pytorch, applications.solvers, applications.applications
+TORCH = unmodified.pytorch, models.torch_calls, models.decoding, models.fsdp2, models.replacing, training.ddp
+UNMODIFIED = *NODE, *LATENCY, unmodified.mpi, *TORCH, applications.solvers, applications.applications
 PROGRAMS = *UNMODIFIED, examples.cg, examples.summa, examples.kernels
 SUITES = {suite.__name__: suite for suite in (*NATIVE, *PROGRAMS, sweep.sweep)}
 

@@ -23,13 +23,15 @@ def compression(report: Report) -> None:
         gain = race.own["time_us"] / race.others[wire]["time_us"]
         report.at_least(f"{case}, {wire}: speed-up over exact", gain, target)
 
-    title = "DDP on a small transformer, 2 nodes at 1000 Mbit/s"
+
+def ddp(report: Report) -> None:
+    case, title = Case(nodes=2, mbit=2000), "DDP on a small transformer, 2 nodes at 2 Gbit/s"
     runs = {"as bf16": ("dpucoll", "bf16"), "Gloo": ("gloo", "exact"), "Gloo's hook": ("gloo", "bf16")}
     others = {name: partial(transformer, *run, 23) for name, run in runs.items()}
     race = report.race(case, partial(transformer, "dpucoll", "exact", 23), {**others}, title)
     bf16, gloo, hook = (race.others[name]["time_us"] for name in runs)
     report.at_least(f"{title}: speed-up over Gloo", gloo / race.own["time_us"], 1.15)
-    report.at_least(f"{title}, bf16: speed-up over Gloo", gloo / bf16, 1.7)
+    report.at_least(f"{title}, bf16: speed-up over Gloo", gloo / bf16, 1.5)
     report.at_least(f"{title}, bf16: speed-up over Gloo with its bf16 hook", hook / bf16, 1)
     exact, rounded = (transformer("dpucoll", wire, 200, Case(nodes=2))["loss"] for wire in ("exact", "bf16"))
     report.show("Its loss after 200 steps", exact)

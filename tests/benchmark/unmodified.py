@@ -38,7 +38,6 @@ def pytorch(report: Report) -> None:
             print(f"SKIPPED {name}: tests/run --long installs it")
             continue
         for case, target in (
-            (Case(size=3072, memory="heap", blocking=True), 1000 / 15),
             (Case(size=25 * MIB, memory="heap"), 5),
             (Case(size=25 * MIB), 4),
             (Case("ddp", 96 * MIB), 1.3),

@@ -118,7 +118,7 @@ def test_a_kernel_that_builds_on_only_some_ranks_reports_the_compilers_log_on_al
     assert "no OpenCL device" in refusal("-n 2", "kernels", f"OCL_ICD_VENDORS={tmp_path}")
 
 
-def test_a_job_loses_a_rank_and_finishes():
+def test_a_job_loses_a_rank_replaces_it_and_finishes():
     printed = in_lab(Layout(), line("-n 4 --nodes 2", "survive", "--keep-going"))
     assert "ranks [0, 2, 3] go on from step" in printed
-    assert f"the sum is {sum(n * n for n in range(1_000_000))}" in printed
+    assert f"the sum is {sum(n * n for n in range(1_000_000))}, from 4 ranks" in printed

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from harness.lab import DPUCOLL, Layout, in_lab, quoted
-from harness.mpi import MPICH_4, MVAPICH, OPEN_MPI_4, build
+from harness.lab import DPUCOLL, Layout, attempt, in_lab, quoted
+from harness.mpi import MPICH_4, MVAPICH, OPEN_MPI_4, OPEN_MPI_5, build
 
 
 def run(scenarios, layout, mode="auto", mpi=OPEN_MPI_4):
@@ -18,7 +18,7 @@ def run(scenarios, layout, mode="auto", mpi=OPEN_MPI_4):
     return printed
 
 
-@pytest.mark.parametrize(("ranks", "nodes"), [(6, 3), (7, 7), (18, 18)])
+@pytest.mark.parametrize(("ranks", "nodes"), [(6, 3), (7, 7), (12, 3), (18, 18)])
 def test_every_route_gives_the_same_bits(ranks, nodes):
     quick = Layout(ranks=ranks, nodes=nodes)
     runs = [
@@ -43,6 +43,25 @@ def test_a_programs_own_op_is_applied_in_rank_order(layout):
 @pytest.mark.parametrize("ranks", [8, 12], ids=["over MPI", "on the agents"])
 def test_a_posted_sum_crosses_a_slow_network_while_every_rank_is_stopped(ranks):
     run("frozen", Layout(ranks=ranks, nodes=4, delay_us=500))
+
+
+def test_a_nodes_ranks_make_one_post_between_them():
+    assert "on the agent, one post for each node" in run("many", Layout(ranks=9, nodes=3))
+
+
+@pytest.mark.parametrize("scenario", ["one_rank_differs", "one_node_differs"])
+def test_posted_sums_that_disagree_fail_on_every_rank(scenario):
+    run(scenario, Layout(ranks=12, nodes=4))
+
+
+@pytest.mark.parametrize("ranks", [4, 12], ids=["over MPI", "on the agents"])
+def test_a_death_ends_the_wait_for_a_posted_sum(ranks):
+    if not OPEN_MPI_5.tool("mpirun").exists():
+        pytest.skip("it needs micromamba, to install Open MPI 5")
+    tolerant, layout = replace(OPEN_MPI_5, options="--with-ft ulfm"), Layout(ranks=ranks, nodes=2 if ranks < 8 else 3)
+    program = tolerant.compiled("tests/programs/mpi_solver.c")
+    printed = attempt(layout, f"{tolerant.offloaded(layout, 'auto')} {program} one_rank_dies").stdout
+    assert printed.count("the wait failed") == ranks - 1, printed
 
 
 @pytest.mark.parametrize("scope", ["RTLD_LOCAL", "RTLD_GLOBAL"])

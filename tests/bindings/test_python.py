@@ -1,7 +1,9 @@
 """The installed wheel, with NumPy and with each torch. It runs the command that the wheel carries."""
 
 import os
+import pickle
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 from harness.lab import CACHE, ROOT, Layout, attempt, in_lab, quoted
 
 PROGRAMS = quoted(ROOT / "tests/programs")
+OURS = "(?:_Backend|Group)"
 
 
 @pytest.fixture(params=["torch", "torch-pypi"])
@@ -93,10 +96,10 @@ def test_a_fault_in_the_middle_of_a_step_is_a_named_error(tools, kind, fault, er
     assert done.returncode == 3
 
 
-@pytest.mark.parametrize(("flag", "served_by"), [("", "ProcessGroupGloo"), ("--gloo", "_")], ids=["Gloo", "ours"])
+@pytest.mark.parametrize(("flag", "served_by"), [("", "ProcessGroupGloo"), ("--gloo", OURS)], ids=["Gloo", "ours"])
 def test_the_contract_is_gloos(tools, flag, served_by):
     printed = in_lab(Layout(), f"{tools} {torchrun(3, flag)} {PROGRAMS}/torch_contract.py")
-    assert printed.count(f"all right on {served_by}") == 3
+    assert len(re.findall(f"all right on {served_by}", printed)) == 3
 
 
 def test_random_programs_give_what_gloo_gives_under_torchs_own_checks(tools):
@@ -112,6 +115,49 @@ def test_torchrun_recovers_from_a_death_before_and_after_joining(tools, victim):
     assert printed.count("attempt 2 sums to 3") == 2
 
 
+def needs_backends(tools):
+    if "torch-pypi" not in tools:
+        pytest.skip("it needs torch 2.16, which tests/run --long uses")
+
+
+@pytest.mark.parametrize("scenario", ["replace", "split", "shrink"])
+def test_a_group_changes_its_members(tools, scenario, tmp_path):
+    if scenario != "shrink":
+        needs_backends(tools)
+    printed = in_lab(Layout(), f"{tools} dpucoll run --gloo -- python {PROGRAMS}/torch_regroup.py {scenario} {tmp_path}")
+    assert len(re.findall(f"is right, on {OURS}", printed)) == (4 if scenario == "split" else 3), printed
+
+
+@pytest.mark.parametrize(("flag", "kind"), [("--gloo", "gloo"), ("", "ours")])
+def test_a_replica_of_torchft_is_killed_and_rejoins(tools, flag, kind, tmp_path):
+    printed = in_lab(Layout(), f"{tools} dpucoll run {flag} -- python {PROGRAMS}/torch_replicas.py {kind} {tmp_path}")
+    first, second = re.findall(f"on {OURS}, (step .*)", printed)
+    assert first == second
+
+
+def test_jobs_that_each_think_that_they_are_alone_find_each_other(tools):
+    script = "import sys, torch, torch.distributed as d, dpucoll.torch as ours; rank, one = int(sys.argv[1]), torch.ones(1);"
+    script += 'ours.new_group(d.TCPStore("node1", 29500, 2, rank == 0), rank, 2).allreduce([one]).wait(); print(one)'
+    run = f"{tools} GLOO_SOCKET_IFNAME=eth0 dpucoll run -- python -c {shlex.quote(script)}"
+    printed = in_lab(Layout(nodes=2), f"$NETLAB_SSH 198.18.0.2 {shlex.quote(run)} 1 & {run} 0 && wait $!")
+    assert printed.count("tensor([2.])") == 2
+
+
+def test_the_profiler_shows_each_call_with_its_size_and_its_time(tools, tmp_path):
+    line = f"{tools} {torchrun(2, '--gloo')} {PROGRAMS}/torch_observed.py gloo profile {tmp_path}"
+    assert in_lab(Layout(), line).count("is right") == 2
+
+
+@pytest.mark.parametrize(("flag", "backend"), [("--gloo", "gloo"), ("", "dpucoll")])
+def test_torchs_analyser_names_the_missing_rank_from_the_flight_recorder(tools, flag, backend, tmp_path):
+    needs_backends(tools)
+    job = f"{torchrun(3, flag)} {PROGRAMS}/torch_observed.py {backend} hang {tmp_path}"
+    printed = in_lab(Layout(), f"{tools} {job} && torchfrtrace --prefix rank_ {tmp_path}")
+    assert re.search(r"missing ranks: \{1\}", printed), printed
+    states = [entry["state"] for entry in pickle.loads((tmp_path / "rank_0").read_bytes())["entries"]]
+    assert states == ["completed", "completed", "scheduled"]
+
+
 def test_a_program_may_end_during_a_callback(tools):
     assert in_lab(Layout(), f"{tools} {torchrun(2)} {PROGRAMS}/torch_exit.py").count("the callback saw 3") == 2
 
@@ -123,5 +169,5 @@ def test_hugging_faces_trainer_is_served_with_no_edit(tools, tmp_path):
     )
     assert [rank for rank, *_ in ours] == ["0", "1"]
     for (_, backend, *losses), (_, gloo, *expected) in zip(ours, gloos, strict=True):
-        assert (backend.startswith("_"), gloo) == (True, "ProcessGroupGloo")
+        assert (bool(re.fullmatch(OURS, backend)), gloo) == (True, "ProcessGroupGloo")
         assert [*map(float, losses)] == pytest.approx([*map(float, expected)], rel=1e-4)

@@ -41,7 +41,7 @@ skipped() {
 }
 
 PYTHON=$DPUCOLL_CACHE/python/bin
-TRAINER=(transformers==5.27.1 accelerate==1.16.0)
+TRAINER=(transformers==5.27.1 accelerate==1.16.0 torchft==0.2.0 opentelemetry-{sdk,exporter-otlp-proto-http}==1.39.0 tabulate)
 
 # need_pip FOLDER PACKAGE...: installs from PyPI into a virtual environment in the cache.
 need_pip() {

@@ -140,6 +140,19 @@ static void mistakes(void) {
   if (rank != 1) {
     OK(dpucoll_team_shrink(team, &survivors, old_ranks, &completed));
     assert(old_ranks[1] == 2 && completed == 1 && sum_of_ranks(survivors) == 2);
+    char id[DPUCOLL_TEAM_ID_BYTES];
+    dpucoll_team *larger, *newcomer;
+    dpucoll_request *request;
+    OK(dpucoll_team_grow(survivors, 1, &larger, id));
+    OK(dpucoll_post(larger, &args, &request));
+    if (rank == 0) {
+      OK(dpucoll_team_join(session, id, 2, 3, NULL, &newcomer));
+      OK(dpucoll_run(newcomer, &args));
+      dpucoll_team_free(newcomer);
+    }
+    OK(dpucoll_wait(request));
+    assert(dpucoll_team_size(larger) == 3);
+    dpucoll_team_free(larger);
   }
   dpucoll_team_free(team);
   OK(dpucoll_run(world, &args));

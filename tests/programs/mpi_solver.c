@@ -116,11 +116,46 @@ static void frozen(void) {
   assert(is_done && all == size * (size + 1) / 2);
 }
 
+/* More at once than the node has slots for, between calls that every rank posts for itself. */
+static void many(void) {
+  enum { CALLS = 300 };
+  static long in[CALLS], out[CALLS], large[2][4 << 18];
+  MPI_Request requests[CALLS + 1];
+  for (int round = 0; round < 3; round++) {
+    for (int i = 0; i < CALLS; i++) {
+      in[i] = (rank + 1) * (i + round);
+      requests[i] = start(IMMEDIATE, in + i, out + i, 1, MPI_LONG, MPI_SUM);
+      if (i == 7) large[0][9] = rank, requests[CALLS] = start(IMMEDIATE, large[0], large[1], 4 << 18, MPI_LONG, MPI_MAX);
+    }
+    for (int i = 0; i <= CALLS; i++) finish(requests[rank % 2 ? i : CALLS - i]);
+    for (int i = 0; i < CALLS; i++) assert(out[i] == (i + round) * size * (size + 1) / 2);
+    assert(large[1][9] == size - 1);
+  }
+}
+
+static void expect_failure(int count, MPI_Op op) {
+  double in[2] = {0}, out[2];
+  MPI_Request request;
+  MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+  assert(MPI_Iallreduce(in, out, count, MPI_DOUBLE, op, WORLD, &request) || MPI_Wait(&request, MPI_STATUS_IGNORE));
+}
+
+static void one_rank_differs(void) { expect_failure(1 + (rank == 1), MPI_SUM); }
+
+static void one_node_differs(void) { expect_failure(1, rank < size / 2 ? MPI_SUM : MPI_MAX); }
+
+static void one_rank_dies(void) {
+  if (rank == size - 1) usleep(300000), raise(SIGKILL);
+  expect_failure(1, MPI_SUM);
+  printf("the wait failed\n"), fflush(stdout), sleep(1), _exit(0);
+}
+
 int main(int argc, char **argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(WORLD, &rank);
   MPI_Comm_size(WORLD, &size);
 #define SCENARIO(name) for (int i = 1; i < argc; i++) if (!strcmp(argv[i], #name)) name(), printf("%s is right\n", #name)
-  SCENARIO(bits); SCENARIO(user_op); SCENARIO(restarts); SCENARIO(frozen);
+  SCENARIO(bits); SCENARIO(user_op); SCENARIO(restarts); SCENARIO(frozen); SCENARIO(many);
+  SCENARIO(one_rank_differs); SCENARIO(one_node_differs); SCENARIO(one_rank_dies);
   return MPI_Finalize();
 }

@@ -62,5 +62,10 @@ with pytest.raises(dpucoll.Error, match="passed allreduce of") as caught:
 assert caught.value.kind == "mismatch"
 shrunk = team.shrink()
 assert (shrunk.ranks, shrunk.completed) == ([0, 1, 2], 11)
-shrunk.team.barrier().wait()
+grown, ranks = shrunk.team.grow(1), np.ones(1)
+request = grown.team.allreduce(ranks)
+if rank == 0:
+    dpucoll.Session().join(grown.id, 3, 4).allreduce(np.ones(1)).wait()
+request.wait()
+assert (ranks[0], grown.team.rank) == (4, rank)
 say("all right")

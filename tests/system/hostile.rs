@@ -43,6 +43,8 @@ impl Rogue {
 
         let origin = Origin::Id(agent.connect().new_team_id().unwrap());
         let join = serde_json::to_vec(&JoinRequest {
+            is_lazy: false,
+            job_rank: Default::default(),
             origin,
             rank: Default::default(),
             size: 1,

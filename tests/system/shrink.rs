@@ -116,3 +116,22 @@ fn each_side_of_a_partition_goes_on_by_itself() {
     cluster.agents[0].process.signal(Signal::CONT);
     assert_eq!(survivors(&ranks[0]), (vec![0], 1));
 }
+
+#[test]
+fn survivors_take_in_newcomers_who_come_later_than_the_agents_limit() {
+    let cluster = Cluster::new(3, &[("LIMITS__JOIN_TIMEOUT", "1s")]);
+    let mut ranks = cluster.team(&[0, 1, 1]);
+    ranks.remove(0);
+    let grown = each(&ranks, |rank| rank.team.shrink().unwrap().team.grow(2).unwrap());
+    let sum =
+        |team: &dpucoll::Team| team.post(Collective::allreduce(Op::Sum), vec![1 << team.rank()]);
+    let mut requests: Vec<_> = grown.iter().map(|own| sum(&own.team).unwrap()).collect();
+    std::thread::sleep(Duration::from_millis(1300));
+    let join = |rank, agent: usize| {
+        let session = cluster.agents[agent].connect();
+        session.join(&grown[1].id, JoinOptions::new(rank, 4)).unwrap()
+    };
+    let newcomers = [join(2, 2), join(3, 1)];
+    requests.extend(newcomers.iter().map(|team| sum(team).unwrap()));
+    requests.into_iter().for_each(|request| assert_eq!(request.wait().unwrap(), [15]));
+}

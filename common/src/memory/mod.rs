@@ -11,6 +11,7 @@ mod transfer;
 pub use mapping::{HUGE_PAGE_BYTES, Mapping, Words, sealed_file};
 pub use transfer::{Part, ProcessMemory, gather, send_parts, set_low_water};
 
+use rustix::thread::futex;
 use std::sync::Arc;
 
 /// A range of a [`Mapping`].
@@ -99,10 +100,25 @@ impl Window {
         unsafe { libc::madvise(start, skipped + self.len, MADV_POPULATE_READ) };
     }
 
+    /// Sets the word at the start, and wakes whoever sleeps on it in any process.
+    pub fn signal(&self, value: u64) {
+        if let Some(word) = self.word() {
+            word.store(value, std::sync::atomic::Ordering::Release);
+            let _ = futex::wake(low_half(word), futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
     /// The word at the start, or `None` if there is no aligned one.
     pub fn word(&self) -> Option<&std::sync::atomic::AtomicU64> {
         let word = self.as_ptr().cast::<std::sync::atomic::AtomicU64>();
         // SAFETY: the word is aligned and inside the mapping, which `self` keeps alive.
         (self.len >= 8 && word.is_aligned()).then(|| unsafe { &*word })
     }
+}
+
+/// The half of a word that a futex watches.
+pub fn low_half(word: &std::sync::atomic::AtomicU64) -> &std::sync::atomic::AtomicU32 {
+    const _: () = assert!(cfg!(target_endian = "little"));
+    // SAFETY: it is aligned, and lives as long as the word. No word is written with both widths.
+    unsafe { std::sync::atomic::AtomicU32::from_ptr(word.as_ptr().cast()) }
 }

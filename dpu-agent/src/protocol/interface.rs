@@ -59,6 +59,8 @@ pub struct Post {
     pub timeout: Option<Duration>,
     /// Its timeout runs only while a rank is missing, and starts anew when a collective finishes.
     pub is_patient: bool,
+    /// Its input is the sum of all the local ranks', and the others post nothing.
+    pub is_for_node: bool,
     /// When nothing on the host's side held it back any more.
     pub arrived: Instant,
 }
@@ -83,6 +85,7 @@ pub struct Stall {
 pub enum Question {
     AwaitTeam,
     Abort,
+    Rename(Arc<str>),
     /// With the first rank that the answer covers.
     Shrink(u64, OwnCount),
     Stalled(Stall),

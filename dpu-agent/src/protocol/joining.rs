@@ -49,8 +49,7 @@ pub fn give_up((key, meeting): Meeting, teams: &mut Teams, uplink: &mut Uplink, 
 
 impl Joining<'_> {
     pub fn join(mut self, request: JoinRequest, credential: Credential) -> Result<Membership> {
-        let JoinRequest { origin, rank, size, name, algorithms } = request;
-        let is_lazy = matches!(origin, Origin::Child { is_lazy: true, .. });
+        let JoinRequest { origin, rank, size, name, algorithms, is_lazy, .. } = request;
         let expectation = if let Origin::Launcher(_) = origin {
             Expectation::Starting
         } else {

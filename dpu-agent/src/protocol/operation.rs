@@ -79,7 +79,8 @@ impl Operation {
     }
 
     /// Where a post belongs, if it agrees with those that are here.
-    pub fn place_of(&self, rank: Rank, call: &Call) -> Result<usize> {
+    pub fn place_of(&self, rank: Rank, post: &Post) -> Result<usize> {
+        let call = &post.call;
         let place = self.group.topology.local_index(match call.kind {
             Kind::Send => Rank(0),
             Kind::Receive => Rank(1),
@@ -87,8 +88,10 @@ impl Operation {
         });
         let is_free = matches!(self.posts.get(place), Some(None));
         ensure!(is_free, Protocol, "{rank} posted one operation twice");
-        if let Some((other, post)) = self.posts().next() {
-            Signature::new(*other, &post.call).compare(&Signature::new(rank, call))?;
+        if let Some((other, earlier)) = self.posts().next() {
+            Signature::new(*other, &earlier.call).compare(&Signature::new(rank, call))?;
+            let is_own = !post.is_for_node && !earlier.is_for_node;
+            ensure!(is_own, Protocol, "{rank} and {other} both posted for one of them");
         }
         Ok(place)
     }
@@ -100,8 +103,8 @@ impl Operation {
         team: &mut Surroundings<'_>,
     ) -> Result<()> {
         let rank = post.0;
+        self.missing = if post.1.is_for_node { 0 } else { self.missing - 1 };
         self.posts[place] = Some(post);
-        self.missing -= 1;
         if self.missing == 0 { self.start(rank, None, team) } else { Ok(()) }
     }
 
@@ -206,7 +209,7 @@ impl Operation {
 
     pub fn absentees(&self) -> impl Iterator<Item = Rank> {
         let ranks = self.group.ranks_on(self.group.node).zip(&self.posts);
-        ranks.filter(|(_, post)| post.is_none()).map(|(rank, _)| rank)
+        ranks.filter(|(_, post)| self.missing > 0 && post.is_none()).map(|(rank, _)| rank)
     }
 
     /// The team's nodes whose signatures have yet to come, the one that holds this node up first.

@@ -98,14 +98,13 @@ impl Operations {
     pub fn post(&mut self, rank: Rank, post: Post, scope: &mut Scope<'_>) -> Result<()> {
         let id = post.id;
         let found = find_or_add(&mut self.all, id, scope.peers);
-        let (place, operation) =
-            match found.and_then(|own| Ok((own.place_of(rank, &post.call)?, own))) {
-                Ok(placed) => placed,
-                Err(fault) => {
-                    scope.members.complete(rank, &post, Reply::Failed(fault.clone()), scope.cx);
-                    return Err(fault);
-                }
-            };
+        let (place, operation) = match found.and_then(|own| Ok((own.place_of(rank, &post)?, own))) {
+            Ok(placed) => placed,
+            Err(fault) => {
+                scope.members.complete(rank, &post, Reply::Failed(fault.clone()), scope.cx);
+                return Err(fault);
+            }
+        };
         let mut team =
             Surroundings { peers: scope.peers, programs: &mut self.programs, cx: scope.cx };
         operation.add(place, (rank, post), &mut team)?;

@@ -31,8 +31,10 @@ impl Programs {
         }
         let choice = group.tuning.choose(&group.topology, &calls[0]);
         let is_mapped = |local: usize, side| mapped[local][usize::from(side == Side::Output)];
-        let program =
-            Arc::new(Program::new(choice, (&group.topology, group.node), calls, is_mapped));
+        let is_for_node = calls.len() < group.topology.ranks_on(group.node).len();
+        let of_nodes = is_for_node.then(|| group.topology.with_one_rank_on_each());
+        let topology = of_nodes.as_ref().unwrap_or(&group.topology);
+        let program = Arc::new(Program::new(choice, (topology, group.node), calls, is_mapped));
         self.0.truncate(KEPT - 1);
         self.0.push_front(Cached {
             calls: calls.into(),

@@ -243,6 +243,10 @@ impl Team {
                 cx.reply(request, Reply::Bytes(Vec::new()));
                 return Err(error!(Aborted, "{rank} aborted the team").blaming(rank.0));
             }
+            (Deferred::Ask(_, request, Question::Rename(name)), ..) => {
+                (self.identity.name, self.core.name) = (name.clone(), name);
+                cx.reply(request, Reply::Done);
+            }
             (Deferred::Ask(rank, request, Question::Invalid(cause)), ..) => {
                 let fault = cause.within(rank).blaming(rank.0);
                 cx.reply(request, Reply::Failed(fault.clone()));

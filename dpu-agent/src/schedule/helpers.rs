@@ -2,7 +2,7 @@
 
 use crate::wire::NodeId;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub enum Helpers {
     #[default]
     None,
@@ -12,7 +12,7 @@ pub enum Helpers {
 }
 
 /// Every aggregator comes after those below it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Tree {
     /// For each node, and each aggregator but the last.
     parents: Vec<NodeId>,

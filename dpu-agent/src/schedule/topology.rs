@@ -52,6 +52,12 @@ impl Topology {
         Self { levels: Levels::in_racks(racks.collect()), ..self }
     }
 
+    /// The same nodes and helpers.
+    pub fn with_one_rank_on_each(&self) -> Self {
+        let racks = self.nodes().map(|node| self.levels.rack_of(node));
+        Self::group(self.nodes()).0.in_racks(racks).with_helpers(self.helpers.clone())
+    }
+
     pub fn levels(&self) -> &Levels {
         &self.levels
     }

@@ -10,6 +10,9 @@ use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{Result, ensure};
 use std::time::{Duration, Instant};
 
+/// Up to this size, what a node sends does not depend on how many ranks it has.
+const MOST_FOR_NODE_BYTES: u64 = 1 << 10;
+
 /// What a host said of its place when it joined a team. The protocol holds it to that.
 #[derive(Clone, Copy)]
 pub struct Place {
@@ -23,6 +26,8 @@ pub struct Checked {
     /// The result goes back in the completion.
     pub inline_output: Option<Window>,
     pub trigger: Option<Word>,
+    /// Where the node's other ranks hear of its end.
+    pub signal: Option<Word>,
 }
 
 pub fn operation(
@@ -47,7 +52,11 @@ pub fn operation(
         }
         _ => None,
     };
-    let trigger = memory.trigger(descriptor)?;
+    let (word, is_for_node) =
+        (memory.trigger(descriptor)?, descriptor.flags & Descriptor::FOR_NODE != 0);
+    let (trigger, signal) = if is_for_node { (None, word) } else { (word, None) };
+    let is_small_sum = kind == Kind::Allreduce && bytes <= MOST_FOR_NODE_BYTES;
+    ensure!(!is_for_node || is_small_sum, Protocol, "only a small allreduce can stand for a node");
     let post = Post {
         request,
         id: descriptor.id,
@@ -56,11 +65,12 @@ pub fn operation(
         bytes,
         timeout: timeout(descriptor),
         is_patient: descriptor.hints & Descriptor::PATIENT != 0,
+        is_for_node,
         arrived: now,
     };
     let (session, float_modes) = (request.session, descriptor.float_modes);
     let buffers = Buffers { rank, session, input, output, bytes, float_modes };
-    Ok(Checked { post, buffers, inline_output, trigger })
+    Ok(Checked { post, buffers, inline_output, trigger, signal })
 }
 
 pub fn timeout(descriptor: &Descriptor) -> Option<Duration> {

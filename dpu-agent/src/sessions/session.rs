@@ -2,7 +2,7 @@
 
 use super::check::{self, Checked, Place};
 use super::held::{Held, Waiting};
-use super::memory::{Buffers, INLINE_BYTES_PER_SLOT, Memory};
+use super::memory::{Buffers, INLINE_BYTES_PER_SLOT, Memory, Word};
 use super::slots::Slots;
 use crate::fabric::Directory;
 use crate::host::{Direction, HostLink, Region, Transfer};
@@ -11,7 +11,7 @@ use crate::transfer::{Lease, Need, Staging, Throttle, WorkId};
 use crate::wire::Credential;
 use dpucoll_common::descriptor::{Descriptor, Verb};
 use dpucoll_common::error::Context;
-use dpucoll_common::limits::MAX_SIDE_BYTES;
+use dpucoll_common::limits::{MAX_NAME_BYTES, MAX_SIDE_BYTES};
 use dpucoll_common::memory::Window;
 use dpucoll_common::team::{JoinRequest, Origin};
 use dpucoll_common::{Error, ErrorKind, Result, ensure, error};
@@ -194,6 +194,10 @@ impl Session {
                     Err(cause) => Question::Invalid(cause),
                 }
             }
+            Some(Verb::Rename) => {
+                let name = side.map_or(&[][..], |name| &name[..name.len().min(MAX_NAME_BYTES)]);
+                Question::Rename(String::from_utf8_lossy(name).into())
+            }
             Some(Verb::AwaitTeam) => Question::AwaitTeam,
             Some(Verb::Abort) => Question::Abort,
             Some(Verb::Shrink) => {
@@ -263,12 +267,13 @@ impl Session {
             "the operations in flight have over 256 MiB of counts; wait for some first"
         );
         let memory = self.memory(slot);
-        let Checked { post, buffers, inline_output, trigger } =
+        let Checked { post, buffers, inline_output, trigger, signal } =
             check::operation((descriptor, side), (request, place), &memory, intake.now)?;
         let trigger = trigger.map(|word| (word, memory.trigger_copy()));
         self.slots.charge_lists(slot, side.len());
         if let Some(pending) = self.slots.get(slot) {
             (pending.buffers, pending.inline_output) = (Some(buffers), inline_output);
+            pending.signal = signal;
             pending.timed_since = (descriptor.hints & Descriptor::TIMED != 0).then_some(intake.now);
         }
         let is_chained = descriptor.flags & Descriptor::CHAINED != 0;
@@ -303,10 +308,38 @@ impl Session {
     }
 
     pub fn note_trigger(&mut self, slot: u32, outcome: Result<()>, intake: &mut Intake) {
-        intake.events.extend(self.held.note_read(slot, outcome, intake.now));
+        match self.slots.get(slot).and_then(|pending| pending.reply.take()) {
+            Some(reply) => self.reply(slot, outcome.map_or_else(Reply::Failed, |()| reply), intake),
+            None => intake.events.extend(self.held.note_read(slot, outcome, intake.now)),
+        }
+    }
+
+    /// Returns whether it has been set already.
+    fn set_signal(&mut self, slot: u32, signal: Word, reply: &Reply) -> bool {
+        let value = signal.value.wrapping_add(matches!(reply, Reply::Failed(_)).into());
+        let window = self.memory(slot).trigger_copy();
+        window.write(&value.to_le_bytes());
+        match signal.region {
+            Region::Mapped(word) => word.signal(value),
+            Region::Deferred(area) => {
+                let work = WorkId::Trigger(RequestId { session: self.id, slot });
+                let direction = Direction::ToHost;
+                self.link.start(Transfer { direction, area, offset: 0, window, work });
+                return false;
+            }
+            region => _ = region.copy(Direction::ToHost, 0, &window),
+        }
+        true
     }
 
     pub fn reply(&mut self, slot: u32, reply: Reply, intake: &mut Intake) {
+        let signal = self.slots.get(slot).and_then(|pending| pending.signal.take());
+        if signal.is_some_and(|signal| !self.set_signal(slot, signal, &reply))
+            && let Some(pending) = self.slots.get(slot)
+        {
+            pending.reply = Some(reply);
+            return;
+        }
         let Some((completion, follower)) = self.slots.complete(slot, reply, intake.now) else {
             return;
         };

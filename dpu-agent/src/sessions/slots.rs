@@ -1,6 +1,6 @@
 //! A session's completion slots: what each request in flight keeps, and the completion that ends it.
 
-use super::memory::Buffers;
+use super::memory::{Buffers, Word};
 use crate::protocol::Reply;
 use dpucoll_common::descriptor::{Completion, INLINE_BYTES, Receipt};
 use dpucoll_common::limits::SLOTS;
@@ -18,9 +18,14 @@ pub struct Pending {
     pub timed_since: Option<Instant>,
     /// The slot of the next operation of its chain.
     pub follower: Option<u32>,
+    /// To be set before it completes.
+    pub signal: Option<Word>,
+    /// Its outcome, while the host link is setting that.
+    pub reply: Option<Reply>,
     list_bytes: usize,
 }
 
+#[expect(clippy::large_enum_variant, reason = "boxing would allocate for each request")]
 enum Slot {
     /// With its last request's error, for an operation that is chained to that.
     Free(Option<Box<Error>>),

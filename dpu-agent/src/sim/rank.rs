@@ -91,6 +91,8 @@ impl Program {
     ) -> Team {
         let (own, size) = (Rank(rank as u32), members.len() as u32);
         let request = JoinRequest {
+            is_lazy: matches!(origin, Origin::Child { .. }) && self.host.agenda.one_in(2),
+            job_rank: Rank(0),
             origin,
             rank: own,
             size,
@@ -273,13 +275,7 @@ impl Program {
         self.ask(Descriptor::new(Verb::AwaitTeam, team.handle)).await?;
         let (leader, name) = (Rank(rng.u32(..team.members.len() as u32)), rng.u64(..));
         let salt = Key(u128::from(name).to_le_bytes());
-        let origin = Origin::Child {
-            parent: team.handle,
-            leader,
-            salt,
-            members: Vec::new(),
-            is_lazy: rng.bool(),
-        };
+        let origin = Origin::Child { parent: team.handle, leader, salt, members: Vec::new() };
         let mut child = self.join(origin, (team.rank, team.members.clone()), name).await;
         let outcome = self.collectives(&mut child, rng).await;
         self.history.borrow_mut().has_child_failed |= outcome.is_err();

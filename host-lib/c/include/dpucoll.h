@@ -198,6 +198,10 @@ dpucoll_status dpucoll_team_abort(dpucoll_team *team);
  * room for the old team's size. If the new team has failed already, shrink that. */
 dpucoll_status dpucoll_team_shrink(dpucoll_team *team, dpucoll_team **survivors, uint32_t *old_ranks,
                                    uint64_t *completed);
+/* Every rank calls this, in order with its collectives, and keeps its number in a team that has more. Newcomers pass
+ * the id to dpucoll_team_join(), with the ranks that follow. It does not wait for them. */
+dpucoll_status dpucoll_team_grow(dpucoll_team *team, uint32_t newcomers, dpucoll_team **larger,
+                                 char id[DPUCOLL_TEAM_ID_BYTES]);
 void dpucoll_team_free(dpucoll_team *team);
 
 /* The buffers are dpucoll's until dpucoll_wait() has returned. A small result is filled in only by a test or the wait. */

@@ -2,7 +2,7 @@
 
 use crate::status::{Out, Status, free, make, maybe_make, status};
 use crate::{given, list, text};
-use dpucoll::{JoinOptions, Session, Team};
+use dpucoll::{JoinOptions, Session, Team, TeamId};
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::time::Duration;
@@ -20,12 +20,27 @@ pub extern "C" fn dpucoll_team_id_new(
     id: Option<&mut MaybeUninit<[u8; TEAM_ID_BYTES]>>,
 ) -> Status {
     status(|| {
-        let text = given(session, "session")?.new_team_id()?.to_string();
-        given(id, "id")?.write([0; TEAM_ID_BYTES])[..TEAM_ID_BYTES - 1]
-            .iter_mut()
-            .zip(text.bytes())
-            .for_each(|(to, byte)| *to = byte);
+        write_id(&given(session, "session")?.new_team_id()?, given(id, "id")?);
         Ok(())
+    })
+}
+
+fn write_id(id: &TeamId, place: &mut MaybeUninit<[u8; TEAM_ID_BYTES]>) {
+    let room = &mut place.write([0; TEAM_ID_BYTES])[..TEAM_ID_BYTES - 1];
+    room.iter_mut().zip(id.to_string().bytes()).for_each(|(to, byte)| *to = byte);
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn dpucoll_team_grow(
+    team: Option<&Team>,
+    newcomers: u32,
+    larger: Out<'_, Team>,
+    id: Option<&mut MaybeUninit<[u8; TEAM_ID_BYTES]>>,
+) -> Status {
+    make(larger, || {
+        let (place, grown) = (given(id, "id")?, given(team, "team")?.grow(newcomers)?);
+        write_id(&grown.id, place);
+        Ok(grown.team)
     })
 }
 

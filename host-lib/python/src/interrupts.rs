@@ -19,10 +19,13 @@ pub fn interruptible<T: Send + 'static>(
     std::thread::Builder::new().spawn(move || sender.send(call()))?;
     loop {
         match py.detach(|| dpucoll_common::lock(&receiver).recv_timeout(SLICE)) {
-            Ok(outcome) => return outcome.map_err(crate::raise),
+            Ok(outcome) => return outcome.map_err(crate::errors::raise),
             Err(mpsc::RecvTimeoutError::Timeout) => py.check_signals()?,
             Err(_) => {
-                return Err(crate::raise(dpucoll_common::error!(System, "dpucoll has a bug")));
+                return Err(crate::errors::raise(dpucoll_common::error!(
+                    System,
+                    "dpucoll has a bug"
+                )));
             }
         }
     }

@@ -9,8 +9,15 @@ use std::time::Instant;
 /// With the objects that own its memory.
 type Pending = (dpucoll::Request<()>, Py<PyAny>);
 
+type Orphan = (dpucoll::Request<()>, Box<dyn Send>);
+
 /// Requests that Python dropped too soon.
-static ORPHANS: Mutex<Vec<Pending>> = Mutex::new(Vec::new());
+static ORPHANS: Mutex<Vec<Orphan>> = Mutex::new(Vec::new());
+
+/// Keeps `owners` until the operation has ended.
+pub fn abandon(request: dpucoll::Request<()>, owners: impl Send + 'static) {
+    lock(&ORPHANS).push((request, Box::new(owners)));
+}
 
 #[pyclass(frozen)]
 pub struct Request {
@@ -72,7 +79,7 @@ impl Request {
             drop(py.detach(|| self.settle(left.min(SLICE))));
             if let Some(outcome) = self.outcome.get() {
                 reap_orphans();
-                return outcome.clone().map(|_| true).map_err(crate::raise);
+                return outcome.clone().map(|_| true).map_err(crate::errors::raise);
             }
             py.check_signals()?;
             if left.is_zero() {
@@ -84,7 +91,9 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        lock(&ORPHANS)
-            .extend(self.pending.get_mut().unwrap_or_else(PoisonError::into_inner).take());
+        let pending = self.pending.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some((request, owners)) = pending {
+            abandon(request, owners);
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Sessions and their memory.
 
+use crate::errors::raise;
 use crate::interrupts::interruptible;
-use crate::raise;
 use crate::team::Team;
 use dpucoll::{Buffer, JoinOptions};
 use pyo3::prelude::*;
@@ -19,11 +19,14 @@ pub struct Memory {
 #[pymethods]
 impl Session {
     #[new]
-    fn new(py: Python<'_>, agent: Option<String>) -> PyResult<Self> {
-        interruptible(py, move || {
-            agent.as_deref().map_or_else(dpucoll::Session::connect, dpucoll::Session::connect_to)
-        })
-        .map(Self)
+    #[pyo3(signature = (agent, spans_machines = false))]
+    fn new(py: Python<'_>, agent: Option<String>, spans_machines: bool) -> PyResult<Self> {
+        let connect = move || match agent {
+            Some(agent) => dpucoll::Session::connect_to(&agent),
+            None if spans_machines => dpucoll::Session::connect_for(true),
+            None => dpucoll::Session::connect(),
+        };
+        interruptible(py, connect).map(Self)
     }
 
     fn alloc(&self, py: Python<'_>, bytes: usize) -> PyResult<Memory> {
@@ -40,10 +43,9 @@ impl Session {
         self.0.new_team_id().map(|id| id.to_string()).map_err(raise)
     }
 
-    fn join(&self, id: &str, rank: u32, size: u32, name: &str) -> PyResult<Team> {
-        id.parse()
-            .and_then(|id| self.0.join(&id, JoinOptions::new(rank, size).name(name)))
-            .map(Team)
-            .map_err(raise)
+    fn join(&self, id: &str, rank: u32, size: u32, name: &str, is_patient: bool) -> PyResult<Team> {
+        let options = JoinOptions::new(rank, size).name(name);
+        let options = if is_patient { options.however_late() } else { options };
+        id.parse().and_then(|id| self.0.join(&id, options)).map(Team).map_err(raise)
     }
 }

@@ -1,15 +1,14 @@
 //! Teams, and posting to them.
 #![allow(unsafe_code)]
 
-use crate::interrupts::{SLICE, duration, interruptible};
-use crate::raise;
+use crate::errors::{named, raise};
+use crate::interrupts::{duration, interruptible};
 use crate::request::Request;
 use dpucoll::device::{self, Memory};
 use dpucoll::raw::Operation;
 use dpucoll::{Block, Collective};
-use dpucoll_common::{error, lock};
+use dpucoll_common::lock;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
 use std::ptr::with_exposed_provenance_mut as pointer;
 use std::sync::Mutex;
 
@@ -32,23 +31,6 @@ impl CudaStream {
 
 /// An address, a number of elements and, where the call lists them, the counts of its blocks.
 type Side = (usize, usize, Option<Vec<u64>>);
-
-fn named<T: std::str::FromStr>(what: &str, name: &str) -> PyResult<T> {
-    name.parse().map_err(|_| raise(error!(InvalidArgument, "there is no {what} {name:?}")))
-}
-
-fn on_buffers(
-    operation: Operation,
-    input: Option<(usize, usize)>,
-    output: (usize, usize),
-) -> Operation {
-    match input {
-        Some(input) => {
-            operation.input(pointer(input.0), input.1).output(pointer(output.0), output.1)
-        }
-        None => operation.in_place(pointer(output.0), output.1),
-    }
-}
 
 #[pymethods]
 impl Team {
@@ -91,44 +73,22 @@ impl Team {
             .map(|shrunk| (Self(shrunk.team), shrunk.ranks, shrunk.completed))
     }
 
+    fn grow(&self, py: Python<'_>, newcomers: u32) -> PyResult<(Self, String)> {
+        let team = self.0.clone();
+        interruptible(py, move || team.grow(newcomers))
+            .map(|grown| (Self(grown.team), grown.id.to_string()))
+    }
+
+    fn rename(&self, name: &str) -> PyResult<()> {
+        self.0.rename(name).map_err(raise)
+    }
+
     fn channel(&self, name: u64) -> Self {
         Self(self.0.channel(name))
     }
 
     fn probe(&self, py: Python<'_>, tag: u64) -> PyResult<Request> {
         Ok(Request::new(self.0.probe(tag).map_err(raise)?, py.None()))
-    }
-
-    /// For a caller that blocks: posts, and waits for a moment. Returns `None` if it has succeeded by then.
-    /// `call` is the collective, the type, the op and the root, and each side an address and a number of elements.
-    fn run(
-        &self,
-        call: (Bound<'_, PyString>, Bound<'_, PyString>, Bound<'_, PyString>, u32),
-        input: Option<(usize, usize)>,
-        output: (usize, usize),
-        patience: Option<f64>,
-        owners: Bound<'_, PyAny>,
-    ) -> PyResult<Option<Request>> {
-        let (kind, dtype, op) = (&*call.0.to_cow()?, &*call.1.to_cow()?, &*call.2.to_cow()?);
-        let collective = Collective::from_parts(
-            named("collective", kind)?,
-            named("op", op)?,
-            (call.3, 0),
-            [None; 2],
-        );
-        let collective =
-            duration(patience).into_iter().fold(collective.patient(true), Collective::timeout);
-        let operation = on_buffers(
-            Operation::new(collective, named("type", dtype)?).awaited(true),
-            input,
-            output,
-        );
-        // SAFETY: `owners` lives until the operation has ended, here or in the request.
-        let request = unsafe { operation.post(&self.0) }.map_err(raise)?;
-        if owners.py().detach(|| request.wait_for(SLICE)) {
-            return request.wait().map(|()| None).map_err(|failure| raise(failure.into()));
-        }
-        Ok(Some(Request::new(request, owners.unbind())))
     }
 
     /// `owners` keeps the memory alive. With no `input`, the operation is in place. With a `stream`, it is a GPU's.
@@ -167,8 +127,12 @@ impl Team {
             return Ok(Request::new(request.map_err(raise)?, stream.py().None()));
         }
         let operation = Operation::new(collective, dtype).awaited(is_awaited);
-        let operation =
-            on_buffers(operation, input.map(|side| (side.0, side.1)), (output.0, output.1));
+        let operation = match input {
+            Some(input) => {
+                operation.input(pointer(input.0), input.1).output(pointer(output.0), output.1)
+            }
+            None => operation.in_place(pointer(output.0), output.1),
+        };
         // SAFETY: the request keeps `owners` until the agent is done, even if Python drops it.
         Ok(Request::new(unsafe { operation.post(&self.0) }.map_err(raise)?, owners))
     }

@@ -7,11 +7,12 @@ use dpucoll_common::auth::Key;
 use dpucoll_common::board::{Board, Geometry, Sleeper};
 use dpucoll_common::control::{Reply, Request, bell};
 use dpucoll_common::descriptor::{Area, Descriptor, Space};
-use dpucoll_common::memory::{Mapping, Words};
+use dpucoll_common::memory::{Mapping, Window, Words};
 use dpucoll_common::{Result, lock};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 pub struct LocalLink {
@@ -19,7 +20,7 @@ pub struct LocalLink {
     board: Board<Words>,
     position: Mutex<u64>,
     bell: OwnedFd,
-    last_key: Mutex<u32>,
+    next_key: AtomicU32,
 }
 
 /// Takes a buffer back from the agent when dropped.
@@ -56,7 +57,7 @@ impl LocalLink {
         let lent: Vec<_> =
             memory.iter().map(AsFd::as_fd).chain(process.iter().map(AsFd::as_fd)).collect();
         connection.ask(&Request::Ready, &lent)?;
-        Ok(Self { connection, board, position: Mutex::new(0), bell, last_key: Mutex::new(0) })
+        Ok(Self { connection, board, position: Mutex::new(0), bell, next_key: AtomicU32::new(1) })
     }
 }
 
@@ -88,15 +89,18 @@ impl Link for LocalLink {
     /// A local agent closes its sockets only once it has stopped.
     fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)> {
         let (mapping, file) = Mapping::create_shared("dpucoll-buffer", bytes)?;
-        let key = {
-            let mut last = lock(&self.last_key);
-            *last = last.wrapping_add(1);
-            *last
-        };
-        self.connection.ask(&Request::Share { key }, &[file.as_fd()])?;
+        let mapping = Arc::new(mapping);
+        let (area, guard) = self.share(file.as_fd(), &Window::whole(mapping.clone()))?;
         mapping.populate_with_huge_pages();
-        let area = Area::new(Space::Shared, key, 0, bytes as u64);
-        Ok((Arc::new(mapping), area, Box::new(Shared(self.connection.clone(), key))))
+        Ok((mapping, area, guard))
+    }
+
+    fn share(&self, file: BorrowedFd<'_>, part: &Window) -> Result<(Area, Guard)> {
+        let key = self.next_key.fetch_add(1, Relaxed);
+        self.connection.ask(&Request::Share { key }, &[file])?;
+        let offset = part.as_ptr().addr() - part.mapping().as_ptr().addr();
+        let area = Area::new(Space::Shared, key, offset as u64, part.len() as u64);
+        Ok((area, Box::new(Shared(self.connection.clone(), key))))
     }
 
     fn expose(&self, address: usize, bytes: usize, _: bool) -> Result<(Area, Option<Guard>)> {

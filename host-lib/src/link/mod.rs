@@ -8,7 +8,7 @@ use crate::connection::Connection;
 use crate::settings::HostSettings;
 use dpucoll_common::board::Board;
 use dpucoll_common::descriptor::{Area, Descriptor};
-use dpucoll_common::memory::{Mapping, Words};
+use dpucoll_common::memory::{Mapping, Window, Words};
 use dpucoll_common::{Error, Result};
 use std::any::Any;
 use std::os::fd::BorrowedFd;
@@ -37,6 +37,8 @@ pub trait Link: Send + Sync {
 
     /// Makes new memory that stays within the agent's reach, and the area at its start.
     fn allocate(&self, bytes: usize) -> Result<(Arc<Mapping>, Area, Guard)>;
+    /// Puts a part of a memory file, which is mapped whole, within the agent's reach.
+    fn share(&self, file: BorrowedFd<'_>, part: &Window) -> Result<(Area, Guard)>;
     /// A smaller buffer costs less to copy than to expose.
     fn copy_below(&self) -> usize {
         0

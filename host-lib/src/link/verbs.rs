@@ -8,7 +8,7 @@ use crate::settings::HostSettings;
 use dpucoll_common::board::{Board, Geometry};
 use dpucoll_common::control::{Reply, Request};
 use dpucoll_common::descriptor::{Area, Completion, Descriptor, Space};
-use dpucoll_common::memory::{Mapping, Words};
+use dpucoll_common::memory::{Mapping, Window, Words};
 use dpucoll_common::rdma::{
     self, Access, Capacity, Devices, Domain, Event, Hub, Region, Route, Shape,
 };
@@ -171,6 +171,11 @@ impl Link for VerbsLink {
         mapping.prefer_huge_pages();
         let region = self.hub.domain.register_mapping(&mapping, Access::ReadWrite)?;
         Ok((Arc::new(mapping), area(&region, bytes), Box::new(region)))
+    }
+
+    fn share(&self, _: BorrowedFd<'_>, part: &Window) -> Result<(Area, Guard)> {
+        let (area, guard) = self.expose(part.as_ptr().expose_provenance(), part.len(), true)?;
+        Ok((area, Box::new((guard, part.clone()))))
     }
 
     fn expose(

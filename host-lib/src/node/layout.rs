@@ -40,9 +40,21 @@ pub mod header {
 /// For each team, its name and how many ranks hold it.
 pub const NAMES: usize = APART;
 const SLOT_USERS: usize = NAMES + 8 * TEAMS;
-const ENTRIES: usize = SLOT_USERS + APART * SLOTS;
+/// For each slot, what the agent reads and writes of a pooled call.
+pub const POOLS: std::ops::Range<usize> = pooled(0)..pooled(SLOTS);
+const ENTRIES: usize = POOLS.end;
 const ENTRY_BYTES: usize = APART + 8 * GATES;
 const COMMON_BYTES: usize = (ENTRIES + TEAMS * ENTRY_BYTES).next_multiple_of(64 << 10);
+
+pub const POOLED_BYTES: usize = 1 << 10;
+
+/// A slot's part of the pools. A small result shares the signal's cache line.
+pub mod pooled {
+    pub const SIGNAL: usize = 0;
+    pub const RESULT: usize = 16;
+    pub const SUM: usize = super::APART + super::POOLED_BYTES;
+    pub const END: usize = SUM + super::POOLED_BYTES;
+}
 
 /// A team's words in the common part.
 pub mod entry {
@@ -91,6 +103,14 @@ pub fn entry(team: usize) -> usize {
 
 pub fn slot_users(slot: usize) -> usize {
     SLOT_USERS + slot * APART
+}
+
+pub fn slot_arrivals(slot: usize) -> usize {
+    slot_users(slot) + 8
+}
+
+pub const fn pooled(slot: usize) -> usize {
+    SLOT_USERS + APART * SLOTS + slot * pooled::END
 }
 
 /// Within an area, as the next two are.

@@ -9,9 +9,11 @@ use super::plan::{Limits, Plan};
 use super::rooms::Tenant;
 use super::segment::Segment;
 use super::tree::{GROUP_SIZE, Tree};
-use super::watch::Witness;
+use super::watch::{Stall, Witness};
 use dpucoll_common::auth::Key;
 use dpucoll_common::call::Call;
+use dpucoll_common::types::Kind;
+use dpucoll_common::{Error, error};
 use rustix::thread::futex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -244,10 +246,33 @@ impl LocalTeam {
         segment.rooms.take(self.name, has_left, tenant)
     }
 
-    #[allow(unsafe_code)]
+    /// What to tell the agent of a wait for the `missing` ranks.
+    pub(super) fn stall(
+        &self,
+        number: u64,
+        kind: Kind,
+        bytes: usize,
+        waited: Duration,
+        missing: impl IntoIterator<Item = u32>,
+    ) -> Stall {
+        let mut stall = Stall { number, kind, bytes: bytes as u64, waited, missing: [0; 64] };
+        for rank in missing {
+            let index = if self.witness.is_same_team { rank } else { self.places[rank as usize] };
+            stall.missing[index as usize / 8] |= 1 << (index % 8);
+        }
+        stall
+    }
+
+    /// The error of a team in which some rank has called [`fail`](Self::fail).
+    pub(super) fn abandoned(&self) -> Error {
+        let rank = self.failed_rank().unwrap_or(0);
+        let named =
+            if self.witness.is_same_team { format!("rank {rank}") } else { "another rank".into() };
+        error!(Aborted, "a call has failed on {named}").blaming(rank)
+    }
+
     fn bell(&self) -> &AtomicU32 {
-        // SAFETY: the word is aligned, lives as long as the segment, and is only ever used with this width.
-        unsafe { AtomicU32::from_ptr(self.segment.word(self.at(entry::BELL)).as_ptr().cast()) }
+        self.segment.half_word(self.at(entry::BELL))
     }
 
     /// It takes no fence, so a rank that is just falling asleep may be missed. Sleeps are short for that.

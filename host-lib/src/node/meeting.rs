@@ -4,6 +4,7 @@
 //! of its user that connects. No step waits. Ranks in different network namespaces never meet, and use the agent.
 
 use super::segment::Segment;
+use crate::Session;
 use dpucoll_common::auth::Key;
 use dpucoll_common::control::peer_credentials;
 use dpucoll_common::line::Line;
@@ -27,6 +28,8 @@ pub struct Meeting {
     places: u32,
     state: State,
     segment: Option<Arc<Segment>>,
+    /// The session whose agent is to reach the segment too.
+    session: Option<Session>,
 }
 
 fn is_own_user(socket: &OwnedFd) -> bool {
@@ -42,7 +45,21 @@ impl Meeting {
     pub fn new(secret: Key, place: u32, places: u32) -> Self {
         let name =
             format!("dpucoll-node-{:032x}", u128::from_le_bytes(secret.derive("meeting", &[]).0));
-        Self { name, place, places, state: State::Apart, segment: None }
+        Self { name, place, places, state: State::Apart, segment: None, session: None }
+    }
+
+    /// For a job whose ranks will [pool](super::Pool) their calls.
+    pub fn with_agent(self, session: Session) -> Self {
+        Self { session: Some(session), ..self }
+    }
+
+    fn open(&mut self, file: &OwnedFd) -> Option<()> {
+        let segment = self.segment.insert(Segment::open(file, self.place, self.places).ok()?);
+        if let Some(queue) = self.session.as_ref().map(Session::queue) {
+            // Without this, the agent reaches it as it does any other memory.
+            let _ = queue.allocator.register_shared(&*queue.link, file.as_fd(), segment.pools());
+        }
+        Some(())
     }
 
     /// Set once this rank has it, which may be before the others do.
@@ -72,7 +89,7 @@ impl Meeting {
         if net::bind(&socket, &address).is_ok() {
             net::listen(&socket, self.places as i32).ok()?;
             let file = Segment::create(self.places).ok()?;
-            self.segment = Some(Segment::open(&file, self.place, self.places).ok()?);
+            self.open(&file)?;
             return Some(State::Serving { listener: socket, file, unserved: self.places - 1 });
         }
         if net::connect(&socket, &address).is_err() {
@@ -86,7 +103,7 @@ impl Meeting {
         if let Err(error) = line.receive(&mut [0], &mut files) {
             return (error.kind() == std::io::ErrorKind::WouldBlock).then_some(State::Asking(line));
         }
-        self.segment = Segment::open(files.first()?, self.place, self.places).ok();
+        self.open(files.first()?);
         None
     }
 }

@@ -9,6 +9,7 @@
 //! | `layout`, `tree`, `flags`, `gate`, `plan`, `exchange` | The protocol. It acts only through a `Machine`, so loom and the simulator run it too. |
 //! | `meeting`, `segment`, `rooms`, `mover`, `distance`, `reach` | The real memory |
 //! | `local_team`, `work`, `watch` | A rank's place in a team, one operation of its, and deaths and timeouts |
+//! | `pool` | A small posted allreduce across nodes |
 //! | `route` | Who does the work |
 
 #![allow(missing_docs)]
@@ -23,6 +24,7 @@ mod machine;
 mod meeting;
 mod mover;
 mod plan;
+mod pool;
 mod reach;
 mod rooms;
 pub mod route;
@@ -39,6 +41,7 @@ pub use local_team::{Entrance, LocalTeam, Ticket};
 pub use meeting::Meeting;
 pub use mover::Buffers;
 pub use plan::Plan;
+pub use pool::Pool;
 pub use reach::is_host_memory;
 pub use segment::{Segment, pull_from};
 pub use watch::{Timeout, Witness};

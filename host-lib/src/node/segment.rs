@@ -6,13 +6,13 @@ use super::rooms::Rooms;
 use crate::fork::Owner;
 use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::variable;
-use dpucoll_common::memory::{self, Mapping};
+use dpucoll_common::memory::{self, Mapping, Window};
 use dpucoll_common::processor::{Locality, caches, is_amd};
 use dpucoll_common::{Result, ensure, error, values};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 /// A team's word holds its name above the number of its holders. With a name and none, it is being cleared.
 const HOLDERS: u64 = 0xffff;
@@ -96,6 +96,16 @@ impl Segment {
     #[inline]
     pub(super) fn word(&self, at: usize) -> &AtomicU64 {
         &self.words[at / 8]
+    }
+
+    /// For a futex.
+    pub(super) fn half_word(&self, at: usize) -> &AtomicU32 {
+        memory::low_half(self.word(at))
+    }
+
+    /// The part that the agent works on.
+    pub(super) fn pools(&self) -> Window {
+        Window::whole(self.words.0.clone()).part(layout::POOLS.start, layout::POOLS.len())
     }
 
     /// The address of a range that lies inside.

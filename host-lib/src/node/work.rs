@@ -9,7 +9,7 @@ use super::mover::{Buffers, Mover};
 use super::plan::Plan;
 use super::watch::{Stall, Timeout, Watch};
 use dpucoll_common::call::Call;
-use dpucoll_common::{Error, Result, error};
+use dpucoll_common::{Result, error};
 use dpucoll_reduce::FloatModes;
 use std::borrow::Cow;
 use std::ops::Deref;
@@ -358,7 +358,7 @@ impl<'a, T: Deref<Target = LocalTeam>> Work<'a, T> {
     /// For a rank that cannot go on: how long it has waited, or why it must give up.
     fn check(&mut self) -> Result<Duration> {
         if self.is_abandoned {
-            return Err(self.abandoned());
+            return Err(self.team.abandoned());
         }
         let now = Instant::now();
         let waited = now
@@ -378,7 +378,7 @@ impl<'a, T: Deref<Target = LocalTeam>> Work<'a, T> {
                 return Ok(waited);
             }
             Some(Err(loss)) => loss,
-            Some(Ok(())) if has_failed => self.abandoned(),
+            Some(Ok(())) if has_failed => self.team.abandoned(),
             _ if overdue.is_some() => error!(TimedOut, "it timed out"),
             _ => {
                 self.wait
@@ -395,29 +395,14 @@ impl<'a, T: Deref<Target = LocalTeam>> Work<'a, T> {
         Err(fault.unwrap_or(cause))
     }
 
-    fn abandoned(&self) -> Error {
-        let rank = self.team.failed_rank().unwrap_or(0);
-        let named = if self.team.witness.is_same_team {
-            format!("rank {rank}")
-        } else {
-            "another rank".into()
-        };
-        error!(Aborted, "a call has failed on {named}").blaming(rank)
-    }
-
     fn stall(&self, waited: Duration) -> Stall {
-        let (team, mut missing) = (&*self.team, [0; 64]);
+        let team = &*self.team;
         let mut ranks = self.exchange.missing(&*team.segment, team.seating());
         if ranks.is_empty() {
             // All have arrived, and one of them has yet to raise a group's flag.
             ranks.extend((0..team.size()).filter(|rank| *rank != team.rank));
         }
-        for rank in ranks {
-            let index = if team.witness.is_same_team { rank } else { team.places[rank as usize] };
-            missing[index as usize / 8] |= 1 << (index % 8);
-        }
-        let (kind, bytes) = (self.plan.call().kind, self.buffers.bytes() as u64);
-        Stall { number: self.number, kind, bytes, waited, missing }
+        team.stall(self.number, self.plan.call().kind, self.buffers.bytes(), waited, ranks)
     }
 
     /// The others may use its room until they have given up too.

@@ -69,8 +69,15 @@ pub fn simulate(
     };
     world.post_everywhere(|rank| {
         let origin = Origin::Id(TeamId { token: Key::default(), agent: address(0).to_string() });
-        let request =
-            JoinRequest { origin, rank, size, name: "timed".into(), algorithms: algorithms.into() };
+        let request = JoinRequest {
+            origin,
+            rank,
+            size,
+            name: "timed".into(),
+            algorithms: algorithms.into(),
+            is_lazy: false,
+            job_rank: rank,
+        };
         let side = side_area(&serde_json::to_vec(&request).unwrap_or_default());
         Descriptor { side, ..Descriptor::new(Verb::Join, 1) }
     })?;

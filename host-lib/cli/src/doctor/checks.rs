@@ -5,6 +5,7 @@ use dpucoll::internal::{Connection, HostSettings};
 use dpucoll::{Collective, JoinOptions, Op, Session};
 use dpucoll_common::auth::Key;
 use dpucoll_common::control::{HostAddress, Reply, Request};
+use dpucoll_common::launcher::Placement;
 use dpucoll_common::rdma::{self, Candidate, Route};
 use rustix::process::{Resource, getrlimit};
 use std::fmt;
@@ -153,7 +154,9 @@ pub fn examine() -> Result<Findings> {
     let (settings, mut findings) = (HostSettings::load()?, Findings::default());
     let mut agents = settings.agents.clone();
     if agents.is_empty() {
-        agents.extend(settings.agent()?.or(crate::launch::shared_agent()?));
+        agents.extend(
+            settings.agent()?.or(crate::launch::shared_agent(Placement::from_environment()?)?),
+        );
     }
     let needs_rdma = agents.iter().any(|agent| matches!(agent.parse(), Ok(HostAddress::Remote(_))));
     check_rdma(&mut findings, &settings, if needs_rdma { Level::Fault } else { Level::Note });

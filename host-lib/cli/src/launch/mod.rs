@@ -121,9 +121,10 @@ pub fn as_ranks(
 
 /// Under another launcher: replaces this process with the program, so it returns only an error.
 pub fn become_rank(mut program: Command) -> Result<ExitCode> {
-    if let Some(agent) = shared_agent()? {
+    let placement = Placement::from_environment()?;
+    if let Some(agent) = shared_agent(placement)? {
         // The program may be a launcher itself, whose ranks turn out to span machines.
-        if Placement::from_environment()?.is_none_or(|placement| placement.is_one_machine) {
+        if placement.is_none_or(|placement| placement.is_one_machine) {
             let mut starter = OsString::from(format!("{agent} "));
             starter.push(std::env::current_exe().context("cannot find this program's file")?);
             program.env(STARTER, starter);
@@ -135,11 +136,10 @@ pub fn become_rank(mut program: Command) -> Result<ExitCode> {
 
 /// Under another launcher: the agent that this job's ranks on this machine share, which stays for as
 /// long as this process. `None` if an agent is configured.
-pub fn shared_agent() -> Result<Option<String>> {
+pub fn shared_agent(placement: Option<Placement>) -> Result<Option<String>> {
     if HostSettings::load()?.agent()?.is_some() {
         return Ok(None);
     }
-    let placement = Placement::from_environment()?;
     let job =
         placement.map_or_else(Key::random, |placement| Ok(placement.job.on_this_machine()))?;
     let is_public = placement.is_some_and(|placement| !placement.is_one_machine);
@@ -150,7 +150,10 @@ pub fn shared_agent() -> Result<Option<String>> {
 
 /// For a rank: prints the address of its job's agent, and keeps that until its own input closes.
 pub fn lend_agent() -> Result<ExitCode> {
-    writeln!(std::io::stdout(), "{}", shared_agent()?.context("another agent is configured")?)?;
+    let first = std::env::var(STARTER).context("only `dpucoll run` has an agent lent")?;
+    let cores = Placement::from_environment()?.as_ref().and_then(cores::of_job);
+    let agent = JobAgent::named(Key::default().derive("public", first.as_bytes()));
+    writeln!(std::io::stdout(), "{}", agent.join_or_start(true, cores)?)?;
     std::io::copy(&mut std::io::stdin(), &mut std::io::sink())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -146,6 +146,9 @@ pub enum Runner {
     LeadersOverHost,
     #[strum(to_string = "by the ranks, and between nodes on the agent")]
     LeadersOverAgent,
+    /// A posted allreduce, which the last of a node's ranks to arrive adds up and posts.
+    #[strum(to_string = "on the agent, one post for each node")]
+    Pooled,
     /// An allreduce whose inputs the host MPI gathers, and each rank adds up.
     #[strum(to_string = "by the ranks, gathered over MPI")]
     GatherOverHost,

@@ -89,7 +89,7 @@ fn times(ranks: &[Measured]) -> String {
         let by = match sort.taker {
             Err(_) => "MPI",
             Ok(Runner::Agent) => "agent",
-            Ok(Runner::LeadersOverAgent) => "both",
+            Ok(Runner::LeadersOverAgent | Runner::Pooled) => "both",
             Ok(Runner::Ranks | Runner::LeadersOverHost | Runner::GatherOverHost) => "ranks",
         };
         let row = rows.entry((sort.name, !sort.is_blocking, sort.size, by)).or_default();

@@ -7,6 +7,7 @@ use crate::job::Facts;
 use crate::job::communicators::Layout;
 use crate::job::tiers::FEW_RANKS;
 use crate::run::exchange::SMALL_BYTES;
+use dpucoll::node::Pool;
 use dpucoll_common::types::Kind;
 
 const MIB: u64 = 1 << 20;
@@ -17,7 +18,7 @@ const RANKS_FOR_A_SMALL_AGENT: u32 = 8;
 const RANKS_WORTH_COMBINING: u32 = 4;
 
 /// Up to this size a posted call across nodes is bound by latency, so fewer rounds win.
-const TINY_BYTES: u64 = 1 << 10;
+const TINY_BYTES: u64 = Pool::MOST_BYTES as u64;
 
 /// What every rank knows of a call.
 #[derive(Clone, Copy)]
@@ -49,6 +50,7 @@ impl Situation {
             Kind::Allreduce if self.gathers_over_host() => Runner::GatherOverHost,
             _ if self.has_user_op => Runner::Agent,
             _ if self.layout.nodes == 1 && (self.is_blocking || self.fits_in_slot) => Runner::Ranks,
+            Kind::Allreduce if self.can_be_pooled() => Runner::Pooled,
             _ if self.layout.nodes == 1 || !self.is_blocking || !self.can_be_tiered => {
                 Runner::Agent
             }
@@ -58,6 +60,11 @@ impl Situation {
             }
             _ => Runner::Agent,
         }
+    }
+
+    fn can_be_pooled(&self) -> bool {
+        let is_shared = self.layout.ranks_per_node > 1 && self.is_tiny_across_nodes();
+        is_shared && self.fits_in_slot && self.can_be_tiered
     }
 
     fn is_tiny_across_nodes(&self) -> bool {
@@ -89,7 +96,7 @@ impl Situation {
                 (kind == Kind::Allreduce && is_full).then_some(0)
             }
             // Which of the two it is may be measured, so they gain alike.
-            Runner::Agent | Runner::GatherOverHost => self.least_for_agent(kind),
+            Runner::Agent | Runner::Pooled | Runner::GatherOverHost => self.least_for_agent(kind),
         };
         match (from, self.bytes) {
             (None, _) => Err(Reason::NoGain),

@@ -14,9 +14,7 @@ use dpucoll_common::types::Kind;
 use foldhash::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock, PoisonError, RwLock};
-use std::time::{Duration, Instant};
-
-const ASK_FOR_DEATHS_EVERY: Duration = Duration::from_millis(200);
+use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Layout {
@@ -261,19 +259,6 @@ impl Communicator {
                 Err(error!(RankLost, "rank {dead} of MPI_COMM_WORLD has ended").blaming(dead))
             }
             None => Ok(()),
-        }
-    }
-
-    /// For a wait to call often. Once that has grown long, it checks lives now and then.
-    pub fn watcher(&self, agent: &Agent, kind: Kind) -> impl FnMut() -> Result<()> {
-        let (mut since, mut asked) = (None, Duration::ZERO);
-        move || {
-            let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if waited < asked + ASK_FOR_DEATHS_EVERY {
-                return Ok(());
-            }
-            asked = waited;
-            self.check_lives(agent, kind, waited)
         }
     }
 

@@ -1,6 +1,7 @@
 //! What this rank knows of its job: the other ranks, their agents, and each communicator.
 
 pub mod communicators;
+pub mod lives;
 pub mod network;
 pub mod tiers;
 
@@ -77,11 +78,14 @@ impl Facts {
 }
 
 /// Every rank of the world calls this, with its own node's `neighbours`.
-fn meet(secret: Key, neighbours: &[u32]) -> Option<Arc<Segment>> {
+fn meet(secret: Key, neighbours: &[u32], session: &Session) -> Option<Arc<Segment>> {
     let (own, places) = (host::place(ABI.world).0, neighbours.len() as u32);
     let place = neighbours.binary_search(&own).ok().filter(|_| (2..=MAX_RANKS).contains(&places));
     let secret = secret.derive("node", &neighbours[0].to_le_bytes());
     let mut meeting = place.map(|place| Meeting::new(secret, place as u32, places));
+    if places < host::place(ABI.world).1 {
+        meeting = meeting.map(|meeting| meeting.with_agent(session.clone()));
+    }
     for step in 0..Meeting::STEPS {
         if step > 0 {
             host!("Barrier", ABI.world);
@@ -123,7 +127,7 @@ impl Job {
         let agent = match session {
             Ok(session) => {
                 let id = share_id(&session)?;
-                segment = uses_engine.then(|| meet(id.token, &neighbours)).flatten();
+                segment = uses_engine.then(|| meet(id.token, &neighbours, &session)).flatten();
                 Ok(Agent::join(session, &id, reports)?)
             }
             Err(reason) => Err(reason),

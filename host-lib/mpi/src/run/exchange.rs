@@ -5,6 +5,7 @@ use super::sums::Adder;
 use super::waiting;
 use crate::host::{Word, array};
 use crate::job::communicators::Communicator;
+use crate::job::lives::Lives;
 use crate::job::{Agent, Job};
 use dpucoll::Result;
 use dpucoll_common::call::Call;
@@ -107,7 +108,8 @@ impl Exchange<'_> {
         }
         let (message, bytes) = (start + own * ROOM, HEADER_BYTES + self.bytes());
         requests.extend(targets.map(|to| (to, job.send(message, bytes, leader(to), tag(to)))));
-        let mut check_lives = self.communicator.watcher(self.agent, self.call.kind);
+        let mut lives = Lives::default();
+        let mut check_lives = || lives.check(self.communicator, self.agent, self.call.kind);
         for (other, request) in requests.iter_mut().rev() {
             let is_done = match request {
                 Some(request) => waiting::for_host(request, &mut check_lives)?,

@@ -21,6 +21,8 @@ const LOOK_EVERY: Duration = Duration::from_micros(500);
 pub enum Posting {
     Once(Operation),
     Again(Box<Persistent>),
+    /// Another rank of the node posts it.
+    Skipped,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a flight is boxed whole")]
@@ -61,7 +63,16 @@ impl Flight {
             false => Ok(Posting::Once(operation)),
         };
         let postings = operations.into_iter().map(posting).collect::<Result<_>>()?;
-        Ok(Arc::new(Self { communicator, agent, team, state: Mutex::new((postings, Stage::Idle)) }))
+        Ok(Self::of(agent, communicator, team, postings))
+    }
+
+    pub fn of(
+        agent: &'static Agent,
+        communicator: Arc<Communicator>,
+        team: Team,
+        postings: Vec<Posting>,
+    ) -> Arc<Self> {
+        Arc::new(Self { communicator, agent, team, state: Mutex::new((postings, Stage::Idle)) })
     }
 
     /// The caller keeps the buffers until `wait` has given the outcome.
@@ -98,6 +109,10 @@ impl Flight {
                 match posting {
                     Posting::Once(operation) => operation.post(&self.team),
                     Posting::Again(persistent) => persistent.start(),
+                    Posting::Skipped => {
+                        self.team.skip_collective();
+                        return Ok(());
+                    }
                 }
             }?);
             Ok(())

@@ -9,6 +9,8 @@ pub mod offload;
 mod operations;
 mod over_host;
 mod packing;
+mod pooled;
+mod receipt;
 pub mod requests;
 mod sums;
 pub mod transfer;

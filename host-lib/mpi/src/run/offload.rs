@@ -5,14 +5,18 @@ use super::flight::Flight;
 use super::gathered::Gathered;
 use super::operations::{self, StandIns};
 use super::over_host::OverHost;
+use super::pooled::Pooled;
 use super::valid_call::Call;
 use super::waiting::LONGEST_SLEEP;
 use crate::call::{Form, Runner};
 use crate::job::Agent;
 use crate::job::communicators::{Communicator, Tier};
+use crate::job::lives::Lives;
 use dpucoll::Result;
 use dpucoll::node::{Entrance, LocalTeam, Outcome, Task, Ticket, Wish, Work};
 use dpucoll::raw::Operation;
+use dpucoll_common::error;
+use dpucoll_common::types::Kind;
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,7 +30,9 @@ enum Stage {
     /// With its number.
     InEngine(Box<Work<'static, Arc<LocalTeam>>>, u64),
     OverHost(OverHost),
-    Ended(Result<()>),
+    Pooled(Box<Pooled>),
+    /// With how long the agent had it.
+    Ended(Result<Duration>),
 }
 
 pub struct Offload {
@@ -39,6 +45,7 @@ pub struct Offload {
     /// It cannot finish sooner, so a rank that waits need not wake for MPI's sake before then.
     least_time: Duration,
     started: Option<Instant>,
+    lives: Lives,
 }
 
 impl Offload {
@@ -68,9 +75,8 @@ impl Offload {
             let blocks = gathered.insert(Box::new(Gathered::new(agent, call, allreduce)?));
             *allreduce = blocks.allgather(agent.is_timed);
         }
-        let has_gate = matches!(form, Form::Immediate(_))
-            && !(is_halo || call.has_user_op)
-            && communicator.layout().nodes == 1;
+        let is_in_order = matches!(form, Form::Immediate(_)) && !is_halo;
+        let has_gate = is_in_order && !call.has_user_op && communicator.layout().nodes == 1;
         let stage = match communicator.local().filter(|_| has_gate).zip(operations.first()) {
             Some((local, operation)) => {
                 let wish = if runner == Runner::Ranks { Wish::Here } else { Wish::Agent };
@@ -92,6 +98,9 @@ impl Offload {
             None if runner == Runner::GatherOverHost => {
                 Some(Stage::OverHost(OverHost::new(&communicator, form)?))
             }
+            None if is_in_order && communicator.layout().nodes > 1 => {
+                pool(agent, &communicator, runner, &operations, &mut stand_ins)?
+            }
             None => None,
         };
         let on_agent = || {
@@ -111,6 +120,7 @@ impl Offload {
             gathered,
             least_time,
             started: None,
+            lives: Lives::default(),
         }))
     }
 
@@ -134,7 +144,7 @@ impl Offload {
                 Stage::OnAgent(Flight::new(agent, communicator.clone(), team, [operation], false)?)
             }
         };
-        let (stand_ins, gathered, least_time, started) = Default::default();
+        let (stand_ins, gathered, least_time, started, lives) = Default::default();
         Ok(Some(Self {
             agent,
             communicator: communicator.clone(),
@@ -143,12 +153,14 @@ impl Offload {
             gathered,
             least_time,
             started,
+            lives,
         }))
     }
 
     pub fn runner(&self) -> Runner {
         match self.stage {
             Stage::OnAgent(_) => Runner::Agent,
+            Stage::Pooled(_) => Runner::Pooled,
             Stage::OverHost(_) => Runner::GatherOverHost,
             Stage::InEngine(..) | Stage::Ended(_) => Runner::Ranks,
         }
@@ -156,7 +168,7 @@ impl Offload {
 
     /// The caller keeps `self` until `wait` has given the outcome.
     pub fn start(&mut self) -> Result<()> {
-        if let Stage::InEngine(..) | Stage::Ended(_) = self.stage {
+        if let Stage::InEngine(..) | Stage::Pooled(_) | Stage::Ended(_) = self.stage {
             return Ok(());
         }
         self.stand_ins.pack()?;
@@ -193,32 +205,65 @@ impl Offload {
                     flight.start();
                     Stage::OnAgent(flight)
                 }
-                outcome => Stage::Ended(outcome.map(drop)),
+                outcome => Stage::Ended(outcome.map(|_| Duration::ZERO)),
             };
         }
-        if let Stage::OverHost(over) = &mut self.stage {
-            return over.wait(patience).is_some();
-        }
-        let Stage::OnAgent(flight) = &self.stage else { return true };
         let least = || {
             self.least_time.saturating_sub(self.started.map_or(Duration::MAX, |at| at.elapsed()))
         };
-        flight.wait(if patience.is_zero() { patience } else { patience.max(least()) }).is_some()
+        let outcome = match &mut self.stage {
+            Stage::OnAgent(flight) => {
+                let patience = if patience.is_zero() { patience } else { patience.max(least()) };
+                return flight.wait(patience).is_some();
+            }
+            Stage::InEngine(..) | Stage::Ended(_) => return true,
+            Stage::OverHost(over) => over.wait(patience).map(|end| end.map(|()| Duration::ZERO)),
+            Stage::Pooled(pooled) => pooled.wait(self.agent, patience),
+        };
+        // A persistent call starts again, so it keeps its stage unless it has failed.
+        match outcome.or_else(|| {
+            self.lives.check(&self.communicator, self.agent, Kind::Allreduce).err().map(Err)
+        }) {
+            Some(Ok(_)) if matches!(self.stage, Stage::OverHost(_)) => {
+                self.lives = Lives::default()
+            }
+            Some(outcome) => self.stage = Stage::Ended(outcome),
+            None => return false,
+        }
+        true
     }
 
     /// Once it has finished: unpacks its results, and says how long the agent had it.
     pub fn deliver(&mut self) -> Result<Duration> {
         let time = match &mut self.stage {
-            Stage::OverHost(over) => over.wait(Duration::ZERO).transpose().map(|_| None)?,
             Stage::OnAgent(flight) => flight.wait(Duration::ZERO).transpose()?,
-            Stage::Ended(outcome) => outcome.clone().map(|()| None)?,
-            Stage::InEngine(..) => None,
+            Stage::Ended(outcome) => Some(outcome.clone()?),
+            Stage::InEngine(..) | Stage::OverHost(_) | Stage::Pooled(_) => None,
         };
         self.gathered
             .iter_mut()
             .try_for_each(|gathered| gathered.give_result(&self.communicator))?;
         self.stand_ins.unpack().map(|()| time.unwrap_or_default())
     }
+}
+
+/// For any call that is posted across nodes, so that a node's ranks notice if only some of them would pool it.
+fn pool(
+    agent: &'static Agent,
+    communicator: &Arc<Communicator>,
+    runner: Runner,
+    operations: &[Operation],
+    stand_ins: &mut StandIns,
+) -> Result<Option<Stage>> {
+    let Some(local) = communicator.local() else { return Ok(None) };
+    let operation = operations.first().filter(|_| runner == Runner::Pooled);
+    let wish = if operation.is_some() { Wish::Here } else { Wish::Agent };
+    let (Entrance::Slot(ticket), _) = enter(communicator, local, wish) else { return Ok(None) };
+    let differs =
+        || error!(Mismatch, "another rank of this node has posted a small allreduce instead");
+    stand_ins.pack()?;
+    let pooled = Pooled::start(agent, communicator, local, ticket, operation.ok_or_else(differs)?)?;
+    Ok(Some(Stage::Pooled(Box::new(pooled))))
 }
 
 /// Also returns the call's number.

@@ -1,33 +1,27 @@
-//! Our requests. The program holds one of MPI's own for each: a receive of an empty message, which
-//! this rank sends itself once the operation has finished. So they mix with any others, in any language.
+//! Our requests, by the [`Receipt`] that the program holds for each.
 
 use super::offload::Offload;
-use super::packing::COPYING_TAG;
+use super::receipt::Receipt;
 use crate::call::Form;
-use crate::host::{ABI, Code, SUCCESS, Word};
+use crate::host::{ABI, Code, Word};
 use crate::job::{JOB, Job};
 use dpucoll::{Error, Result};
-use dpucoll_common::{ensure, lock};
+use dpucoll_common::lock;
 use foldhash::HashMap;
-use slab::Slab;
 use smallvec::SmallVec;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
-const FIRST_TAG: usize = COPYING_TAG + 1;
-
 enum State {
     Idle,
     Running,
-    /// Its receive has completed, and the program has yet to be told why.
+    /// Its receipt has completed, and the program has yet to be told why.
     Failed(Error),
 }
 
 pub struct Entry {
-    handle: Word,
-    tag: usize,
-    is_persistent: bool,
+    receipt: Receipt,
     offload: Offload,
     state: State,
     /// How long the agent had it, the last time.
@@ -35,7 +29,6 @@ pub struct Entry {
 }
 
 static ENTRIES: LazyLock<Mutex<HashMap<Word, Box<Entry>>>> = LazyLock::new(Mutex::default);
-static TAGS: Mutex<Slab<()>> = Mutex::new(Slab::new());
 /// Entries that are not idle. While there are none, a wait or test costs one load.
 static ACTIVE: AtomicUsize = AtomicUsize::new(0);
 
@@ -72,35 +65,24 @@ impl Taken {
 
 impl Drop for Taken {
     fn drop(&mut self) {
-        self.0.retain(|(_, entry)| entry.is_persistent || !matches!(entry.state, State::Idle));
+        self.0.retain(|(_, entry)| {
+            entry.receipt.is_persistent() || !matches!(entry.state, State::Idle)
+        });
         if !self.0.is_empty() {
-            lock(&ENTRIES).extend(self.0.drain(..).map(|(_, entry)| (entry.handle, entry)));
+            lock(&ENTRIES).extend(self.0.drain(..).map(|(_, entry)| (entry.receipt.handle, entry)));
         }
     }
 }
 
 /// Gives the program its request. One that is not persistent starts.
 pub fn enter(job: &Job, offload: Offload, form: Form, place: Word) -> Result<()> {
-    let (tag, is_persistent) =
-        (FIRST_TAG + lock(&TAGS).insert(()), form == Form::Persistent(place));
-    let code = match is_persistent {
-        true => host!("Recv_init", 0, 0, ABI.byte, 0, tag, job.private, place),
-        false => host!("Irecv", 0, 0, ABI.byte, 0, tag, job.private, place),
-    };
-    let (handle, state) = (ABI.handle_at(place, 0), State::Idle);
-    let mut entry = Box::new(Entry {
-        handle,
-        tag,
-        is_persistent,
-        offload,
-        state,
-        time_on_agent: Duration::ZERO,
-    });
-    ensure!(code == SUCCESS, System, "MPI cannot make a request");
-    if !is_persistent {
+    let receipt = Receipt::new(job, form, place)?;
+    let mut entry =
+        Box::new(Entry { receipt, offload, state: State::Idle, time_on_agent: Duration::ZERO });
+    if !entry.receipt.is_persistent() {
         entry.start();
     }
-    lock(&ENTRIES).insert(handle, entry);
+    lock(&ENTRIES).insert(entry.receipt.handle, entry);
     Ok(())
 }
 
@@ -125,7 +107,7 @@ impl Entry {
     }
 
     fn finish(&mut self, outcome: Result<Duration>) {
-        JOB.get().inspect(|job| _ = host!("Send", 0, 0, ABI.byte, 0, self.tag, job.private));
+        self.receipt.complete();
         ACTIVE.fetch_sub(outcome.is_ok().into(), Relaxed);
         self.time_on_agent = *outcome.as_ref().unwrap_or(&Duration::ZERO);
         self.state = outcome.map_or_else(State::Failed, |_| State::Idle);
@@ -147,11 +129,5 @@ impl Entry {
         ACTIVE.fetch_sub(1, Relaxed);
         self.state = State::Idle;
         Some(code)
-    }
-}
-
-impl Drop for Entry {
-    fn drop(&mut self) {
-        lock(&TAGS).try_remove(self.tag - FIRST_TAG);
     }
 }

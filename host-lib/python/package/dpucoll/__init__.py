@@ -11,7 +11,7 @@ Start the program with `dpucoll run`. For torch.distributed, import `dpucoll.tor
 from . import _core
 from ._error import Error
 from ._session import Session
-from ._team import Request, Shrunk, Team
+from ._team import Grown, Request, Shrunk, Team
 
-__all__ = ["Error", "Request", "Session", "Shrunk", "Team"]
+__all__ = ["Error", "Grown", "Request", "Session", "Shrunk", "Team"]
 __version__ = _core.VERSION

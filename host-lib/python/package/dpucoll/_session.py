@@ -32,7 +32,7 @@ class Session:
 
     def join(self, team_id: str, rank: int, size: int, *, name: str = "team") -> Team:
         """Joins without waiting for the others. Operations queue until the team has formed."""
-        return Team(self._core.join(team_id, rank, size, name))
+        return Team(self._core.join(team_id, rank, size, name, False))
 
     def zeros(self, shape: int | Sequence[int], dtype: npt.DTypeLike = np.float64) -> npt.NDArray[Any]:
         """An array in registered memory, which the agent reaches fastest. `torch.from_numpy` keeps it there."""

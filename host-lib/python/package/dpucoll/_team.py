@@ -74,6 +74,11 @@ class Team:
         core, ranks, completed = self._core.shrink()
         return Shrunk(Team(core), ranks, completed)
 
+    def grow(self, newcomers: int) -> Grown:
+        """Every rank calls it, and keeps its number in a team that has more. It does not wait for the newcomers."""
+        core, team_id = self._core.grow(newcomers)
+        return Grown(Team(core), team_id)
+
     def barrier(self, *, timeout: float | None = None) -> Request:
         limit = self._waiting if timeout is None else (timeout, False, False)
         return Request(self._core.post(("barrier", "u8", "sum", 0, 0, None), None, (0, 0, None), limit, None, None))
@@ -161,6 +166,14 @@ class Shrunk:
     team: Team
     ranks: list[int]
     completed: int
+
+
+@dataclass(frozen=True)
+class Grown:
+    """The larger team, and the id with which each newcomer joins it, as one of its last ranks."""
+
+    team: Team
+    id: str
 
 
 def _v(counts: Counts) -> str:

@@ -8,17 +8,21 @@ import torch.distributed as dist
 
 from .._arrays import USES_CUDA
 from .._error import Error
-from . import _cuda
-from ._backend import create
+from . import _cuda, _profiling
+from ._backend import DEVICES, create, keep_shrunk_groups, new_group
 from ._collectives import Collectives
 from ._gloo import serve_gloo
 from ._memory import allocate
 
-__all__ = ["empty", "set_wire", "use_registered_memory"]
+__all__ = ["empty", "new_group", "set_wire", "use_registered_memory"]
 
-dist.Backend.register_backend("dpucoll", create, devices=["cpu", "cuda"] if USES_CUDA else ["cpu"])
+dist.Backend.register_backend(
+    "dpucoll", lambda options, _: create(options, "dpucoll"), extended_api=True, devices=DEVICES
+)
+keep_shrunk_groups()
 if USES_CUDA:
     _cuda.enable()
+_profiling.enable()
 if os.environ.get("DPUCOLL_SERVE_GLOO") == "1":
     serve_gloo()
 

@@ -101,7 +101,7 @@ class QueueingTeam:
     """Stands for a `_core.Team`. Sends and receives have windows of their own, so that neither shuts the other out."""
 
     def __init__(self, core: _core.Team) -> None:
-        self._core, self.rank, self.size, self.run = core, core.rank, core.size, core.run
+        self._core, self.rank, self.size = core, core.rank, core.size
         self.collectives = Window()
         self._transfers = {"send": Window(), "receive": Window()}
 

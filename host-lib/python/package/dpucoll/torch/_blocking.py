@@ -7,17 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _core
 from .._arrays import reduction
+from ._outcome import SUCCEEDED
 
 _NAMES = "float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8"
-_TYPES = {getattr(torch, name): reduction(name, "sum")[0] for name in _NAMES}
 
 
-def plain_type(tensor: torch.Tensor) -> str | None:
-    """The library's name for its type, if it can be used where it lies."""
-    if tensor.is_cpu and tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_neg():
-        return _TYPES.get(tensor.dtype)
-    return None
+def blocking_calls(team: _core.Team) -> _core.Blocking:
+    return _core.Blocking(team, [(getattr(torch, name), reduction(name, "sum")[0]) for name in _NAMES], torch.strided)
 
 
 class Finished(dist.Work):
@@ -45,3 +43,12 @@ class Finished(dist.Work):
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(self.result())
         return future
+
+    def get_future_result(self) -> torch.futures.Future[Any]:
+        return SUCCEEDED
+
+
+def finished(outputs: Sequence[torch.Tensor]) -> Finished:
+    work = Finished()
+    work.outputs = outputs
+    return work

@@ -14,9 +14,9 @@ from .._error import Error
 from .._team import Request, Team
 from . import _sparse
 from ._backlog import QueueingTeam
-from ._blocking import Finished, plain_type
+from ._blocking import blocking_calls, finished
 from ._futures import Completer
-from ._staging import Staging, counts, overlap
+from ._staging import Staging, counts
 from ._transfers import Transfer, Transfers
 from ._work import Line, Step, Work
 
@@ -33,6 +33,7 @@ _OPS = {
     "BOR": "bor",
     "BXOR": "bxor",
 }
+_OPS_BY_VALUE = {int(getattr(dist.ReduceOp, name)): ours for name, ours in _OPS.items()}
 _ON_HOST: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
@@ -57,10 +58,10 @@ def _root(opts: Any) -> int:
 
 def _op(opts: Any) -> str:
     reduce_op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-    name: str = getattr(reduce_op, "op", reduce_op).name
-    if name not in _OPS:
-        raise Error(f"dpucoll: ReduceOp.{name} is not supported; scale the tensor and use SUM or AVG")
-    return _OPS[name]
+    op = getattr(reduce_op, "op", reduce_op)
+    if name := _OPS_BY_VALUE.get(int(op)):
+        return name
+    raise Error(f"dpucoll: ReduceOp.{op.name} is not supported; scale the tensor and use SUM or AVG")
 
 
 def _timeout(opts: Any) -> float | None:
@@ -78,11 +79,14 @@ def _split(tensor: torch.Tensor, rows: Sequence[int], ranks: int) -> list[int]:
 
 
 class Collectives:
-    def _start(self, team: Team, timeout: timedelta) -> None:
-        self._core = QueueingTeam(team._core)
-        self.team, self.timeout = Team(cast(_core.Team, self._core)), timeout
+    title: str
+    timeout: timedelta
+    calls = 0
+
+    def _start(self, team: Team) -> None:
+        self._core, self._blocking = QueueingTeam(team._core), blocking_calls(team._core)
+        self.team = Team(cast(_core.Team, self._core))
         self.line = Line()
-        self.calls = 0
         self._transfers = Transfers(self.team)
         self._sparse_calls = 0
 
@@ -90,27 +94,22 @@ class Collectives:
         return Team(self.team._core, _timeout(opts) or _timeout(self.timeout), not _is_async(opts))
 
     def _at_once(
-        self, call: tuple[str, str, int], data: torch.Tensor | None, output: torch.Tensor, opts: Any
+        self,
+        call: tuple[str, str, int],
+        inputs: Tensors,
+        outputs: Tensors,
+        opts: Any,
+        splits: Sequence[Sequence[int]] | None = None,
     ) -> dist.Work | None:
         """`call` is the collective, the op and the root. `None` if it must take the long way."""
-        if _is_async(opts) or self._core.collectives.queued or not (dtype := plain_type(output)):
+        if getattr(opts, "asyncOp", True) or self._core.collectives.queued:
             return None
-        if data is not None and (plain_type(data) != dtype or overlap(data, output)):
+        timeout = opts.timeout if opts.timeout > _NO_TIME else self.timeout
+        if not self._blocking.run(call, inputs, outputs, timeout.total_seconds() or None, splits):
             return None
-        kind, op, root = call
-        # What is only moved goes as bytes, as on the long way: another rank may be taking that.
-        dtype, parts = ("u8", output.itemsize) if kind in ("broadcast", "allgather") else (dtype, 1)
-        source = None if data is None else (data.data_ptr(), data.numel() * parts)
-        place = output.data_ptr(), output.numel() * parts
-        timeout = _timeout(opts) or _timeout(self.timeout)
-        request = self._core.run((kind, dtype, op, root), source, place, timeout, (data, output))
-        if request is not None:
-            return self._begin(iter([request.wait]), [output], needs_host=False)
         self.calls += 1
         self.line.release_finished()
-        finished = Finished()
-        finished.outputs = (output,)
-        return finished
+        return finished(outputs)
 
     def _work(self, opts: Any, stage: Staging, outputs: Tensors, *requests: Request) -> Work:
         steps = stage.after([request._core.wait for request in requests])
@@ -125,8 +124,10 @@ class Collectives:
             Completer.submit(work)
         return work
 
-    def barrier(self, opts: Any = None, *, timeout: timedelta | None = None) -> Work:
+    def barrier(self, opts: Any = None, *, timeout: timedelta | None = None) -> dist.Work:
         """It finishes after every earlier collective, so their outputs are then filled."""
+        if self.line.is_empty() and (work := self._at_once(("barrier", "sum", 0), (), (), opts)):
+            return work
         earlier, request = self.line.earlier(), self._timed(timeout or opts).barrier()
         return self._begin((step for steps in (earlier, [request._core.wait]) for step in steps), [], needs_host=False)
 
@@ -136,7 +137,7 @@ class Collectives:
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None, *, op: Any = None) -> dist.Work:
         tensors, op = _listed(tensors), _op(op or opts)
-        if len(tensors) == 1 and (work := self._at_once(("allreduce", op, 0), None, tensors[0], opts)):
+        if len(tensors) == 1 and (work := self._at_once(("allreduce", op, 0), (), tensors, opts)):
             return work
         stage = Staging()
         if tensors[0].is_sparse:
@@ -159,24 +160,31 @@ class Collectives:
         parts = [stage.changed(tensor) for tensor in tensors]
         return self._work(opts, stage, tensors, *(team.allreduce(part, op=_op(opts)) for part in parts))
 
-    def reduce(self, tensors: Tensors | torch.Tensor, opts: Any = None, op: Any = None) -> Work:
-        stage, tensors, op = Staging(), _listed(tensors), _op(op or (None if isinstance(opts, int) else opts))
+    def reduce(self, tensors: Tensors | torch.Tensor, opts: Any = None, op: Any = None) -> dist.Work:
+        tensors, op = _listed(tensors), _op(op or (None if isinstance(opts, int) else opts))
+        if len(tensors) == 1 and (work := self._at_once(("reduce", op, _root(opts)), (), tensors, opts)):
+            return work
+        stage = Staging()
         request = self._timed(opts).reduce(stage.changed(*tensors), root=_root(opts), op=op)
         return self._work(opts, stage, tensors, request)
 
     def broadcast(self, tensors: Tensors | torch.Tensor, opts: Any = None, *, root: int | None = None) -> dist.Work:
         tensors, root = _listed(tensors), _root(opts) if root is None else root
-        if len(tensors) == 1 and (work := self._at_once(("broadcast", "sum", root), None, tensors[0], opts)):
+        if len(tensors) == 1 and (work := self._at_once(("broadcast", "sum", root), (), tensors, opts)):
             return work
         stage, own = Staging(), tensors[getattr(opts, "rootTensor", 0)]
         data = stage.read(own) if root == self.team.rank else stage.written(own)
         stage.copy_later(data.view(own.shape), [tensor for tensor in tensors if tensor is not own])
         return self._work(opts, stage, tensors, self._timed(opts).broadcast(data, root=root))
 
-    def allgather(self, outputs: Any, inputs: Tensors | torch.Tensor, opts: Any = None) -> Work:
+    def allgather(self, outputs: Any, inputs: Tensors | torch.Tensor, opts: Any = None) -> dist.Work:
         """Each list of outputs gets every rank's inputs."""
-        stage, team, outputs = Staging(), self._timed(opts), [outputs] if torch.is_tensor(inputs) else outputs
-        own, each = stage.read(*_listed(inputs)), len(_listed(inputs))
+        outputs, inputs = [outputs] if torch.is_tensor(inputs) else outputs, _listed(inputs)
+        is_simple = len(outputs) == len(inputs) == 1
+        if is_simple and (work := self._at_once(("allgatherv", "sum", 0), inputs, outputs[0], opts)):
+            return work
+        stage, team = Staging(), self._timed(opts)
+        own, each = stage.read(*inputs), len(inputs)
         requests = [
             team.allgather(
                 own,
@@ -194,48 +202,72 @@ class Collectives:
         ]
         return self._work(opts, stage, [tensor for every in outputs for tensor in every], *requests)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def _gather_each(self, outputs: Tensors, inputs: Tensors, opts: Any) -> dist.Work:
+        if len(outputs) == len(inputs) == 1 and (work := self._at_once(("allgather", "sum", 0), inputs, outputs, opts)):
+            return work
         stage, team, pairs = Staging(), self._timed(opts), zip(outputs, inputs, strict=True)
         requests = [team.allgather(*stage.apart(own, every, team.rank)) for every, own in pairs]
         return self._work(opts, stage, outputs, *requests)
 
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+        return self._gather_each(outputs, inputs, opts)
+
     def all_gather_single(self, output: torch.Tensor, own: torch.Tensor, opts: Any = None) -> dist.Work:
-        work = self._at_once(("allgather", "sum", 0), own, output, opts)
-        return work or self.all_gather_single_coalesced([output], [own], opts)
+        return self._gather_each([output], [own], opts)
 
-    def reduce_scatter(self, outputs: Tensors | torch.Tensor, inputs: Any, opts: Any = None) -> Work:
-        stage, team, inputs = Staging(), self._timed(opts), [inputs] if torch.is_tensor(outputs) else inputs
+    def reduce_scatter(self, outputs: Tensors | torch.Tensor, inputs: Any, opts: Any = None) -> dist.Work:
+        inputs, outputs, op = [inputs] if torch.is_tensor(outputs) else inputs, _listed(outputs), _op(opts)
+        is_simple = len(outputs) == len(inputs) == 1
+        if is_simple and (work := self._at_once(("reduce-scatterv", op, 0), inputs[0], outputs, opts)):
+            return work
+        stage, team = Staging(), self._timed(opts)
         requests = [
-            team.reduce_scatter(stage.read(*every), stage.written(own), op=_op(opts), counts=counts(every))
-            for own, every in zip(_listed(outputs), inputs, strict=True)
+            team.reduce_scatter(stage.read(*every), stage.written(own), op=op, counts=counts(every))
+            for own, every in zip(outputs, inputs, strict=True)
         ]
-        return self._work(opts, stage, _listed(outputs), *requests)
-
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        stage, team, pairs = Staging(), self._timed(opts), zip(outputs, inputs, strict=True)
-        requests = [team.reduce_scatter(*stage.apart(every, own, team.rank), op=_op(opts)) for own, every in pairs]
         return self._work(opts, stage, outputs, *requests)
 
+    def _reduce_scatter_each(self, outputs: Tensors, inputs: Tensors, opts: Any) -> dist.Work:
+        op = _op(opts)
+        if len(outputs) == len(inputs) == 1 and (work := self._at_once(("reduce-scatter", op, 0), inputs, outputs, opts)):
+            return work
+        stage, team, pairs = Staging(), self._timed(opts), zip(outputs, inputs, strict=True)
+        requests = [team.reduce_scatter(*stage.apart(every, own, team.rank), op=op) for own, every in pairs]
+        return self._work(opts, stage, outputs, *requests)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+        return self._reduce_scatter_each(outputs, inputs, opts)
+
     def reduce_scatter_single(self, own: torch.Tensor, every: torch.Tensor, opts: Any = None) -> dist.Work:
-        work = self._at_once(("reduce-scatter", _op(opts), 0), every, own, opts)
-        return work or self.reduce_scatter_single_coalesced([own], [every], opts)
+        return self._reduce_scatter_each([own], [every], opts)
 
-    def gather(self, outputs: Any, inputs: Tensors | torch.Tensor, opts: Any = None) -> Work:
-        stage, every = Staging(), outputs if torch.is_tensor(inputs) or not outputs else outputs[0]
+    def _gather(self, every: Tensors, own: Tensors, opts: Any) -> dist.Work:
+        is_simple = len(own) == 1 and bool(every) == (_root(opts) == self.team.rank)
+        if is_simple and (work := self._at_once(("gather", "sum", _root(opts)), own, every, opts)):
+            return work
+        stage = Staging()
         out = stage.written(*every) if every else None
-        request = self._timed(opts).gather(stage.read(*_listed(inputs)), out, root=_root(opts))
-        return self._work(opts, stage, every, request)
+        return self._work(opts, stage, every, self._timed(opts).gather(stage.read(*own), out, root=_root(opts)))
 
-    def gather_single(self, output: torch.Tensor, own: torch.Tensor, opts: Any) -> Work:
-        return self.gather([[output]] * (_root(opts) == self.team.rank), [own], opts)
+    def gather(self, outputs: Any, inputs: Tensors | torch.Tensor, opts: Any = None) -> dist.Work:
+        return self._gather(outputs if torch.is_tensor(inputs) or not outputs else outputs[0], _listed(inputs), opts)
 
-    def scatter(self, outputs: Tensors | torch.Tensor, inputs: Any, opts: Any = None) -> Work:
-        stage, every = Staging(), inputs if torch.is_tensor(outputs) or not inputs else inputs[0]
+    def gather_single(self, output: torch.Tensor, own: torch.Tensor, opts: Any) -> dist.Work:
+        return self._gather([output] * (_root(opts) == self.team.rank), [own], opts)
+
+    def scatter(self, outputs: Tensors | torch.Tensor, inputs: Any, opts: Any = None) -> dist.Work:
+        every, outputs = inputs if torch.is_tensor(outputs) or not inputs else inputs[0], _listed(outputs)
+        is_simple = len(outputs) == 1 and bool(every) == (_root(opts) == self.team.rank)
+        if is_simple and (work := self._at_once(("scatter", "sum", _root(opts)), every, outputs, opts)):
+            return work
+        stage = Staging()
         data = stage.read(*every) if every else None
-        request = self._timed(opts).scatter(data, stage.written(*_listed(outputs)), root=_root(opts))
-        return self._work(opts, stage, _listed(outputs), request)
+        request = self._timed(opts).scatter(data, stage.written(*outputs), root=_root(opts))
+        return self._work(opts, stage, outputs, request)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+        if work := self._at_once(("alltoallv", "sum", 0), inputs, outputs, opts):
+            return work
         stage = Staging()
         request = self._timed(opts).alltoall(
             stage.read(*inputs), stage.written(*outputs), counts=counts(inputs), out_counts=counts(outputs)
@@ -249,12 +281,15 @@ class Collectives:
         output_rows: Sequence[int],
         input_rows: Sequence[int],
         opts: Any = None,
-    ) -> Work:
+    ) -> dist.Work:
         # Always with counts, because one rank may list its splits while another leaves them even.
-        stage, ranks = Staging(), self.team.size
+        ranks = self.team.size
         if (not input_rows and len(data) % ranks) or (not output_rows and len(output) % ranks):
             raise Error(f"dpucoll: without split sizes, dimension 0 must divide by {ranks}")
         sent, received = _split(data, input_rows, ranks), _split(output, output_rows, ranks)
+        if work := self._at_once(("alltoallv", "sum", 0), [data], [output], opts, (sent, received)):
+            return work
+        stage = Staging()
         request = self._timed(opts).alltoall(*stage.apart(data, output), counts=sent, out_counts=received)
         return self._work(opts, stage, [output], request)
 

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from .._error import Error
 from ._collectives import Collectives
+from ._staging import tensors_in
 from ._work import Work
 
 _TRANSFERS = ("send", "recv", "recv_anysource")
@@ -71,18 +72,10 @@ class _StreamWork(dist.Work):
         return self._future
 
 
-def _on_gpu(argument: object) -> Iterator[torch.Tensor]:
-    if isinstance(argument, torch.Tensor) and argument.is_cuda:
-        yield argument
-    elif isinstance(argument, list | tuple):
-        for item in argument:
-            yield from _on_gpu(item)
-
-
 def _in_lane(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(group: Collectives, *arguments: Any, **options: Any) -> Any:
-        tensors = list(_on_gpu((arguments, tuple(options.values()))))
+        tensors = [tensor for tensor in tensors_in((arguments, tuple(options.values()))) if tensor.is_cuda]
         # One call is often written with another. Its stream cannot show that, since torch hands out the same few.
         if not tensors or _is_nested.get():
             return method(group, *arguments, **options)

@@ -2,25 +2,35 @@
 
 import atexit
 import contextlib
+import os
 import queue
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Hashable, Iterator
+from typing import Any, ClassVar, Protocol
 
 import torch
 
 from .. import _core
 from .._error import Error
 
-if TYPE_CHECKING:
-    from ._work import Line, Work
-
 _SLICE_SECONDS = 0.5
+_SWEEP_SECONDS = 0.2
+# As many as the recorder keeps by default.
+_MOST_SWEPT = 2000
 _closing = threading.Event()
 
-Jobs = queue.SimpleQueue[tuple["Work", torch.futures.Future[Any] | None]]
+
+class Work(Protocol):
+    @property
+    def line(self) -> Hashable: ...
+    def settle(self, seconds: float | None) -> bool: ...
+    def is_completed(self) -> bool: ...
+    def abort_team(self) -> None: ...
+
+
+Jobs = queue.SimpleQueue[tuple[Work, torch.futures.Future[Any] | None]]
 
 
 class Completer(threading.Thread):
@@ -30,10 +40,10 @@ class Completer(threading.Thread):
     deputy, which takes over from one that sleeps in a callback on anything but a work.
     """
 
-    _by_line: ClassVar[dict["Line", Jobs]] = {}
+    _by_line: ClassVar[dict[Hashable, Jobs]] = {}
     _lock = threading.Lock()
 
-    def __init__(self, line: "Line", jobs: Jobs, leader: "Completer | None" = None) -> None:
+    def __init__(self, line: Hashable, jobs: Jobs, leader: "Completer | None" = None) -> None:
         super().__init__(name="dpucoll-futures", daemon=True)
         self._line, self._jobs, self._leader = line, jobs, leader
         self._is_in_callback = False
@@ -41,7 +51,7 @@ class Completer(threading.Thread):
         self._retired = threading.Event()
 
     @classmethod
-    def submit(cls, work: "Work", settled: torch.futures.Future[Any] | None = None) -> None:
+    def submit(cls, work: Work, settled: torch.futures.Future[Any] | None = None) -> None:
         if settled is not None and isinstance(threading.current_thread(), Completer):
             # The callback may wait for this future, which its own thread would have to complete.
             with cls.waiting():
@@ -106,7 +116,41 @@ class Completer(threading.Thread):
         return False
 
 
-def _await(work: "Work") -> bool:
+class Sweeper(threading.Thread):
+    """Looks now and then at works whose end the flight recorder must hear of, in case nobody waits for them."""
+
+    _works: ClassVar[dict[Work, bool]] = {}
+    _is_started = False
+
+    @classmethod
+    def watch(cls, work: Work) -> None:
+        cls._works[work] = True
+        if not cls._is_started:
+            cls._is_started = True
+            cls(name="dpucoll-sweeper", daemon=True).start()
+
+    @classmethod
+    def forget(cls, work: Work) -> bool:
+        """True for the one caller that is to report its end."""
+        return cls._works.pop(work, False)
+
+    @classmethod
+    def forget_all(cls) -> None:
+        cls._works, cls._is_started = {}, False
+
+    def run(self) -> None:
+        while not _closing.wait(_SWEEP_SECONDS):
+            self._sweep()
+
+    def _sweep(self) -> None:
+        for work in list(self._works.copy())[:_MOST_SWEPT]:
+            work.is_completed()
+
+
+os.register_at_fork(after_in_child=Sweeper.forget_all)
+
+
+def _await(work: Work) -> bool:
     """False if the interpreter ends first."""
     interrupts, was_interrupted = _core.count_interrupts(), False
     while not _closing.is_set():
@@ -117,8 +161,7 @@ def _await(work: "Work") -> bool:
             return True
         if was_interrupted:
             # Future.wait ignores Ctrl-C, so only the operation's end lets the main thread see it.
-            with contextlib.suppress(Error):
-                work.team.abort()
+            work.abort_team()
         was_interrupted = (
             _core.count_interrupts() > interrupts and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         )
@@ -130,5 +173,5 @@ def _stop_completers() -> None:
     """A thread that is inside torch when the interpreter ends aborts the process."""
     _closing.set()
     for thread in threading.enumerate():
-        if isinstance(thread, Completer):
+        if isinstance(thread, Completer | Sweeper):
             thread.join()

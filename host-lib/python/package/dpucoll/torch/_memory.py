@@ -1,22 +1,37 @@
 """This process's session, and a pool of its registered memory, since FSDP2 allocates several times a step."""
 
 import contextlib
-import functools
 import os
 from collections import deque
 
 import torch
 
 from .. import _core
-from .._session import Session, as_buffer
+from .._session import as_buffer
 
 
-@functools.cache
-def session() -> Session:
-    return Session()
+class _Connection:
+    """The session that new groups use. It is replaced if other machines must reach its agent, and cannot."""
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._session: _core.Session | None = None
+
+    def __call__(self, *, spans_machines: bool = False) -> _core.Session:
+        if not self._session or (spans_machines and is_private(self._session.new_team_id())):
+            self._session = _core.Session(None, spans_machines)
+        return self._session
 
 
-os.register_at_fork(after_in_child=session.cache_clear)
+def is_private(team_id: str) -> bool:
+    """Whether only its own machine can reach the id's agent."""
+    return team_id.partition("@")[2].startswith(("127.", "[::1]"))
+
+
+session = _Connection()
 
 
 class _Pool:
@@ -43,7 +58,7 @@ class _Lease:
                     pool.idle.remove(entry)
                     self.entry = entry
                     return
-        self.entry = (size, session()._core.alloc(size))
+        self.entry = (size, session().alloc(size))
 
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError, IndexError):

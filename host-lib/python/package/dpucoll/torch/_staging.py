@@ -91,3 +91,11 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def counts(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [tensor.numel() for tensor in tensors]
+
+
+def tensors_in(argument: object) -> Iterator[torch.Tensor]:
+    if isinstance(argument, torch.Tensor):
+        yield argument
+    elif isinstance(argument, list | tuple):
+        for item in argument:
+            yield from tensors_in(item)

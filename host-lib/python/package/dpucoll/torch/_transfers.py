@@ -1,6 +1,5 @@
 """Sends and receives. As in Gloo, their time runs only while the program waits for them."""
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -27,8 +26,7 @@ class Transfer(Work):
             if timeout:
                 raise
         # The other ranks hear of it, and the agent lets go of the tensor.
-        with contextlib.suppress(Error):
-            self.team.abort()
+        self.abort_team()
         peer = f"rank {self.found[0]}" if self.found else "any rank"
         message = f"dpucoll: timed out after {self.default_timeout.total_seconds():g} s waiting for {peer}"
         raise Error(f"{message} to match a send or receive", "timed_out", *self.found)

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from .._error import Error, Unfinished
 from .._team import Team
-from ._futures import Completer
+from ._futures import Completer, Sweeper
+from ._outcome import SUCCEEDED, report
 
 Step: TypeAlias = Callable[[float | None], bool]
 """Waits for up to some seconds, and says whether it has finished."""
@@ -23,13 +24,15 @@ class Work(dist.Work):
 
     def __init__(self, team: Team, steps: Iterator[Step], outputs: Sequence[torch.Tensor], line: "Line") -> None:
         super().__init__()
-        self.team = team
+        # It is let go of at the end, so that a work which is kept does not keep its rank in the team.
+        self.team: Team | None = team
         self.line = line
         self.outputs = list(outputs)
         self._steps = steps
         self._stepping = threading.Lock()
         self._error: Error | None = None
         self._future: torch.futures.Future[Any] | None = None
+        self._outcome: torch.futures.Future[Any] | None = None
         self._step = next(steps, None)
         if self._step:
             line.enter(self)
@@ -48,6 +51,9 @@ class Work(dist.Work):
                 self.line.is_abandoned = True
                 raise
         self.line.leave(self)
+        self.team = None
+        if Sweeper.forget(self) and self._outcome:
+            report(self._outcome, self._error)
         if self._error:
             raise self._error
         return True
@@ -89,6 +95,19 @@ class Work(dist.Work):
     def synchronize(self) -> None:
         """A CPU has no streams."""
 
+    def abort_team(self) -> None:
+        with contextlib.suppress(Error):
+            if team := self.team:
+                team.abort()
+
+    def get_future_result(self) -> torch.futures.Future[Any]:
+        if self._outcome is None and self._step is None:
+            return report(torch.futures.Future(), self._error) if self._error else SUCCEEDED
+        if self._outcome is None:
+            self._outcome = torch.futures.Future()
+            Sweeper.watch(self)
+        return self._outcome
+
     def get_future(self) -> torch.futures.Future[Any]:
         if self._future is None:
             settled: torch.futures.Future[Any] = torch.futures.Future()
@@ -119,6 +138,9 @@ class Line:
     def _first(self) -> tuple[Work | None, int]:
         with self._lock:
             return next(iter(self._works.items()), (None, 0))
+
+    def is_empty(self) -> bool:
+        return not self._works
 
     def release_finished(self) -> None:
         """Lets go of the tensors of works that nobody has waited for."""
