@@ -43,7 +43,7 @@ OLDEST = Panel(
     "Oldest operation",
     "s",
     gauge("oldest_operation_seconds"),
-    "If it climbs, a job is stuck: run dpucoll status there.",
+    "If it climbs, a job is stuck: run dpucoll why there.",
 )
 ENGINE = Panel("Engine use", "percentunit", rate("engine_busy_seconds_total"), "Near 100%, the agent is the limit.")
 SENT = Panel(
@@ -107,6 +107,8 @@ DASHBOARDS = {
         "dpucoll: why is my job slow or stuck",
         [],
         [
+            Panel("The rank that holds a job up now", "s", gauge("job_holding_up_seconds", f"{JOB}, rank"), "It is the root that dpucoll why names."),
+            Panel("The rank that has been waited for the longest", "short", gauge("job_slowest_rank", JOB), "It is the job's rank, as dpucoll why names it while nothing is stuck."),
             OLDEST, ERRORS,
             Panel("Mean wait for the last rank", "s", WAIT, "Everyone waits for the straggler, so its node is the one that waits least."),
             Panel("Wait for the last rank, 99th percentile", "s", slowest("straggler_wait_seconds", "collective")),

@@ -1,4 +1,4 @@
-//! Proving a secret without sending it: each side signs both sides' nonces and its own role.
+//! Proving a secret without sending it: each side signs its own role and all that both have said.
 
 use crate::error::Context;
 use crate::{ErrorKind, Result};
@@ -61,27 +61,29 @@ pub enum Role {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Proof(#[serde(with = "hex")] Vec<u8>);
 
-/// One connection's challenge.
-pub struct Challenge<'a> {
-    pub secret: &'a [u8],
-    /// The connecting side's nonce, then the listening side's.
-    pub nonces: [Key; 2],
+/// One connection's handshake, between a host and its agent or between two agents.
+pub struct Handshake {
+    key: hmac::Key,
+    transcript: Vec<u8>,
 }
 
-impl Challenge<'_> {
-    fn key(&self) -> hmac::Key {
-        hmac::Key::new(hmac::HMAC_SHA256, digest::digest(&digest::SHA256, self.secret).as_ref())
+impl Handshake {
+    /// `terms` is all that the two sides have said, with a nonce of each. `session` is TLS's exported key, if any.
+    pub fn new(terms: &impl Serialize, session: &[u8], secret: &[u8]) -> Self {
+        let key =
+            hmac::Key::new(hmac::HMAC_SHA256, digest::digest(&digest::SHA256, secret).as_ref());
+        Self { key, transcript: [&serde_json::to_vec(terms).unwrap_or_default(), session].concat() }
     }
 
     fn message(&self, role: Role) -> Vec<u8> {
-        [&[role as u8], bytemuck::bytes_of(&self.nonces)].concat()
+        [&[role as u8], &self.transcript[..]].concat()
     }
 
     pub fn prove(&self, role: Role) -> Proof {
-        Proof(hmac::sign(&self.key(), &self.message(role)).as_ref().to_vec())
+        Proof(hmac::sign(&self.key, &self.message(role)).as_ref().to_vec())
     }
 
     pub fn accepts(&self, role: Role, proof: &Proof) -> bool {
-        hmac::verify(&self.key(), &self.message(role), &proof.0).is_ok()
+        hmac::verify(&self.key, &self.message(role), &proof.0).is_ok()
     }
 }

@@ -19,6 +19,8 @@ const PUBLISHED: usize = 0;
 const CONSUMED: usize = 16;
 /// Nanoseconds waited, and then operations and bytes for each kind, in the host's node engine.
 const TALLIES: usize = 64;
+/// One more than the kind of the last operation that it has finished there.
+const LAST_KIND: usize = 127;
 const RING: usize = 128;
 const DESCRIPTOR_WORDS: usize = size_of::<Descriptor>() / 8;
 const COMPLETION_WORDS: usize = size_of::<Completion>() / 8;
@@ -154,6 +156,17 @@ impl<W: Deref<Target = [AtomicU64]>> Board<W> {
     pub fn tally(&self, kind: Kind, bytes: u64) {
         self.words[TALLIES + 1 + 2 * kind as usize].fetch_add(1, Relaxed);
         self.words[TALLIES + 2 + 2 * kind as usize].fetch_add(bytes, Relaxed);
+    }
+
+    /// Host: every rank says what it has finished.
+    #[inline]
+    pub fn note_finished(&self, kind: Kind) {
+        self.words[LAST_KIND].store(kind as u64 + 1, Relaxed);
+    }
+
+    /// Agent: the last of those since it last looked.
+    pub fn take_finished(&self) -> Option<Kind> {
+        Kind::from_repr((self.take(LAST_KIND) as u8).checked_sub(1)?)
     }
 
     /// Host: counts time that it has waited for other ranks.

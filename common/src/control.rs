@@ -79,13 +79,10 @@ pub enum Request {
         /// The same for a job's processes on one machine.
         job: Option<Key>,
     },
-    /// Over TCP, the second message. With TLS, the handshake comes before it.
+    /// The second message, which has no reply. With TLS, that handshake comes before it.
+    Introduce(Introduction),
+    /// Over TCP, the third: of the greeting, the welcome and the introduction.
     Prove(Proof),
-    /// May come before a request that opens or asks, and has no reply. The kernel vouches for a local user.
-    Introduce {
-        job_name: String,
-        user: u32,
-    },
     /// Opens a local session. The agent tries to read `probe` at `probe_address`.
     OpenLocal {
         probe_address: u64,
@@ -108,8 +105,27 @@ pub enum Request {
     },
     /// Asks a job's own agent to stay until this process ends, and to keep off its cores.
     Keep,
+    Report(Topic),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Introduction {
+    pub job_name: String,
+    /// The agent as this host has dialled it.
+    pub agent: String,
+    pub machine: String,
+    /// For a local host, the kernel's word counts in place of these two.
+    pub user: u32,
+    pub process: u32,
+}
+
+/// A job is named by its id or its name, and all its agents are asked.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Topic {
     Status,
     Trace,
+    JobStatus(String),
+    JobTrace(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -30,12 +30,14 @@ pub enum Verb {
     Probe = 7,
     /// The rank has waited `after` milliseconds in the node engine, for the local members whose bits are set in
     /// `inline`. It fails if one of them has gone, or the team has failed. Otherwise it completes with the
-    /// first ranks, on any node, that are known to have died.
+    /// first ranks, on any node, that are known to have died. A side area names an MPI communicator.
     Stalled = 8,
     /// Like `Stalled`, and fails the team: for such a loss or, with none, for the timeout.
     GiveUp = 9,
     /// The side area is the name under which the agent is to show the team.
     Rename = 10,
+    /// Like `Stalled`, for a wait that has ended well.
+    Resumed = 11,
 }
 
 /// Where the bytes of an [`Area`] are.

@@ -264,3 +264,15 @@ impl Kind {
         matches!(self, Self::Gatherv | Self::Scatterv | Self::Alltoallv)
     }
 }
+
+/// "rank 3", "ranks 3, 5", or the first few and how many more.
+pub fn name_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
+    const SHOWN: usize = 16;
+    let ranks: Vec<_> = ranks.into_iter().collect();
+    let shown: Vec<_> = ranks.iter().take(SHOWN).map(|rank| rank.0.to_string()).collect();
+    match ranks.len() {
+        1 => format!("rank {}", shown[0]),
+        ..=SHOWN => format!("ranks {}", shown.join(", ")),
+        all => format!("ranks {} and {} more", shown.join(", "), all - SHOWN),
+    }
+}

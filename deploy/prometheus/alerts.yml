@@ -16,7 +16,7 @@ groups:
           severity: critical
         annotations:
           summary: "An operation at {{ $labels.instance }} has waited over five minutes."
-          action: Run dpucoll status there. It names the rank or the next agent that is being waited for.
+          action: Run dpucoll top there to find the job, and dpucoll why to find the rank that holds it up.
       - alert: DpucollStraggler
         expr: >-
           sum by (instance) (rate(dpucoll_straggler_wait_seconds_sum[5m]))

@@ -17,7 +17,9 @@ mod telemetry;
 mod transfer;
 mod wire;
 
+pub use control::Survey;
 pub use protocol::{JobStatus, Status};
+pub use telemetry::diagnosis;
 
 use dpucoll_common::variables::complain;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -30,7 +30,7 @@ def overlap(model: Any, layers: list[Any]) -> None:
 def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    model: Any = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M")
+    model: Any = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32)
     layers = list(model.model.layers)
     for module in *layers, model:
         fully_shard(module)

@@ -2,8 +2,10 @@
 
 use crate::fork::{Owner, Uninherited};
 use crate::settings::HostSettings;
-use dpucoll_common::auth::{Challenge, Key, Role};
-use dpucoll_common::control::{self, HostAddress, Inbox, Reply, Request, Versions, Welcome};
+use dpucoll_common::auth::{Handshake, Key, Role};
+use dpucoll_common::control::{
+    self, HostAddress, Inbox, Introduction, Reply, Request, Versions, Welcome,
+};
 use dpucoll_common::error::Context;
 use dpucoll_common::limits::MAX_REPLY_BYTES;
 use dpucoll_common::line::Line;
@@ -99,14 +101,12 @@ impl Connection {
         let socket = dial(&parsed, settings.rdma.patience()).map(Line::from).map_err(|cause| {
             error!(AgentUnavailable, "cannot reach an agent at {address}: {cause}; {hint}")
         })?;
-        let nonce = Key::random()?;
-        let (Reply::Welcome(welcome), _) = exchange(
-            &socket,
-            address,
-            &Request::Hello { versions: Versions::HOST, nonce, job: *crate::job::KEY },
-            &[],
-        )?
-        else {
+        let hello = Request::Hello {
+            versions: Versions::HOST,
+            nonce: Key::random()?,
+            job: *crate::job::KEY,
+        };
+        let (Reply::Welcome(welcome), _) = exchange(&socket, address, &hello, &[])? else {
             return Err(error!(Protocol, "what listens at {address} is not a dpucoll agent"));
         };
         let is_remote = matches!(parsed, HostAddress::Remote(_));
@@ -119,29 +119,36 @@ impl Connection {
             is_remote,
             welcome,
         };
+        let encrypt = || connection.socket.encrypt(Side::Client);
+        let session = connection.welcome.requires_tls.then(encrypt).transpose();
+        let session =
+            session.or_fail(ErrorKind::AgentUnavailable, format_args!("no TLS with {address}"))?;
+        let introduction = Introduction {
+            job_name: crate::job::name(),
+            agent: address.into(),
+            machine: rustix::system::uname().nodename().to_string_lossy().into(),
+            user: rustix::process::geteuid().as_raw(),
+            process: std::process::id(),
+        };
+        connection.tell(&Request::Introduce(introduction.clone()));
         if is_remote {
             let missing = "set secret in host.toml, or DPUCOLL_HOST__SECRET";
-            let secret = settings.secret.as_ref().ok_or(missing).or_fail(
+            let secret = settings.secret.as_ref().ok_or(missing);
+            let secret = secret.or_fail(
                 ErrorKind::Denied,
                 format_args!("the agent at {address} needs a secret"),
             )?;
-            let encrypt = || connection.socket.encrypt(Side::Client);
-            let binding = connection.welcome.requires_tls.then(encrypt).transpose();
-            let binding = binding
-                .or_fail(ErrorKind::AgentUnavailable, format_args!("no TLS with {address}"))?;
-            let secret = [binding.as_slice().as_flattened(), secret.0.as_bytes()].concat();
-            let challenge =
-                Challenge { secret: &secret, nonces: [nonce, connection.welcome.nonce] };
-            let reply = connection.ask(&Request::Prove(challenge.prove(Role::Host)), &[])?.0;
-            let is_genuine = matches!(reply, Reply::Proved(proof) if challenge.accepts(Role::HostsAgent, &proof));
+            let terms = (&hello, &connection.welcome, &introduction);
+            let handshake =
+                Handshake::new(&terms, session.as_slice().as_flattened(), secret.0.as_bytes());
+            let reply = connection.ask(&Request::Prove(handshake.prove(Role::Host)), &[])?.0;
+            let is_genuine = matches!(reply, Reply::Proved(proof) if handshake.accepts(Role::HostsAgent, &proof));
             ensure!(
                 is_genuine,
                 Denied,
                 "the agent at {address} did not prove that it holds the secret"
             );
         }
-        let user = rustix::process::geteuid().as_raw();
-        connection.tell(&Request::Introduce { job_name: crate::job::name(), user });
         Ok(connection)
     }
 

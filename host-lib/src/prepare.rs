@@ -100,8 +100,7 @@ impl Areas<'_> {
         if blocks.is_empty() {
             return Ok(Area::default());
         }
-        let side = self.queue.allocator.allocate(&*self.queue.link, size_of_val(&blocks[..]))?;
-        side.window.write(bytemuck::cast_slice(&blocks));
+        let side = self.queue.side_area(bytemuck::cast_slice(&blocks))?;
         let area = side.area;
         self.guards.push(Box::new(side));
         Ok(area)

@@ -1,6 +1,6 @@
 //! Posting descriptors, and waiting for their completions.
 
-use crate::allocator::Allocator;
+use crate::allocator::{Allocation, Allocator};
 use crate::connection::Connection;
 use crate::link::{Guard, Link};
 use crate::notifier::{Completions, Notifier};
@@ -144,10 +144,15 @@ impl Queue {
         }
     }
 
+    pub fn side_area(&self, bytes: &[u8]) -> Result<Allocation> {
+        self.allocator
+            .allocate_scratch(&*self.link, bytes.len())
+            .inspect(|room| room.window.write(bytes))
+    }
+
     /// Posts a request with a side area, whose answer nobody waits for.
     pub fn tell(&self, descriptor: Descriptor, side: &[u8]) -> Result<()> {
-        let room = self.allocator.allocate(&*self.link, side.len())?;
-        room.window.write(side);
+        let room = self.side_area(side)?;
         let receipts = self.reserve(1)?;
         self.push(&Descriptor { receipt: receipts[0], side: room.area, ..descriptor });
         self.abandon(receipts, Box::new(room));

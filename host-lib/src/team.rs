@@ -1,7 +1,7 @@
 //! One rank's membership of a team.
 
 use crate::data::sealed::Describe;
-use crate::node::{Outcome, Witness};
+use crate::node::{Outcome, SharedName, Witness};
 use crate::node_request::{NodeRequest, Sponsor};
 use crate::operation::Operation;
 use crate::order::{Formation, Lineage, Order};
@@ -84,7 +84,7 @@ impl Team {
         // If the agent refuses, it says so to every later request on this handle.
         queue.tell(Descriptor::new(Verb::Join, handle), &bytes)?;
         let standing = Standing::named(options.name.clone());
-        let witness = Witness { queue, handle, is_same_team: true };
+        let witness = Witness { queue, handle, is_same_team: true, name: None };
         let order = Order::new(secret, lineage, witness, standing);
         Ok(Self::of(order, options, None))
     }
@@ -121,8 +121,8 @@ impl Team {
 
     /// For the MPI layer, whose segment has all of this team's ranks on the node, in their order.
     #[doc(hidden)]
-    pub fn witness(&self) -> Witness {
-        Witness { is_same_team: false, ..self.0.order.witness.clone() }
+    pub fn witness(&self, name: SharedName) -> Witness {
+        Witness { is_same_team: false, name: Some(name), ..self.0.order.witness.clone() }
     }
 
     /// For the MPI layer: counts a collective that another rank of this node posts for all of them.

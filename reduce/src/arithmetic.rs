@@ -13,6 +13,8 @@ pub struct Context {
     pub first: bool,
     /// The result is the operation's.
     pub last: bool,
+    /// The share of their size by which compression may have changed the operands.
+    pub slack: f32,
 }
 
 /// An operator on accumulators of type `A`.
@@ -27,6 +29,11 @@ pub trait Combine<A> {
     }
 
     fn combine(a: A, b: A) -> A;
+
+    #[inline(always)]
+    fn combine_in(a: A, b: A, _: Context) -> A {
+        Self::combine(a, b)
+    }
 
     #[inline(always)]
     fn finish(value: A, _: Context) -> A {
@@ -276,6 +283,35 @@ impl<T: Float> Combine<T> for FloatMean {
     #[inline(always)]
     fn finish(value: T, _: Context) -> T {
         value.canonical()
+    }
+}
+
+/// A sum or a mean of values that compression has rounded. One that overflows by no more than that could explain
+/// is the largest finite value.
+pub struct Rounded<C>(C);
+
+impl<C: Combine<f32>> Combine<f32> for Rounded<C> {
+    #[inline(always)]
+    fn prepare(value: f32, context: Context) -> f32 {
+        C::prepare(value, context)
+    }
+
+    #[inline(always)]
+    fn combine(a: f32, b: f32) -> f32 {
+        C::combine(a, b)
+    }
+
+    #[inline(always)]
+    fn combine_in(a: f32, b: f32, context: Context) -> f32 {
+        let (sum, half) = (a + b, (0.5 * a + 0.5 * b).abs());
+        let is_spurious =
+            (sum.abs() == f32::INFINITY) & (half <= 0.5 * f32::MAX * (1.0 + context.slack));
+        if is_spurious { f32::MAX.copysign(sum) } else { sum }
+    }
+
+    #[inline(always)]
+    fn finish(value: f32, context: Context) -> f32 {
+        C::finish(value, context)
     }
 }
 

@@ -47,6 +47,15 @@ pub struct Fp8;
 const INFINITE: u32 = 0x7e;
 const NOT_A_NUMBER: u32 = 0x7f;
 
+/// That of 128, as an `f32` stores it.
+const SCALED_EXPONENT: i32 = 134;
+
+/// As two factors, since it may lie outside the range of one.
+#[inline(always)]
+fn power_of_two(exponent: i32) -> [f32; 2] {
+    [exponent / 2, exponent - exponent / 2].map(|part| f32::from_bits(((127 + part) as u32) << 23))
+}
+
 impl Codec for Fp8 {
     type Packed = [u8; 1 + BLOCK];
 
@@ -56,17 +65,17 @@ impl Codec for Fp8 {
 
     #[inline(always)]
     fn pack(values: [f32; BLOCK]) -> Self::Packed {
-        let mut largest = 8;
+        let mut largest = 1;
         for value in values {
             let exponent = value.to_bits() >> 23 & 0xff;
             largest = largest.max(if exponent == 0xff { 0 } else { exponent });
         }
         // At the top of `f32`, 256 would be infinity.
-        let (scale, most) =
-            (f32::from_bits((261 - largest) << 23), 0x78 - u32::from(largest == 254));
+        let ([first, second], most) =
+            (power_of_two(SCALED_EXPONENT - largest as i32), 0x78 - u32::from(largest == 254));
         let mut packed = [largest as u8; 1 + BLOCK];
         packed[1..].copy_from_slice(&each(values, |value| {
-            let finite = E4m3::code_of(value.abs() * scale).min(most);
+            let finite = E4m3::code_of(value.abs() * first * second).min(most);
             let code = with_sign_of(if value.is_infinite() { INFINITE } else { finite }, value);
             if value.is_nan() { NOT_A_NUMBER as u8 } else { code }
         }));
@@ -75,12 +84,12 @@ impl Codec for Fp8 {
 
     #[inline(always)]
     fn unpack([largest, codes @ ..]: Self::Packed) -> [f32; BLOCK] {
-        let scale = f32::from_bits(u32::from(largest.saturating_sub(7)) << 23);
+        let [first, second] = power_of_two(i32::from(largest) - SCALED_EXPONENT);
         each(codes, |byte| {
             let code = u32::from(byte & 0x7f);
             let special = if code == INFINITE { f32::INFINITY } else { f32::NAN };
             let magnitude =
-                if code >= INFINITE { special } else { E4m3::magnitude_of(code) * scale };
+                if code >= INFINITE { special } else { E4m3::magnitude_of(code) * first * second };
             with_sign_of_code(magnitude, byte)
         })
     }

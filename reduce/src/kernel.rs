@@ -81,7 +81,7 @@ impl Kernel {
     /// Copies one input to every output.
     #[inline]
     pub fn copy() -> Self {
-        let context = Context { ranks: 1, first: true, last: true };
+        let context = Context { ranks: 1, first: true, last: true, slack: 0.0 };
         Self::of::<u8, u8>(vectorised::<u8, u8, u8, BitOr, 128>, context)
     }
 
@@ -89,6 +89,10 @@ impl Kernel {
     fn of<S, D>(choose: fn(Instructions) -> Loop, context: Context) -> Self {
         let run = choose(Instructions::best());
         Self { choose, run, input_width: size_of::<S>(), output_width: size_of::<D>(), context }
+    }
+
+    pub(super) fn with_slack(self, slack: f32) -> Self {
+        Self { context: Context { slack, ..self.context }, ..self }
     }
 
     /// The same with other instructions, if this processor has them.
@@ -122,7 +126,12 @@ impl Kernel {
 }
 
 fn context(ranks: u32, stage: Stage) -> Context {
-    Context { ranks, first: stage.from == Form::Element, last: stage.to == Form::Element }
+    Context {
+        ranks,
+        first: stage.from == Form::Element,
+        last: stage.to == Form::Element,
+        slack: 0.0,
+    }
 }
 
 fn vectorised<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usize>(
@@ -155,7 +164,7 @@ unsafe fn fold<S: Stored<A>, A: Copy, D: Stored<A>, C: Combine<A>, const N: usiz
     for input in &inputs[1..] {
         let values = S::widen(tile(*input));
         for i in 0..N {
-            total[i] = C::combine(total[i], C::prepare(values[i], context));
+            total[i] = C::combine_in(total[i], C::prepare(values[i], context), context);
         }
     }
     for value in &mut total {

@@ -92,6 +92,7 @@ impl Reducer {
             E5m2 => self.narrow::<minifloat::E5m2>(stage),
             F16 => self.narrow::<f16>(stage),
             Bf16 => self.narrow::<bf16>(stage),
+            F32 if self.wire != Wire::Exact => self.rounded(stage),
             F32 => self.float::<f32, f32, f32>(stage),
             F64 => self.float::<f64, f64, f64>(stage),
             F32Loc => self.located::<f32, i32>(stage),
@@ -169,6 +170,18 @@ impl Reducer {
             },
             _ => return None,
         })
+    }
+
+    fn rounded(&self, stage: Stage) -> Option<Kernel> {
+        let new = match self.op {
+            Op::Sum => Kernel::new::<f32, f32, f32, Rounded<FloatSum>>,
+            Op::Average => Kernel::new::<f32, f32, f32, Rounded<FloatMean>>,
+            _ => return None,
+        };
+        // Only an algorithm that combines partials again rounds them again.
+        let roundings = if self.wide { self.ranks.next_power_of_two().ilog2().max(1) } else { 1 };
+        let unit: f32 = if self.wire == Wire::Fp8 { 1.0 / 16.0 } else { 1.0 / 256.0 };
+        Some(new(self.ranks, stage).with_slack((1.0 + unit).powi(roundings as i32) - 1.0))
     }
 
     fn narrow<T: Stored<f32>>(&self, stage: Stage) -> Option<Kernel> {

@@ -25,7 +25,7 @@ tests:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations:
               summary: An operation at a has waited over five minutes.
-              action: Run dpucoll status there. It names the rank or the next agent that is being waited for.
+              action: Run dpucoll top there to find the job, and dpucoll why to find the rank that holds it up.
   - interval: 1m
     input_series:
       - {series: 'dpucoll_straggler_wait_seconds_sum{instance="a"}', values: 0+1x9 10+50x20}

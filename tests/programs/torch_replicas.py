@@ -42,17 +42,17 @@ def replica(name, is_doomed, lighthouse, kind, folder):
     )
     trained = torchft.DistributedDataParallel(manager, model)
     optimiser = torchft.Optimizer(manager, torch.optim.SGD(model.parameters(), 0.05))
-    together = 0
-    while together < TOGETHER_FOR:
+    while not Path(folder, f"end-{manager.current_step()}").exists():
         optimiser.zero_grad()
         data = torch.randn(16, 4)
         (trained(data) - data.sum(1, keepdim=True)).square().mean().backward()
         optimiser.step()
         if manager.num_participants() == 2 and is_doomed and manager.current_step() >= KILLED_AT:
             os.kill(os.getpid(), signal.SIGKILL)
-        if manager.num_participants() == 1 and together == 0 and Path(folder, "killed").exists():
+        if manager.num_participants() == 1 and Path(folder, "killed").exists():
             Path(folder, "alone").touch()
-        together += manager.num_participants() == 2 and Path(folder, "alone").exists()
+        if manager.num_participants() == 2 and Path(folder, "alone").exists():
+            Path(folder, f"end-{manager.current_step() + TOGETHER_FOR}").touch()
         time.sleep(0.02)
     served_by = type(group.parent._get_backend(torch.device("cpu"))).__name__
     print(f"on {served_by}, step {manager.current_step()} has {model.weight.tolist()}", flush=True)

@@ -5,16 +5,20 @@ use dpucoll_tests::cluster::{Cluster, Rank, each, team_of};
 use dpucoll_tests::process::assert_says;
 use fastrand::Rng;
 
-/// By turns: ordinary values, one giant among dwarfs, any magnitude at all, and NaNs and infinities.
-fn awkward(len: usize, rank: u32) -> Vec<f32> {
+/// By turns: ordinary values, one giant among dwarfs, any magnitude at all, NaNs and infinities, runs of each
+/// magnitude that f32 has, and `ranks` shares of nearly its largest value.
+fn awkward(len: usize, rank: u32, ranks: u32) -> Vec<f32> {
     let mut rng = Rng::with_seed(rank.into());
     let mut value = |index: usize| {
         let ordinary = 2.0 * rng.f32() - 1.0;
-        match (index / 200 % 4, rng.u8(..50)) {
+        let scaled = |exponent: i32| (f64::from(ordinary) * 2f64.powi(exponent)) as f32;
+        match (index / 200 % 6, rng.u8(..50)) {
             (1, 0) => ordinary * 1e30,
-            (2, _) => ordinary * 2f32.powi(rng.i32(-126..120)) / 1e5,
+            (2, _) => scaled(rng.i32(-149..125)),
             (3, 0) => f32::from_bits(0x7f80_0001 | rng.u32(..)),
             (3, 1) => f32::INFINITY.copysign(ordinary),
+            (4, _) => scaled((index / 1200 * 3 + index % 200 / 67) as i32 * 2 % 274 - 149),
+            (5, _) => f32::MAX / ranks as f32 * (0.9999 - 0.01 * rng.f32() * (index % 4) as f32),
             _ => ordinary,
         }
     };
@@ -34,7 +38,10 @@ fn check_bound(
     let growth = (1.0f64 + unit + 1e-6).powi(roundings) - 1.0;
     let is_rounded = |(got, index): &(&f32, usize)| {
         let all = inputs.iter().map(|input| f64::from(input[*index]) / divisor);
-        let (exact, magnitude) = (all.clone().sum::<f64>(), all.map(f64::abs).sum::<f64>());
+        let (exact, magnitude) = (
+            all.clone().sum::<f64>(),
+            all.map(|value| value.abs().max(f32::MIN_POSITIVE.into())).sum::<f64>(),
+        );
         let near = |input: &Vec<f32>| {
             let around =
                 input[index.saturating_sub(31)..].iter().take(63).filter(|value| value.is_finite());
@@ -45,7 +52,7 @@ fn check_bound(
             _ if exact.is_nan() => got.to_bits() == 0x7fc0_0000,
             _ if exact.is_infinite() => f64::from(**got) == exact,
             _ => {
-                let own = growth * magnitude + 1e-38;
+                let own = growth * magnitude;
                 error <= own
                     || error
                         <= own
@@ -66,7 +73,8 @@ fn check_reductions(ranks: &[Rank], roundings: i32) {
         (Wire::Fp8, Op::Sum, 20_011),
         (Wire::Bf16, Op::Average, 20_011),
     ] {
-        let inputs: Vec<_> = (0..size).map(|rank| awkward(size * share, rank as u32)).collect();
+        let inputs: Vec<_> =
+            (0..size).map(|rank| awkward(size * share, rank as u32, size as u32)).collect();
         let results = each(ranks, |Rank { session, team }| {
             let input = &inputs[team.rank() as usize];
             let mut all = session.alloc::<f32>(input.len()).unwrap();
@@ -145,6 +153,10 @@ fn the_largest_floats_stay_finite_and_a_teams_choice_leaves_the_rest_exact() {
                 2000
             )));
             let sum = Collective::allreduce(Op::Sum);
+            assert_eq!(
+                team.post(sum.clone(), vec![0.6 * f32::MAX; 2000]).unwrap().wait().unwrap()[0],
+                f32::INFINITY
+            );
             for (collective, len) in [
                 (sum.clone(), 1000),
                 (sum.wire(Wire::Exact), 2000),

@@ -1,7 +1,7 @@
 //! Agents and their peers, met by a peer that is written from `docs/protocol.md`.
 
 use dpucoll::{Collective, JoinOptions, TeamId};
-use dpucoll_common::auth::{Challenge, Key, Role};
+use dpucoll_common::auth::{Handshake, Key, Role};
 use dpucoll_tests::cluster::Cluster;
 use dpucoll_tests::process::{PATIENCE, assert_says};
 use serde_json::{Value, json};
@@ -52,32 +52,31 @@ fn an_agent_of_an_earlier_version_is_refused_with_both_versions_named() {
     let cluster = Cluster::new(1, &[("FABRIC__SECRET", SECRET)]);
     let stream = connect(&cluster.agents[0].fabric);
     say(&stream, &hello(&cluster.agents[0].fabric, [2, 2]));
-    assert_says(&hear(&stream)["Refused"], &["protocol 3 to 3", "2 to 2", "upgrade"]);
+    assert_says(&hear(&stream)["Refused"], &["protocol 4 to 4", "2 to 2", "upgrade"]);
 }
 
 #[test]
 fn a_later_agent_is_met_at_this_version_and_what_only_it_knows_is_ignored() {
     let cluster = Cluster::new(1, &[("FABRIC__SECRET", SECRET)]);
     let (agent, stream) = (&cluster.agents[0], connect(&cluster.agents[0].fabric));
-    let hello = hello(&agent.fabric, [3, 9]);
+    let hello = hello(&agent.fabric, [4, 9]);
     say(&stream, &hello);
     let answer = hear(&stream)["Challenge"].take();
-    let terms = json!([
-        [3, 9, answer["version"]],
-        hello["from"],
-        hello["to"],
-        false,
-        0,
-        "tcp",
-        hello["timeout"]
-    ]);
-    let nonces = [Key::default(), serde_json::from_value(answer["nonce"].clone()).unwrap()];
-    say(
-        &stream,
-        &json!(
-            Challenge { secret: format!("{terms}{SECRET}").as_bytes(), nonces }.prove(Role::Caller)
-        ),
-    );
+    let known = [
+        "versions",
+        "nonce",
+        "from",
+        "to",
+        "is_to_aggregator",
+        "shard",
+        "transport",
+        "tls",
+        "timeout",
+        "fingerprint",
+    ];
+    let greeting: Value = known.into_iter().map(|field| (field, hello[field].clone())).collect();
+    let terms = json!([greeting, answer["nonce"], answer["version"]]);
+    say(&stream, &json!(Handshake::new(&terms, &[], SECRET.as_bytes()).prove(Role::Caller)));
     assert!(hear(&stream)["Accepted"].is_array());
 
     send_frame(&stream, 99, b"a frame of a later version");
@@ -89,7 +88,7 @@ fn a_later_agent_is_met_at_this_version_and_what_only_it_knows_is_ignored() {
     });
     let (_, reply) = frames.take(8).find(|(kind, _)| *kind == NOTICE).unwrap();
     assert_says(String::from_utf8(reply).unwrap(), &["Retired"]);
-    assert_eq!(agent.status()["peers"]["stranger:1"], 3);
+    assert_eq!(agent.status()["peers"]["stranger:1"], 4);
 }
 
 /// A host has its agent dial the host's own port, and passes the proof on to another agent.

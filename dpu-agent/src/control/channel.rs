@@ -51,7 +51,14 @@ impl Channel {
     }
 
     pub async fn receive_with_files<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>)> {
-        let mut inbox = Inbox::new(MAX_REQUEST_BYTES);
+        self.receive_up_to(MAX_REQUEST_BYTES).await
+    }
+
+    pub async fn receive_up_to<T: DeserializeOwned>(
+        &self,
+        bytes: usize,
+    ) -> Result<(T, Vec<OwnedFd>)> {
+        let mut inbox = Inbox::new(bytes);
         let message = self.0.async_io(Interest::READABLE, |line| inbox.read(line)).await;
         message.or_fail(ErrorKind::NodeLost, "cannot read a control message")
     }

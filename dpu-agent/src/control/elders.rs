@@ -9,7 +9,10 @@ use crate::telemetry::JobKey;
 use crate::wire::{Hello, Peer};
 use dpucoll_common::auth::Key;
 use dpucoll_common::control::Request;
+use dpucoll_common::limits::MAX_REPLY_BYTES;
 use dpucoll_common::lock;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 use std::os::fd::AsFd;
@@ -70,6 +73,18 @@ impl Elder {
     async fn pass(&self, first: &Passed, connection: &Channel) -> bool {
         let _turn = self.turn.lock().await;
         self.channel.send(first, &[connection.line().as_fd()]).await.is_ok()
+    }
+
+    /// It comes as a host's connection does, on a socket of its own.
+    pub async fn ask<T: DeserializeOwned>(&self, query: &impl Serialize) -> Option<T> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (own, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
+        let first = Passed::Host(serde_json::to_value(query).ok()?);
+        if !self.pass(&first, &Channel::new(theirs).ok()?).await {
+            return None;
+        }
+        Some(Channel::new(own).ok()?.receive_up_to(MAX_REPLY_BYTES).await.ok()?.0)
     }
 }
 

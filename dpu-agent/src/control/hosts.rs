@@ -3,15 +3,15 @@
 use super::channel::Channel;
 use super::keepers::Process;
 use super::listeners::Caller;
-use super::{Agent, HANDSHAKE_WITHIN};
+use super::{Agent, HANDSHAKE_WITHIN, reports};
 use crate::driver::Command;
 use crate::host::{HostLink, LateLink, LocalLink};
 use crate::protocol::SessionId;
-use crate::telemetry::{Tenant, Viewer, timeline};
+use crate::telemetry::{Tenant, Viewer};
 use crate::wire::Transport;
-use dpucoll_common::auth::{Challenge, Key, Role};
+use dpucoll_common::auth::{Handshake, Key, Role};
 use dpucoll_common::board::Geometry;
-use dpucoll_common::control::{Reply, Request, Versions, Welcome};
+use dpucoll_common::control::{Introduction, Reply, Request, Topic, Versions, Welcome};
 use dpucoll_common::error::Context;
 use dpucoll_common::limits::MAX_NAME_BYTES;
 use dpucoll_common::memory::{Mapping, ProcessMemory, Window};
@@ -37,6 +37,25 @@ struct Opened {
     fault: Arc<OnceLock<Error>>,
 }
 
+enum Purpose {
+    Session(Opened),
+    Report(Viewer, Topic),
+    Served,
+}
+
+struct Guest {
+    tenant: Tenant,
+    /// Its process and its machine, in words.
+    host: String,
+}
+
+/// What the agent finds there if it can attach to the host's process.
+#[derive(Clone, Copy)]
+struct Probe {
+    address: u64,
+    value: Key,
+}
+
 pub async fn serve(agent: Arc<Agent>, channel: Channel, caller: Caller) {
     if let Ok(Ok(hello)) = tokio::time::timeout(HANDSHAKE_WITHIN, channel.receive()).await {
         greeted(agent, channel, caller, hello).await
@@ -50,13 +69,18 @@ pub async fn greeted(agent: Arc<Agent>, channel: Channel, caller: Caller, hello:
     if agent.elders.pass_host((user, key), &channel, &hello).await {
         return;
     }
-    let (_is_served_here, tenant) =
-        (agent.tenants.note((user, key)), Tenant { job: (user, key), name: String::new() });
+    let is_served_here = agent.tenants.note((user, key));
     let opened =
-        tokio::time::timeout(HANDSHAKE_WITHIN, open(&agent, &channel, (caller, hello), tenant))
-            .await;
+        tokio::time::timeout(HANDSHAKE_WITHIN, open(&agent, &channel, caller, hello, key)).await;
     match opened {
-        Ok(Ok(Some(session))) => attend(&agent, &channel, session).await,
+        Ok(Ok(Purpose::Session(session))) => attend(&agent, &channel, session).await,
+        Ok(Ok(Purpose::Report(viewer, topic))) => {
+            drop(is_served_here);
+            let reply = reports::report(&agent, viewer, topic)
+                .await
+                .map_or_else(Reply::Refused, Reply::Report);
+            let _ = tokio::time::timeout(HANDSHAKE_WITHIN, channel.send(&reply, &[])).await;
+        }
         Ok(Err(error)) if error.kind() != ErrorKind::NodeLost => {
             tracing::warn!(error = ?error.to_string(), "host refused");
             agent.metrics.count_error(error.kind());
@@ -68,8 +92,13 @@ pub async fn greeted(agent: Arc<Agent>, channel: Channel, caller: Caller, hello:
     }
 }
 
-async fn greet(agent: &Agent, channel: &Channel, caller: Caller, hello: Request) -> Result<()> {
-    let Request::Hello { versions, nonce: theirs, .. } = hello else {
+async fn greet(
+    agent: &Agent,
+    channel: &Channel,
+    caller: Caller,
+    hello: Request,
+) -> Result<Introduction> {
+    let Request::Hello { versions, .. } = hello else {
         return Err(error!(Protocol, "expected a greeting"));
     };
     let (settings, limits, nonce) = (&agent.settings.host, &agent.settings.limits, Key::random()?);
@@ -81,10 +110,8 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller, hello: Request)
     } else {
         channel.notice_silence(agent.settings.rdma.patience())?;
     }
-    let (version, requires_tls) = (
-        Versions::HOST.agree(versions)?,
-        agent.settings.tls && matches!(caller, Caller::Remote(_)),
-    );
+    let (version, requires_tls) =
+        (Versions::HOST.agree(versions)?, agent.settings.tls && matches!(caller, Caller::Remote));
     let welcome = Welcome {
         version,
         requires_tls,
@@ -102,45 +129,59 @@ async fn greet(agent: &Agent, channel: &Channel, caller: Caller, hello: Request)
         gids: agent.gids(),
         limits: (limits.teams_per_session, limits.operations_per_session),
     };
-    channel.send(&Reply::Welcome(welcome), &[]).await?;
-    if let (Caller::Remote(_), Some(secret)) = (caller, &settings.secret) {
-        let session = channel.encrypt(requires_tls.then_some(Side::Server)).await?;
-        let secret = [&session, secret.0.as_bytes()].concat();
-        let challenge = Challenge { secret: &secret, nonces: [theirs, nonce] };
-        let is_proved = matches!(channel.receive().await?, Request::Prove(proof) if challenge.accepts(Role::Host, &proof));
-        ensure!(is_proved, Denied, "the host's secret is not the agent's host.secret");
-        channel.send(&Reply::Proved(challenge.prove(Role::HostsAgent)), &[]).await?;
+    channel.send(&Reply::Welcome(welcome.clone()), &[]).await?;
+    let session = channel.encrypt(requires_tls.then_some(Side::Server)).await?;
+    let Request::Introduce(introduction) = channel.receive().await? else {
+        return Err(error!(Protocol, "expected an introduction"));
+    };
+    if let (Caller::Remote, Some(secret)) = (caller, &settings.secret) {
+        let handshake =
+            Handshake::new(&(&hello, &welcome, &introduction), &session, secret.0.as_bytes());
+        let is_proved = matches!(channel.receive().await?, Request::Prove(proof) if handshake.accepts(Role::Host, &proof));
+        ensure!(
+            is_proved,
+            Denied,
+            "the host's secret is not the agent's host.secret, or its greeting was changed on its way"
+        );
+        channel.send(&Reply::Proved(handshake.prove(Role::HostsAgent)), &[]).await?;
     }
-    Ok(())
+    Ok(match caller {
+        Caller::Local(user) => Introduction {
+            user: user.uid(),
+            process: user.pid().unwrap_or(0) as u32,
+            ..introduction
+        },
+        Caller::Remote => introduction,
+    })
 }
 
-/// `None` for a connection that only asks something.
 async fn open(
     agent: &Agent,
     channel: &Channel,
-    (caller, hello): (Caller, Request),
-    mut tenant: Tenant,
-) -> Result<Option<Opened>> {
-    greet(agent, channel, caller, hello).await?;
-    let mut request = channel.receive().await?;
-    if let Request::Introduce { job_name, user } = request {
-        tenant.name = job_name[..job_name.floor_char_boundary(MAX_NAME_BYTES)].into();
-        tenant.job.0.get_or_insert(user);
-        request = channel.receive().await?;
-    }
-    let viewer = Viewer::of(tenant.job.0, agent.settings.show_all_jobs);
-    let reply = match (request, caller) {
+    caller: Caller,
+    hello: Request,
+    key: Key,
+) -> Result<Purpose> {
+    let Introduction { job_name, machine, user, process, .. } =
+        greet(agent, channel, caller, hello).await?;
+    let tenant =
+        Tenant { user, key, name: job_name[..job_name.floor_char_boundary(MAX_NAME_BYTES)].into() };
+    let host = format!(
+        "process {process} on {}",
+        machine[..machine.floor_char_boundary(64)].escape_debug()
+    );
+    match (channel.receive().await?, caller) {
         (Request::OpenLocal { probe_address, probe }, Caller::Local(user)) => {
-            return open_local(agent, channel, (user, tenant), (probe_address, probe))
+            let probe = Probe { address: probe_address, value: probe };
+            open_local(agent, channel, user, Guest { tenant, host }, probe)
                 .await
-                .map(Some);
+                .map(Purpose::Session)
         }
         #[cfg(feature = "verbs")]
-        (Request::OpenRemote { endpoint }, Caller::Remote(address)) => {
+        (Request::OpenRemote { endpoint }, Caller::Remote) => {
             let (link, fault) = super::rdma::host_link(agent, channel, endpoint).await?;
-            let (id, ended) =
-                hand_over(agent, link, tenant, format!("a process on {}", address.ip())).await?;
-            return Ok(Some(Opened { id, ended, process: None, _quota: None, fault }));
+            let (id, ended) = hand_over(agent, link, Guest { tenant, host }).await?;
+            Ok(Purpose::Session(Opened { id, ended, process: None, _quota: None, fault }))
         }
         (Request::Keep, Caller::Local(user)) => {
             let pid = user.pid().unwrap_or(0);
@@ -150,27 +191,22 @@ async fn open(
                 .iter()
                 .zip(Pid::from_raw(pid))
                 .for_each(|(cores, rank)| cores.make_way_for(rank));
-            Reply::Done
+            channel.send(&Reply::Done, &[]).await.map(|()| Purpose::Served)
         }
-        (Request::Status, _) => {
-            let status = serde_json::to_value(
-                agent.driver.ask(|reply| Command::Status(viewer, reply)).await?,
-            );
-            Reply::Report(status.or_fail(ErrorKind::System, "cannot describe the agent")?)
+        (Request::Report(topic), _) => {
+            let viewer = Viewer::of(Some(user), agent.settings.show_all_jobs);
+            Ok(Purpose::Report(viewer, topic))
         }
-        (Request::Trace, _) => Reply::Report(timeline(
-            &agent.driver.ask(|reply| Command::Records(viewer, reply)).await?,
-        )),
-        _ => return Err(error!(Protocol, "this agent cannot serve that request on this socket")),
-    };
-    channel.send(&reply, &[]).await.map(|()| None)
+        _ => Err(error!(Protocol, "this agent cannot serve that request on this socket")),
+    }
 }
 
 async fn open_local(
     agent: &Agent,
     channel: &Channel,
-    (user, tenant): (UCred, Tenant),
-    probe: (u64, Key),
+    user: UCred,
+    guest: Guest,
+    probe: Probe,
 ) -> Result<Opened> {
     let (settings, pid) = (&agent.settings.host, user.pid().unwrap_or(0));
     let quota = agent.tenants.admit(user.uid(), agent.settings.limits.sessions_per_user)?;
@@ -180,14 +216,9 @@ async fn open_local(
     let may_attach = settings.cross_memory_attach
         && pid > 0
         && user.uid() == rustix::process::geteuid().as_raw();
-    let attached =
-        Some(ProcessMemory::Attached(pid)).filter(|memory| may_attach && reads_back(memory, probe));
-    channel
-        .send(
-            &Reply::OpenedLocal { can_attach: attached.is_some() },
-            &files.each_ref().map(AsFd::as_fd),
-        )
-        .await?;
+    let can_attach = may_attach && can_attach(pid, probe, quota.clone()).await;
+    let attached = can_attach.then_some(ProcessMemory::Attached(pid));
+    channel.send(&Reply::OpenedLocal { can_attach }, &files.each_ref().map(AsFd::as_fd)).await?;
     drop(files);
 
     let (Request::Ready, lent) = channel.receive_with_files().await? else {
@@ -200,22 +231,21 @@ async fn open_local(
         Some(seed) => Box::new(LateLink::new(link, seed)),
         None => Box::new(link),
     };
-    let (id, ended) = hand_over(agent, link, tenant, format!("process {pid}")).await?;
+    let (id, ended) = hand_over(agent, link, guest).await?;
     Ok(Opened { id, ended, process, _quota: Some(quota), fault: Arc::default() })
 }
 
 async fn hand_over(
     agent: &Agent,
     link: Box<dyn HostLink + Send>,
-    tenant: Tenant,
-    host: String,
+    Guest { tenant, host }: Guest,
 ) -> Result<(SessionId, oneshot::Receiver<()>)> {
     let (ended, has_ended) = oneshot::channel();
     let throttle = agent
         .settings
         .limits
         .fabric_rate_per_user
-        .map(|rate| agent.tenants.throttle(tenant.job.0, rate));
+        .map(|rate| agent.tenants.throttle(tenant.user, rate));
     Ok((
         agent
             .driver
@@ -225,15 +255,18 @@ async fn hand_over(
     ))
 }
 
-fn reads_back(memory: &ProcessMemory, (address, probe): (u64, Key)) -> bool {
-    let mut seen = Key::default();
-    if let Ok(window) = Mapping::anonymous(size_of::<Key>()).map(Window::from)
-        && memory.read(address, &window).is_ok()
-    {
+/// The page may never arrive, so this has a thread of its own, which counts among its user's sessions.
+async fn can_attach(pid: i32, probe: Probe, quota: Arc<()>) -> bool {
+    let read = move || {
+        let (window, mut seen) =
+            (Window::from(Mapping::anonymous(size_of::<Key>()).ok()?), Key::default());
+        ProcessMemory::Attached(pid).read(probe.address, &window).ok()?;
         window.read(&mut seen.0);
-        return seen == probe;
-    }
-    false
+        Some(seen)
+    };
+    let (report, seen) = oneshot::channel();
+    let _ = std::thread::Builder::new().spawn(move || (report.send(read()), quota));
+    seen.await == Ok(Some(probe.value))
 }
 
 /// Any other file could block the driver, or be written with the agent's rights.

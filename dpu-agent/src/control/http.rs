@@ -1,7 +1,8 @@
 //! The read-only HTTP endpoints.
 
-use crate::driver::{Command, Handle};
-use crate::telemetry::{Metrics, Viewer, job_series};
+use super::{Agent, reports};
+use crate::driver::Command;
+use crate::telemetry::{Exposition, Viewer, job_series};
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -11,25 +12,15 @@ use hyper::server::conn::http1;
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 
 const REQUEST_WITHIN: Duration = Duration::from_secs(10);
 /// An engine that takes longer than this to answer is stuck.
 const ENGINE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 /// A stuck engine's metrics are still served.
-const COUNTS_WITHIN: Duration = Duration::from_millis(500);
-
-#[derive(Clone)]
-pub struct Subject {
-    pub driver: Handle,
-    pub metrics: Arc<Metrics>,
-    pub is_draining: watch::Receiver<bool>,
-    /// Why no RDMA port can be used.
-    pub fault: watch::Receiver<Option<String>>,
-    pub shows_all_jobs: bool,
-}
+const COUNTS_WITHIN: Duration = Duration::from_secs(1);
 
 /// A connection's own end, and the client's.
 #[derive(Clone, Copy)]
@@ -59,20 +50,17 @@ impl Ends {
         let table = |name| {
             std::fs::read_to_string(format!("/proc/self/net/{name}")).ok()?.lines().find_map(owner)
         };
-        match ["tcp", "tcp6"].into_iter().find_map(table) {
-            None if !shows_all_jobs => Viewer::Stranger,
-            user => Viewer::of(user, shows_all_jobs),
-        }
+        Viewer::of(["tcp", "tcp6"].into_iter().find_map(table), shows_all_jobs)
     }
 }
 
-pub fn routes(subject: Subject) -> Router {
+pub fn routes(agent: Arc<Agent>) -> Router {
     Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get(health))
         .route("/readyz", get(readiness))
         .route("/v1/status", get(status))
-        .with_state(subject)
+        .with_state(agent)
 }
 
 /// One request for each connection, within a time, so that a slow or silent client holds nothing for long.
@@ -93,41 +81,38 @@ pub async fn serve(listener: &TcpListener, routes: &Router) {
     }
 }
 
-async fn metrics(State(subject): State<Subject>, Extension(ends): Extension<Ends>) -> Response {
+async fn metrics(State(agent): State<Arc<Agent>>, Extension(ends): Extension<Ends>) -> Response {
     // The driver counts what has finished before it obeys anything.
-    let viewer = ends.viewer(subject.shows_all_jobs);
-    let jobs = tokio::time::timeout(
-        COUNTS_WITHIN,
-        subject.driver.ask(|reply| Command::Jobs(viewer, reply)),
-    )
-    .await;
-    let of_jobs = job_series(&jobs.ok().and_then(Result::ok).unwrap_or_default());
-    let all = of_jobs.map(|of_jobs| [subject.metrics.registry.gather(), of_jobs].concat());
-    match all.and_then(|all| prometheus::TextEncoder::new().encode_to_string(&all)) {
-        Ok(text) => ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response(),
+    let status = reports::status(&agent, ends.viewer(agent.settings.show_all_jobs));
+    let status = tokio::time::timeout(COUNTS_WITHIN, status).await.ok().and_then(Result::ok);
+    match job_series(&status.map_or(Vec::new(), |status| status.jobs)) {
+        Ok(of_jobs) => {
+            let mut all = Exposition::of(&[agent.metrics.registry.gather(), of_jobs].concat());
+            all.add(agent.ledger.others());
+            ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], all.to_string()).into_response()
+        }
         Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
     }
 }
 
-async fn health(State(subject): State<Subject>) -> (StatusCode, &'static str) {
-    match tokio::time::timeout(ENGINE_ANSWERS_WITHIN, subject.driver.ask(Command::Ping)).await {
+async fn health(State(agent): State<Arc<Agent>>) -> (StatusCode, &'static str) {
+    match tokio::time::timeout(ENGINE_ANSWERS_WITHIN, agent.driver.ask(Command::Ping)).await {
         Ok(Ok(true)) => (StatusCode::OK, "ok\n"),
         _ => (StatusCode::SERVICE_UNAVAILABLE, "the engine does not answer\n"),
     }
 }
 
-async fn readiness(subject: State<Subject>) -> Response {
-    let draining = subject.is_draining.borrow().then(|| "draining".into());
-    let cause = draining.or_else(|| subject.fault.borrow().clone());
+async fn readiness(agent: State<Arc<Agent>>) -> Response {
+    let draining = agent.is_draining.load(Relaxed).then(|| "draining".into());
+    let cause = draining.or_else(|| agent.fault.borrow().clone());
     match cause {
         Some(cause) => (StatusCode::SERVICE_UNAVAILABLE, cause + "\n").into_response(),
-        None => health(subject).await.into_response(),
+        None => health(agent).await.into_response(),
     }
 }
 
-async fn status(State(subject): State<Subject>, Extension(ends): Extension<Ends>) -> Response {
-    let viewer = ends.viewer(subject.shows_all_jobs);
-    match subject.driver.ask(|reply| Command::Status(viewer, reply)).await {
+async fn status(State(agent): State<Arc<Agent>>, Extension(ends): Extension<Ends>) -> Response {
+    match reports::status(&agent, ends.viewer(agent.settings.show_all_jobs)).await {
         Ok(status) => Json(status).into_response(),
         Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.to_string()).into_response(),
     }

@@ -3,15 +3,17 @@
 use super::channel::Channel;
 use super::elders::{Introduced, Passed, generation_of};
 use super::listeners::{Caller, Sockets, accept_each};
+use super::reports::Query;
 use super::succession::Heir;
 use super::{Agent, hosts, http, peers, systemd};
 use crate::driver::Command;
 use anyhow::Result;
+use serde::Deserialize;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -84,6 +86,13 @@ async fn serve_out(agent: &Arc<Agent>, successor: &Channel) {
         while let Ok((first, mut files)) = successor.receive_with_files().await {
             let Some(Ok((channel, caller))) = files.pop().map(Caller::of) else { continue };
             match first {
+                Passed::Host(query) if Query::deserialize(&query).is_ok() => {
+                    let agent = agent.clone();
+                    let answer = |query: Query| {
+                        tokio::spawn(async move { query.answer_successor(&agent, channel).await })
+                    };
+                    let _ = serde_json::from_value(query).map(answer);
+                }
                 Passed::Host(hello) => {
                     let greeted =
                         |hello| tokio::spawn(hosts::greeted(agent.clone(), channel, caller, hello));
@@ -103,6 +112,7 @@ async fn serve_out(agent: &Arc<Agent>, successor: &Channel) {
     };
     let idle = async {
         while !is_idle(agent).await {
+            agent.write_ledger(false).await;
             sleep(LOOK_EVERY).await;
         }
     };
@@ -128,9 +138,9 @@ async fn drain(agent: &Agent, stops: &mut [Signal; 2], serving: impl Future) {
 pub async fn live(
     agent: &Arc<Agent>,
     mut sockets: Sockets,
-    (routes, draining): (axum::Router, watch::Sender<bool>),
     Signals { mut stops, mut hangup, program }: Signals,
 ) -> Result<()> {
+    let routes = http::routes(agent.clone());
     let watchdog = tokio::spawn(systemd::attend(agent.driver.clone()));
     let heir = loop {
         let heir = tokio::select! {
@@ -139,7 +149,7 @@ pub async fn live(
             () = agent.keepers.all_gone() => return Ok(()),
             () = stop(&mut stops) => {
                 systemd::stopping();
-                draining.send_replace(true);
+                agent.is_draining.store(true, Relaxed);
                 drain(agent, &mut stops, accept_all(agent, &sockets, &routes)).await;
                 return Ok(());
             }
@@ -148,7 +158,8 @@ pub async fn live(
         let own =
             (!is_idle(agent).await).then(|| (generation_of(&agent.address), agent.tenants.jobs()));
         let has_work = own.is_some();
-        match heir.bequeath(&sockets, &agent.elders.living(), own).await {
+        agent.write_ledger(false).await;
+        match heir.bequeath(&sockets, agent.ledger.file(), &agent.elders.living(), own).await {
             Ok(()) => {
                 break Some(heir).inspect(|heir| systemd::hand_over(heir.pid)).filter(|_| has_work);
             }
@@ -162,13 +173,17 @@ pub async fn live(
     sockets.own_file(false);
     drop(sockets);
     agent.elders.clear();
-    let Some(Heir { channel, .. }) = heir else { return Ok(()) };
+    let Some(Heir { channel, .. }) = heir else {
+        agent.write_ledger(true).await;
+        return Ok(());
+    };
     let mut serving = Box::pin(serve_out(agent, &channel));
     tokio::select! {
         () = &mut serving => {}
         () = stop(&mut stops) => drain(agent, &mut stops, &mut serving).await,
     }
     drop(serving);
+    agent.write_ledger(true).await;
     // The successor takes its closing to mean that this agent's name is free.
     std::mem::forget(channel);
     Ok(())

@@ -24,16 +24,13 @@ use tokio::net::{TcpListener, UnixListener};
 #[derive(Clone, Copy)]
 pub enum Caller {
     Local(UCred),
-    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
-    Remote(SocketAddr),
+    Remote,
 }
 
 impl Caller {
     pub fn of(socket: OwnedFd) -> io::Result<(Channel, Self)> {
-        if let Ok(address) = SocketAddr::try_from(rustix::net::getsockname(&socket)?) {
-            let stream = std::net::TcpStream::from(socket);
-            let caller = Self::Remote(stream.peer_addr().unwrap_or(address));
-            return Ok((Channel::new(stream)?, caller));
+        if SocketAddr::try_from(rustix::net::getsockname(&socket)?).is_ok() {
+            return Ok((Channel::new(socket)?, Self::Remote));
         }
         let stream = tokio::net::UnixStream::from_std(socket.into())?;
         let caller = Self::Local(stream.peer_cred()?);
@@ -100,9 +97,9 @@ pub trait Listener {
 
 impl Listener for TcpListener {
     async fn next(&self) -> io::Result<(Channel, Caller)> {
-        let (stream, address) = self.accept().await?;
+        let (stream, _) = self.accept().await?;
         stream.set_nodelay(true)?;
-        Ok((Channel::new(stream.into_std()?)?, Caller::Remote(address)))
+        Ok((Channel::new(stream.into_std()?)?, Caller::Remote))
     }
 }
 

@@ -9,26 +9,32 @@ mod hosts;
 mod http;
 mod keepers;
 mod latency;
+mod ledger;
 mod lifecycle;
 mod listeners;
 mod peers;
 #[cfg(feature = "verbs")]
 mod rdma;
 mod reactor;
+mod reports;
 pub mod succession;
+mod survey;
 mod systemd;
 mod tenants;
+
+pub use survey::Survey;
 
 use crate::driver::{self, Command, Handle, Surroundings};
 use crate::fabric::Directory;
 use crate::settings::{Role, Settings};
-use crate::telemetry::Metrics;
+use crate::telemetry::{Exposition, Metrics};
 use crate::wire::Peer;
 use anyhow::{Result, ensure};
 use elders::Elders;
 use keepers::Keepers;
 use listeners::Sockets;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use succession::Estate;
 use tokio::sync::{mpsc, watch};
@@ -48,11 +54,21 @@ struct Agent {
     cores: Option<cores::Cores>,
     tenants: tenants::Tenants,
     elders: Elders,
+    ledger: ledger::Ledger,
+    is_draining: AtomicBool,
+    /// Why no RDMA port can be used.
+    fault: watch::Receiver<Option<String>>,
     #[cfg(feature = "verbs")]
     cards: Option<Arc<cards::Cards>>,
 }
 
 impl Agent {
+    async fn write_ledger(&self, is_last: bool) {
+        // The driver counts what has finished before it obeys anything.
+        let _ = self.driver.ask(Command::Ping).await;
+        self.ledger.write(Exposition::of(&self.metrics.registry.gather()), is_last).await
+    }
+
     fn gids(&self) -> Vec<dpucoll_common::rdma::Gid> {
         #[cfg(feature = "verbs")]
         return self.cards.iter().flat_map(|cards| cards.gids()).collect();
@@ -73,11 +89,11 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
     let (settings, metrics) = (Arc::new(settings), Arc::new(Metrics::new()?));
     let estate = Estate::claim(&settings).await?;
     let generation = estate.as_ref().map_or(0, Estate::generation);
-    let (mut sockets, elders, predecessor) = match estate {
-        Some(Estate { sockets, elders, predecessor }) => {
-            (Sockets::inherit(sockets, &settings)?, elders, Some(predecessor))
+    let (mut sockets, elders, ledger, predecessor) = match estate {
+        Some(Estate { sockets, elders, ledger, predecessor }) => {
+            (Sockets::inherit(sockets, &settings)?, elders, ledger, Some(predecessor))
         }
-        None => (Sockets::bind(&settings).await?, Elders::default(), None),
+        None => (Sockets::bind(&settings).await?, Elders::default(), None, None),
     };
     let bound = sockets.peers.local_addr()?;
     let is_open = settings.fabric.secret.is_none() && !bound.ip().is_loopback();
@@ -97,14 +113,6 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
         directory: directory.clone(),
         dials,
     })?;
-    let (draining, is_draining) = watch::channel(false);
-    let routes = http::routes(http::Subject {
-        driver: driver.clone(),
-        metrics: metrics.clone(),
-        is_draining,
-        fault: fault.subscribe(),
-        shows_all_jobs: settings.show_all_jobs,
-    });
     let keepers = Keepers::new(keeper)?;
     let agent = Arc::new(Agent {
         cores: keeper.map(|_| cores::Cores::new(settings.engine.threads)),
@@ -116,6 +124,9 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
         address,
         keepers,
         elders,
+        ledger: ledger::Ledger::new(ledger)?,
+        is_draining: AtomicBool::new(false),
+        fault: fault.subscribe(),
         #[cfg(feature = "verbs")]
         cards,
     });
@@ -134,7 +145,7 @@ pub async fn serve(settings: Settings, keeper: Option<i32>) -> Result<()> {
         (http.map_or("off".into(), |address| address.to_string()), std::process::id());
     tracing::info!(host = sockets.hosts.address()?, fabric = &*agent.address, http, pid, "ready");
 
-    lifecycle::live(&agent, sockets, (routes, draining), signals).await?;
+    lifecycle::live(&agent, sockets, signals).await?;
     let _ = agent.driver.ask(Command::Stop).await;
     Ok(())
 }

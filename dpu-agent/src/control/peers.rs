@@ -10,7 +10,7 @@ use crate::fabric::{Claim, Dial, Directory, Link, Linked, TcpLink, Wish};
 use crate::protocol::Expectation;
 use crate::settings;
 use crate::wire::{Answer, Hello, Peer, ShardId, TeamKey, Transport, VERSIONS};
-use dpucoll_common::auth::{Challenge, Key, Role};
+use dpucoll_common::auth::{Key, Role};
 use dpucoll_common::control::Versions;
 use dpucoll_common::error::Context;
 use dpucoll_common::rounds::Latency;
@@ -154,11 +154,10 @@ async fn call(agent: &Agent, (peer, shard): &(Peer, ShardId), credential: &Key) 
     };
     VERSIONS.agree(Versions { oldest: version, newest: version })?;
     let session = channel.encrypt(hello.tls.then_some(Side::Client)).await?;
-    let challenge =
-        Challenge { secret: &hello.bind(version, &session, secret), nonces: [nonce, theirs] };
-    channel.send(&challenge.prove(Role::Caller), &[]).await?;
+    let handshake = hello.handshake(theirs, version, &session, secret);
+    channel.send(&handshake.prove(Role::Caller), &[]).await?;
     match channel.receive().await? {
-        Answer::Accepted(proof, timeout) if challenge.accepts(Role::Callee, &proof) => {
+        Answer::Accepted(proof, timeout) if handshake.accepts(Role::Callee, &proof) => {
             let terms = Terms { timeout, version, latency: latency::of(settings, &channel) };
             Ok(Attempt::Connected(link(agent, channel, (*shard, Role::Caller)).await?, terms))
         }
@@ -229,11 +228,10 @@ async fn admit(
     );
     let nonce = Key::random()?;
     channel.send(&Answer::Challenge { nonce, version }, &[]).await?;
-    let secret =
-        hello.bind(version, &channel.encrypt(hello.tls.then_some(Side::Server)).await?, &secret);
-    let challenge = Challenge { secret: &secret, nonces: [hello.nonce, nonce] };
+    let session = channel.encrypt(hello.tls.then_some(Side::Server)).await?;
+    let handshake = hello.handshake(nonce, version, &session, &secret);
     ensure!(
-        challenge.accepts(Role::Caller, &channel.receive().await?),
+        handshake.accepts(Role::Caller, &channel.receive().await?),
         Denied,
         "the two agents' fabric.secret differ, or the greeting was changed on its way"
     );
@@ -254,7 +252,7 @@ async fn admit(
     else {
         return Ok(Err(Answer::Crossed));
     };
-    channel.send(&Answer::Accepted(challenge.prove(Role::Callee), settings.timeout), &[]).await?;
+    channel.send(&Answer::Accepted(handshake.prove(Role::Callee), settings.timeout), &[]).await?;
     Ok(Ok((
         claim,
         Terms { timeout: hello.timeout, version, latency: latency::of(settings, channel) },

@@ -36,6 +36,8 @@ enum Bequest {
     Jobs(Vec<JobKey>),
     /// With its channel, or with none if it is the sender.
     Elder { generation: usize },
+    /// With its file.
+    Ledger,
     /// It comes last, with the listening sockets.
     Sockets,
 }
@@ -109,6 +111,7 @@ impl Heir {
     pub async fn bequeath(
         &self,
         sockets: &Sockets,
+        ledger: BorrowedFd<'_>,
         elders: &[Arc<Elder>],
         own: Option<(usize, Vec<JobKey>)>,
     ) -> Result<()> {
@@ -119,6 +122,7 @@ impl Heir {
         if let Some((generation, jobs)) = own {
             self.leave_elder(generation, &jobs, None).await?;
         }
+        self.channel.send(&Bequest::Ledger, &[ledger]).await?;
         self.channel.send(&Bequest::Sockets, &sockets.files()).await?;
         Ok(tokio::time::timeout(READY_WITHIN, self.channel.receive::<()>()).await??)
     }
@@ -128,6 +132,7 @@ impl Heir {
 pub struct Estate {
     pub sockets: Vec<OwnedFd>,
     pub elders: Elders,
+    pub ledger: Option<OwnedFd>,
     /// It waits to hear that this agent serves.
     pub predecessor: Channel,
 }
@@ -145,6 +150,7 @@ impl Estate {
         predecessor
             .send(&Candidate { pid: std::process::id(), listens: listens(settings) }, &[])
             .await?;
+        let mut ledger = None;
         loop {
             match predecessor.receive_with_files().await {
                 Ok((Bequest::Jobs(more), _)) => jobs.extend(more),
@@ -158,8 +164,9 @@ impl Estate {
                         turn: ().into(),
                     });
                 }
+                Ok((Bequest::Ledger, mut files)) => ledger = files.pop(),
                 Ok((Bequest::Sockets, sockets)) => {
-                    return Ok(Some(Self { sockets, elders, predecessor }));
+                    return Ok(Some(Self { sockets, elders, ledger, predecessor }));
                 }
                 Err(_) => bail!("the running agent has kept its sockets; its own message says why"),
             }

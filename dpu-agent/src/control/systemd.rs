@@ -4,8 +4,7 @@ use crate::driver::{Command, Handle};
 use dpucoll_common::launcher::variable;
 use sd_notify::{NotifyState, notify};
 
-/// Reports readiness, and then feeds the watchdog for as long as the driver goes round its loop and
-/// its workers finish their jobs.
+/// Reports readiness, and then feeds the watchdog for as long as the driver and its shards go round their loops.
 pub async fn attend(driver: Handle) {
     let _ = notify(false, &[NotifyState::Ready]);
     // The crate would not take a successor for the process that is watched.

@@ -29,7 +29,7 @@ impl<K: Eq + Hash, V> Shared<K, V> {
 pub struct Tenants {
     sessions: Shared<u32, ()>,
     jobs: Shared<JobKey, ()>,
-    throttles: Shared<Option<u32>, Throttle>,
+    throttles: Shared<u32, Throttle>,
     /// With whether every agent has the same.
     root_key: (Key, bool),
 }
@@ -75,7 +75,7 @@ impl Tenants {
             .collect()
     }
 
-    pub fn throttle(&self, user: Option<u32>, rate: f64) -> Arc<Throttle> {
+    pub fn throttle(&self, user: u32, rate: f64) -> Arc<Throttle> {
         self.throttles.get(user, || Throttle::new(rate, Instant::now()))
     }
 

@@ -4,7 +4,7 @@ use crate::host::{Direction, Region};
 use crate::schedule::{Action, Instruction, Place, Program, Routine, Side, Span};
 use crate::sessions::Buffers;
 use crate::transfer::{ALIASING_BYTES, Throttle, WorkId};
-use dpucoll_common::memory::Window;
+use dpucoll_common::memory::{ProcessMemory, Window};
 use dpucoll_common::{Result, error};
 use dpucoll_reduce::{FloatModes, Form, Kernel, pack, unpack};
 use smallvec::SmallVec;
@@ -36,6 +36,11 @@ impl Binding {
     pub fn region(&self, span: &Span) -> &Region {
         let local = &self.locals[span.local];
         if span.side == Side::Input { &local.input } else { &local.output }
+    }
+
+    /// A copy from or to these waits for the other process's pages.
+    pub fn process_memories(&self) -> impl Iterator<Item = &Arc<ProcessMemory>> {
+        self.locals.iter().filter_map(|local| local.input.process().or(local.output.process()))
     }
 
     pub fn width(&self, form: Form) -> usize {
@@ -162,6 +167,8 @@ pub struct Job {
     /// `None` where the job is the whole routine, and so can use the thread's scratch.
     pub slots: Option<Window>,
     pub work: WorkId,
+    /// Handing it to another thread would cost more than doing it.
+    pub is_small: bool,
 }
 
 impl Job {

@@ -16,7 +16,7 @@ use smallvec::{SmallVec, smallvec};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A job that touches less than this is done on the spot: handing it over would cost more.
+/// A job that touches less than this is done by the thread that makes it.
 const SMALL_JOB_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -228,9 +228,13 @@ impl Task {
             elements: self.elements.clone(),
             slots: self.lease.as_ref().map(|lease| lease.window.clone()),
             work: context.issue(first),
+            is_small: bytes <= SMALL_JOB_BYTES && binding.program.choice.eager,
         };
-        if bytes > SMALL_JOB_BYTES || !binding.program.choice.eager {
+        if !job.is_small {
             io.jobs.push_back(job);
+            return Ok(false);
+        } else if binding.process_memories().next().is_some() {
+            io.jobs.push_front(job);
             return Ok(false);
         }
         *context.outstanding -= 1;

@@ -1,11 +1,12 @@
 //! What the control plane asks of the driver, from another thread.
 
+use super::inquiries::Inquiry;
 use super::poller::Alarm;
 use crate::fabric::{Dial, Directory, Link, Linked};
 use crate::host::HostLink;
-use crate::protocol::{JobStatus, Record, SessionId, Status};
+use crate::protocol::{SessionId, Status};
 use crate::settings::Settings;
-use crate::telemetry::{Metrics, Tenant, Viewer};
+use crate::telemetry::{Metrics, Slice, Tenant, Viewer};
 use crate::transfer::Throttle;
 use crate::wire::{Peer, ShardId, TeamKey};
 use dpucoll_common::error::Context;
@@ -47,11 +48,13 @@ pub enum Command {
     Linked(ShardId, Box<dyn Link + Send>, Linked),
     /// With the teams that the dial has failed for.
     Unreachable(Dial, Vec<TeamKey>, Error),
-    /// Answers whether the workers are making progress too.
+    /// Answers whether the shards are making progress too.
     Ping(oneshot::Sender<bool>),
     Status(Viewer, oneshot::Sender<Status>),
-    Jobs(Viewer, oneshot::Sender<Vec<JobStatus>>),
-    Records(Viewer, oneshot::Sender<Vec<Record>>),
+    Trace(Viewer, oneshot::Sender<Vec<Slice>>),
+    /// By its id or its name. Answers with each of its agents and a team that is there, or with none.
+    FindJob(Viewer, String, oneshot::Sender<Result<Vec<(Peer, TeamKey)>>>),
+    Inquire(Inquiry),
     /// Answers whether it has no session, no team and none that meets here.
     IsIdle(oneshot::Sender<bool>),
     /// Answers once no operation is in flight. No team forms from then on.

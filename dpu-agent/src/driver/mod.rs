@@ -2,14 +2,17 @@
 
 mod commands;
 mod hosts;
+mod inquiries;
 mod node;
 mod poller;
+mod relay;
 mod reporter;
 mod scheduling;
 mod shards;
 mod workers;
 
 pub use commands::{Command, Handle, Surroundings};
+pub use inquiries::Inquiry;
 pub use node::{Node, Parts};
 
 use crate::datapath::SCRATCH_BYTES;
@@ -18,16 +21,18 @@ use crate::host::HostLink;
 use crate::protocol::{Config, Event, Protocol, SessionId};
 use crate::sessions::{INLINE_BYTES_PER_SLOT, Limits, Sessions};
 use crate::settings::{Role, Settings};
-use crate::transfer::{Readiness, Staging};
+use crate::transfer::{Finished, Readiness, Staging};
 use crate::wire::{Peer, ShardId};
 use dpucoll_common::auth::Key;
 use dpucoll_common::error::Context;
 use dpucoll_common::limits::SLOTS;
 use dpucoll_common::memory::Mapping;
-use dpucoll_common::{Error, ErrorKind, Result, ensure};
+use dpucoll_common::{ErrorKind, Result, ensure, error};
 use hosts::Hosts;
+use inquiries::Inquiries;
 use poller::{Poller, Source, TICK};
-use reporter::Reporter;
+use relay::{Errand, Relay, Station};
+use reporter::{Gauges, Reporter};
 use shards::{Call, Shards};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -53,32 +58,42 @@ struct Driver {
     poller: Poller,
     hosts: Hosts,
     reporter: Reporter,
+    inquiries: Inquiries,
     settings: Arc<Settings>,
     commands: mpsc::Receiver<Command>,
     dials: UnboundedSender<Dial>,
     life: Life,
     has_uncounted: bool,
+    /// Set while it waits for its errands.
+    turn: Option<Turn>,
     now: Instant,
+    last_work: Instant,
+    next_tick: Instant,
+    /// Since the last tick.
+    busy: Duration,
+}
+
+struct Turn {
+    started: Instant,
+    worked: bool,
+    /// It has handed out its jobs, and taken its own.
+    has_shared: bool,
 }
 
 /// Starts the driver's threads.
 pub fn start(surroundings: Surroundings) -> Result<Handle> {
-    let ((commands, receiver), (report, started)) = (mpsc::channel(), mpsc::channel());
-    let run = move || {
+    let (commands, receiver) = mpsc::channel();
+    // Threads take their scheduling from the one that starts them.
+    let start = move || {
         scheduling::yield_to_hosts();
-        let driver = Driver::new(surroundings, receiver);
-        let _ = report
-            .send(driver.as_ref().map(|driver| driver.poller.alarm.clone()).map_err(Error::clone));
-        if let Ok(mut driver) = driver {
-            driver.run();
-            // A host takes the closing of its sockets to mean that its buffers are its own again. If a
-            // worker still has a job, that is true only once the process has gone.
-            std::mem::forget(driver);
-        }
+        let relay = Relay::start()?;
+        let driver = Driver::new(surroundings, receiver, &relay)?;
+        let (alarm, late) = (driver.poller.alarm.clone(), driver.workers.late_reports());
+        relay.add("engine".into(), driver, late).map(|()| alarm)
     };
-    let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
-    thread.or_fail(ErrorKind::System, "cannot start the engine")?;
-    let alarm = started.recv().or_fail(ErrorKind::System, "the engine did not start")??;
+    let thread = std::thread::Builder::new().spawn(start);
+    let started = thread.or_fail(ErrorKind::System, "cannot start the engine")?.join();
+    let alarm = started.unwrap_or_else(|_| Err(error!(System, "the engine did not start")))?;
     Ok(Handle { commands, alarm })
 }
 
@@ -114,8 +129,34 @@ fn parts(
     })
 }
 
+impl Station for Driver {
+    fn next(&mut self) -> Option<Errand> {
+        loop {
+            let mut turn = match self.turn.take() {
+                Some(turn) => turn,
+                None if self.has_stopped() => return None,
+                None => self.begin_turn(),
+            };
+            if let Some(errand) = self.next_errand(&mut turn) {
+                self.turn = Some(Turn { worked: true, ..turn });
+                return Some(errand);
+            }
+            self.end_turn(turn.worked);
+            self.pause(turn);
+        }
+    }
+
+    fn report(&mut self, finished: Finished) {
+        self.node.finished.push(finished);
+    }
+}
+
 impl Driver {
-    fn new(surroundings: Surroundings, commands: mpsc::Receiver<Command>) -> Result<Self> {
+    fn new(
+        surroundings: Surroundings,
+        commands: mpsc::Receiver<Command>,
+        relay: &Arc<Relay>,
+    ) -> Result<Self> {
         let Surroundings { address, settings, metrics, directory, dials } = surroundings.clone();
         let (poller, now) = (Poller::new()?, Instant::now());
         Ok(Self {
@@ -124,8 +165,9 @@ impl Driver {
                 settings.engine.threads - 1,
                 settings.engine.spin,
                 poller.alarm.clone(),
+                relay,
             )?,
-            shards: Shards::new(Arc::new(surroundings), poller.alarm.clone()),
+            shards: Shards::new(Arc::new(surroundings), poller.alarm.clone(), relay.clone()),
             poller,
             hosts: Hosts::default(),
             reporter: Reporter::new(address, metrics),
@@ -133,8 +175,13 @@ impl Driver {
             commands,
             dials,
             life: Life::Serving,
+            inquiries: Inquiries::default(),
             has_uncounted: false,
+            turn: None,
             now,
+            last_work: now,
+            next_tick: now,
+            busy: Duration::ZERO,
         })
     }
 
@@ -143,41 +190,60 @@ impl Driver {
         self.node.set_time(self.now);
     }
 
-    fn run(&mut self) {
-        let (mut last_work, mut next_tick, mut busy) = (self.now, self.now, Duration::ZERO);
-        while !self.has_stopped() {
-            let (started, worked) = (self.now, self.turn());
-            self.read_clock();
-            if worked {
-                (last_work, busy) = (self.now, busy + (self.now - started));
+    /// Reads every link once.
+    fn begin_turn(&mut self) -> Turn {
+        Turn {
+            started: self.now,
+            worked: self.obey_commands() | self.node.turn(),
+            has_shared: false,
+        }
+    }
+
+    /// Small copies go first. A turn has one large job, so that nothing else waits for long.
+    fn next_errand(&mut self, turn: &mut Turn) -> Option<Errand> {
+        loop {
+            if let Some(job) = self.node.jobs.pop_front_if(|job| job.is_small) {
+                return Some(Errand::Job(job));
+            } else if let Some(copy) = self.node.parts.sessions.next_copy() {
+                return Some(Errand::Copy(copy));
             }
-            let idle = self.now - last_work;
-            if self.now >= next_tick {
-                self.tick(std::mem::take(&mut busy));
-                next_tick = self.now + TICK;
-            } else if worked && self.node.is_running() {
-                self.listen(Duration::ZERO);
-            } else if worked
-                || (idle < self.settings.engine.spin && !self.node.parts.fabric.is_streaming())
-            {
-                // Cores are often oversubscribed, and the host that we wait for may need this one.
-                std::thread::yield_now();
-                self.listen(Duration::ZERO);
+            self.workers.collect(&mut self.node.finished);
+            if !(self.node.finished.is_empty() && self.node.parts.fabric.new.finished.is_empty()) {
+                self.read_clock();
+                turn.worked |= self.node.settle();
+            } else if std::mem::replace(&mut turn.has_shared, true) {
+                return None;
             } else {
-                let due = self.node.datapath.resumes_at.unwrap_or(next_tick).min(next_tick);
-                self.sleep(due - self.now, idle);
+                return self.workers.share(&mut self.node.jobs).map(Errand::Job);
             }
         }
     }
 
-    /// Gives everything one go. Returns whether anything happened.
-    fn turn(&mut self) -> bool {
-        let mut worked = self.obey_commands() | self.node.turn();
-        worked |= self.workers.turn(&mut self.node.jobs, &mut self.node.finished);
-        if !(self.node.finished.is_empty() && self.node.parts.fabric.new.finished.is_empty()) {
-            self.read_clock();
-            worked |= self.node.settle();
+    /// Between turns: looks at its connections, for the longer the less it has to do.
+    fn pause(&mut self, Turn { started, worked, .. }: Turn) {
+        self.read_clock();
+        if worked {
+            (self.last_work, self.busy) = (self.now, self.busy + (self.now - started));
         }
+        let idle = self.now - self.last_work;
+        if self.now >= self.next_tick {
+            self.tick();
+            self.next_tick = self.now + TICK;
+        } else if worked && self.node.is_running() {
+            self.listen(Duration::ZERO);
+        } else if worked
+            || (idle < self.settings.engine.spin && !self.node.parts.fabric.is_streaming())
+        {
+            // Cores are often oversubscribed, and the host that we wait for may need this one.
+            std::thread::yield_now();
+            self.listen(Duration::ZERO);
+        } else {
+            let due = self.node.datapath.resumes_at.unwrap_or(self.next_tick).min(self.next_tick);
+            self.sleep(due - self.now, idle);
+        }
+    }
+
+    fn end_turn(&mut self, worked: bool) {
         if worked {
             self.reap();
         }
@@ -190,7 +256,7 @@ impl Driver {
             self.reporter.take_news(&mut self.node);
         }
         self.has_uncounted = worked;
-        worked
+        self.inquiries.attend(&mut self.node, &mut self.reporter, self.now);
     }
 
     fn reap(&mut self) {
@@ -220,18 +286,22 @@ impl Driver {
         self.shards.call(shard, call);
     }
 
-    fn tick(&mut self, busy: Duration) {
+    fn tick(&mut self) {
         self.node.tick();
         self.node.settle();
         self.reporter.settle_accounts(&mut self.node);
-        self.workers.tick();
+        self.inquiries.forget_abandoned();
         self.shards.tick();
         self.reap();
         self.reporter.set_gauges(
             &self.node,
             &self.settings,
-            [self.hosts.most_registered(), self.shards.staging_bytes()],
-            (self.now, busy),
+            Gauges {
+                registered_bytes: self.hosts.most_registered(),
+                shards_staging_bytes: self.shards.staging_bytes(),
+                busy: std::mem::take(&mut self.busy),
+            },
+            self.now,
         );
     }
 
@@ -246,7 +316,7 @@ impl Driver {
                 fabric.hang_up();
                 let is_connected = fabric.connection_count() > 0 || self.shards.are_connected();
                 let is_quiet =
-                    !is_connected && self.workers.are_idle() && self.node.striped.is_empty();
+                    !is_connected && !self.node.is_running() && self.node.striped.is_empty();
                 (stopped.take_if(|_| is_quiet || self.now - *since > LINGER), true)
             }
         };
@@ -283,7 +353,7 @@ impl Driver {
             || !self.node.jobs.is_empty()
             || self.obey_commands()
             || self.node.striped.stirred != 0
-            || (!self.node.striped.is_empty() && self.turn())
+            || (!self.node.striped.is_empty() && self.node.settle())
             || self.node.parts.fabric.arm() == Readiness::Busy
             || self.node.parts.sessions.arm() == Readiness::Busy;
         if self.node.parts.sessions.has_triggers() {
@@ -314,9 +384,9 @@ impl Driver {
         let node = &mut self.node;
         match command {
             Command::Open { link, host, tenant, throttle, opened, ended } => {
-                let session = self.open_session(link, host).inspect(|session| {
+                let session = self.open_session(link, host.clone()).inspect(|session| {
                     self.hosts.insert(*session, ended);
-                    self.reporter.jobs.open(*session, tenant, self.now);
+                    self.reporter.jobs.open(*session, tenant, &host, self.now);
                     if let Some(own) = self.node.parts.sessions.throttle(*session) {
                         *own = throttle;
                     }
@@ -349,18 +419,16 @@ impl Driver {
                 ShardId::MAIN => node.parts.fabric.end_dial(dial, denied, cause),
                 shard => self.call_shard(shard, Call::Unreachable(dial, denied, cause)),
             },
-            Command::Ping(reply) => {
-                _ = reply.send(!(self.workers.is_stuck() || self.shards.is_stuck()))
-            }
+            Command::Ping(reply) => _ = reply.send(!self.shards.is_stuck()),
             Command::Status(viewer, reply) => {
                 self.reporter.settle_accounts(node);
                 _ = reply.send(self.reporter.status(node, viewer, self.now));
             }
-            Command::Jobs(viewer, reply) => {
-                self.reporter.settle_accounts(node);
-                _ = reply.send(self.reporter.jobs(viewer, self.now));
+            Command::Trace(viewer, reply) => _ = reply.send(self.reporter.trace(viewer)),
+            Command::FindJob(viewer, name, reply) => {
+                _ = reply.send(self.reporter.find_job(node, viewer, &name))
             }
-            Command::Records(viewer, reply) => _ = reply.send(self.reporter.records(viewer)),
+            Command::Inquire(inquiry) => self.inquiries.send(inquiry, node),
             Command::IsIdle(reply) => {
                 let usage = node.usage();
                 _ = reply.send(node.parts.sessions.len() + usage.teams + usage.meetings == 0);

@@ -117,7 +117,8 @@ impl Node {
     pub fn settle(&mut self) -> bool {
         let worked = self.follow_up();
         self.parts.sessions.flush();
-        if !self.parts.fabric.is_idle() {
+        // A small job is done next, and its data goes in one message with the signature.
+        if !self.parts.fabric.is_idle() && self.jobs.front().is_none_or(|job| !job.is_small) {
             self.parts.fabric.flush(self.now);
         }
         worked

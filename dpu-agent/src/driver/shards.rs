@@ -2,19 +2,22 @@
 
 use super::commands::Surroundings;
 use super::poller::{Alarm, Poller, Source, TICK};
-use super::workers::STUCK_TICKS;
+use super::relay::{Errand, Relay, Station};
 use crate::datapath::{Mailbox, SCRATCH_BYTES, Shard};
 use crate::fabric::{Dial, Link, Linked};
 use crate::transfer::{Finished, Readiness, Staging};
 use crate::wire::{ShardId, TeamKey};
-use dpucoll_common::error::Context;
-use dpucoll_common::{Error, ErrorKind, Result};
+use dpucoll_common::{Error, Result};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-/// What the control plane has for a shard.
+/// A shard that has missed so many has stopped.
+const STUCK_TICKS: u64 = 50;
+
+/// What other threads have for a shard.
 pub enum Call {
+    Finished(Finished),
     Linked(Box<dyn Link + Send>, Linked),
     Unreachable(Dial, Vec<TeamKey>, Error),
     HangUp,
@@ -40,11 +43,12 @@ pub struct Shards {
     surroundings: Arc<Surroundings>,
     /// The main thread's.
     alarm: Arc<Alarm>,
+    relay: Arc<Relay>,
 }
 
 impl Shards {
-    pub fn new(surroundings: Arc<Surroundings>, alarm: Arc<Alarm>) -> Self {
-        Self { all: Vec::new(), surroundings, alarm }
+    pub fn new(surroundings: Arc<Surroundings>, alarm: Arc<Alarm>, relay: Arc<Relay>) -> Self {
+        Self { all: Vec::new(), surroundings, alarm, relay }
     }
 
     pub fn start(&mut self, mailbox: Mailbox) -> Result<()> {
@@ -53,18 +57,31 @@ impl Shards {
         let (staging, scratch) = (Staging::new(pool_bytes)?, Staging::memory(SCRATCH_BYTES)?);
         let (poller, (sender, calls), gauges) =
             (Poller::new()?, mpsc::channel(), Arc::<Gauges>::default());
+        let alarm = poller.alarm.clone();
         self.all.push(Handle {
-            calls: sender,
-            alarm: poller.alarm.clone(),
+            calls: sender.clone(),
+            alarm: alarm.clone(),
             gauges: gauges.clone(),
         });
-        let (surroundings, main) = (self.surroundings.clone(), self.alarm.clone());
-        let run = move || {
-            let shard = Shard::new(mailbox, surroundings.settings.fabric.timeout, staging, scratch);
-            Thread { shard, poller, calls, gauges, surroundings, main, is_hanging_up: false }.run()
+        let late = move |finished| {
+            let _ = sender.send(Call::Finished(finished));
+            alarm.ring();
         };
-        let thread = std::thread::Builder::new().name(name).spawn(run);
-        thread.map(drop).or_fail(ErrorKind::System, "cannot start a shard")
+        let (surroundings, main, now) =
+            (self.surroundings.clone(), self.alarm.clone(), Instant::now());
+        let shard = Shard::new(mailbox, settings.fabric.timeout, staging, scratch);
+        let thread = Thread {
+            shard,
+            poller,
+            calls,
+            gauges,
+            surroundings,
+            main,
+            is_hanging_up: false,
+            last_work: now,
+            next_tick: now,
+        };
+        self.relay.add(name, thread, Arc::new(late))
     }
 
     /// `stirred` has a bit for each.
@@ -109,39 +126,52 @@ struct Thread {
     surroundings: Arc<Surroundings>,
     main: Arc<Alarm>,
     is_hanging_up: bool,
+    last_work: Instant,
+    next_tick: Instant,
 }
 
-impl Thread {
-    fn run(mut self) {
-        let (mut last_work, mut next_tick) = (Instant::now(), Instant::now());
+impl Station for Thread {
+    fn next(&mut self) -> Option<Errand> {
         loop {
             let now = Instant::now();
             let worked = self.take_calls(now) | self.turn(now);
-            last_work = if worked { now } else { last_work };
-            if now >= next_tick {
-                self.shard.tick(now);
-                self.gauges.missed_ticks.store(0, Relaxed);
-                next_tick = now + TICK;
-            } else if worked {
-                self.listen(Duration::ZERO);
-            } else if now - last_work < self.surroundings.settings.engine.spin
-                && !self.shard.fabric.is_streaming()
-            {
-                std::thread::yield_now();
-                self.listen(Duration::ZERO);
-            } else {
-                self.poller.alarm.set();
-                let is_busy = self.take_calls(now)
-                    || self.turn(now)
-                    || self.shard.fabric.arm() == Readiness::Busy;
-                let longest = match self.shard.must_poll {
-                    true => (now - last_work) / 8 + Duration::from_micros(20),
-                    false => TICK,
-                };
-                let due = self.shard.datapath.resumes_at.unwrap_or(next_tick).min(next_tick);
-                self.listen(if is_busy { Duration::ZERO } else { longest.min(due - now) });
-                self.poller.alarm.clear();
+            self.pause(worked, now);
+            if let Some(job) = self.shard.jobs.pop_front() {
+                return Some(Errand::Job(job));
             }
+        }
+    }
+
+    fn report(&mut self, finished: Finished) {
+        self.shard.finished.push(finished);
+    }
+}
+
+impl Thread {
+    /// Between turns: looks at its connections, for the longer the less it has to do.
+    fn pause(&mut self, worked: bool, now: Instant) {
+        self.last_work = if worked { now } else { self.last_work };
+        let idle = now - self.last_work;
+        if now >= self.next_tick {
+            self.shard.tick(now);
+            self.gauges.missed_ticks.store(0, Relaxed);
+            self.next_tick = now + TICK;
+        } else if worked {
+            self.listen(Duration::ZERO);
+        } else if idle < self.surroundings.settings.engine.spin && !self.shard.fabric.is_streaming()
+        {
+            std::thread::yield_now();
+            self.listen(Duration::ZERO);
+        } else {
+            self.poller.alarm.set();
+            let is_busy = self.take_calls(now)
+                || self.turn(now)
+                || self.shard.fabric.arm() == Readiness::Busy;
+            let longest =
+                if self.shard.must_poll { idle / 8 + Duration::from_micros(20) } else { TICK };
+            let due = self.shard.datapath.resumes_at.unwrap_or(self.next_tick).min(self.next_tick);
+            self.listen(if is_busy { Duration::ZERO } else { longest.min(due - now) });
+            self.poller.alarm.clear();
         }
     }
 
@@ -155,9 +185,7 @@ impl Thread {
         if std::mem::take(&mut shard.has_reported) {
             self.main.ring();
         }
-        let Some(job) = shard.jobs.pop_front() else { return worked };
-        shard.finished.push(Finished { work: job.work, outcome: job.run(&shard.scratch) });
-        true
+        worked || !shard.jobs.is_empty()
     }
 
     fn listen(&mut self, timeout: Duration) {
@@ -182,9 +210,12 @@ impl Thread {
                     }
                 }
                 Call::Unreachable(dial, denied, cause) => fabric.end_dial(dial, denied, cause),
+                Call::Finished(finished) => self.shard.finished.push(finished),
                 Call::HangUp => self.is_hanging_up = true,
             }
-            self.is_hanging_up.then(|| fabric.hang_up());
+            if self.is_hanging_up {
+                self.shard.fabric.hang_up();
+            }
             worked = true;
         }
         worked

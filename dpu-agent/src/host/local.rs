@@ -1,7 +1,7 @@
 //! The link to a process on this machine: a shared board, shared buffers, and system calls for the
 //! rest of its memory.
 
-use super::{HostLink, Region, Transfer};
+use super::{HostLink, ProcessCopy, Region, Transfer};
 use crate::transfer::{Finished, Readiness};
 use dpucoll_common::board::{Board, Geometry, Sleeper};
 use dpucoll_common::control::bell;
@@ -21,6 +21,7 @@ pub struct LocalLink {
     shared: HashMap<u32, Window>,
     /// `None` if the process can be neither attached to nor opened.
     pub process: Option<Arc<ProcessMemory>>,
+    copies: Vec<ProcessCopy>,
     has_news: bool,
 }
 
@@ -37,6 +38,7 @@ impl LocalLink {
             wakeup,
             shared: HashMap::default(),
             process: None,
+            copies: Vec::new(),
             has_news: false,
         };
         Ok((link, [file, theirs.into()]))
@@ -101,10 +103,16 @@ impl HostLink for LocalLink {
         }
     }
 
-    /// Never called: this link defers no region.
-    fn start(&mut self, _: Transfer) {}
+    fn start(&mut self, transfer: Transfer) {
+        let region = self.resolve(&transfer.area).unwrap_or(Region::Absent);
+        self.copies.push(ProcessCopy { region, transfer });
+    }
 
     fn poll(&mut self, _: &mut Vec<Finished>) {}
+
+    fn take_copies(&mut self, copies: &mut Vec<ProcessCopy>) {
+        copies.append(&mut self.copies);
+    }
 
     fn complete(&mut self, slot: u32, completion: &Completion) {
         self.board.complete(slot, completion);

@@ -49,6 +49,19 @@ pub struct Transfer {
     pub work: WorkId,
 }
 
+/// A transfer that takes a system call which may wait for long, and so is left to the driver.
+pub struct ProcessCopy {
+    pub region: Region,
+    transfer: Transfer,
+}
+
+impl ProcessCopy {
+    pub fn run(self) -> Finished {
+        let Transfer { direction, offset, window, work, .. } = self.transfer;
+        Finished { work, outcome: self.region.copy(direction, offset, &window) }
+    }
+}
+
 pub trait HostLink {
     /// Becomes readable when a sleeping driver must wake.
     fn wakeup_file(&self) -> Option<BorrowedFd<'_>>;
@@ -60,9 +73,10 @@ pub trait HostLink {
     /// A private copy of the next descriptor. An error ends the session.
     fn next_request(&mut self) -> Result<Option<Descriptor>>;
     fn resolve(&self, area: &Area) -> Result<Region>;
-    /// Every transfer is reported by `poll` exactly once, even after the host has gone.
+    /// Every transfer is reported by `poll`, or given by `take_copies`, even after the host has gone.
     fn start(&mut self, transfer: Transfer);
     fn poll(&mut self, finished: &mut Vec<Finished>);
+    fn take_copies(&mut self, _copies: &mut Vec<ProcessCopy>) {}
     /// Called only after the operation's transfers have finished.
     fn complete(&mut self, slot: u32, completion: &Completion);
     /// Sends what has been started or completed, and wakes the host if it sleeps on that.
@@ -80,6 +94,10 @@ pub trait HostLink {
 }
 
 impl Region {
+    pub fn process(&self) -> Option<&Arc<ProcessMemory>> {
+        if let Self::Process { memory, .. } = self { Some(memory) } else { None }
+    }
+
     /// Copies now. The region must not be deferred.
     pub fn copy(&self, direction: Direction, offset: u64, window: &Window) -> Result<()> {
         match (self, direction) {

@@ -23,6 +23,9 @@ pub type Meeting = (TeamKey, Peer);
 #[derive(Default)]
 pub struct Account {
     pub host: String,
+    pub job_rank: Rank,
+    /// The rank that it has lately waited for, and until when that explains its own lateness.
+    excuse: Option<(Rank, Instant)>,
     /// A join that was refused leaves its error.
     pub handles: HashMap<TeamHandle, Result<Membership>>,
     /// With those that it has freed, until their operations have finished and they have formed.
@@ -37,6 +40,19 @@ impl Account {
     pub fn membership(&self, handle: TeamHandle) -> Result<Membership> {
         let unknown = || Err(error!(InvalidArgument, "this session is in no team {handle}"));
         self.handles.get(&handle).cloned().unwrap_or_else(unknown)
+    }
+
+    /// It is taken to need as long again to catch up.
+    pub fn note_wait(&mut self, culprit: Rank, waited: Duration, now: Instant) {
+        let until = now + waited;
+        if culprit != self.job_rank && self.excuse.is_none_or(|(_, earlier)| earlier < until) {
+            self.excuse = Some((culprit, until));
+        }
+    }
+
+    /// The job's rank to blame if others must wait for this one now.
+    pub fn culprit(&self, now: Instant) -> Rank {
+        self.excuse.filter(|(_, until)| now < *until).map_or(self.job_rank, |(rank, _)| rank)
     }
 
     /// `None` if it is refused too often for the meeting to be told. Otherwise, an old refusal to give up.
@@ -79,8 +95,8 @@ impl Accounts {
         &mut self.sessions[session.0]
     }
 
-    pub fn host(&self, session: SessionId) -> Option<String> {
-        self.sessions.get(session.0).map(|account| account.host.clone())
+    pub fn get(&self, session: SessionId) -> Option<&Account> {
+        self.sessions.get(session.0)
     }
 
     pub fn most_teams(&self) -> usize {

@@ -13,7 +13,7 @@
 //! always gets that frame too, so that two ranks that both think they are the root are found out.
 //!
 //! Each round also carries one bit, which ends up set everywhere if any node set it: the operation needs credit.
-//! And it names the rank whose post the sender heard of last, which is the one that all have waited for.
+//! And it names the job's rank behind the post that the sender heard of last, which is the one that all have waited for.
 
 use super::group::Group;
 use super::interface::Body;

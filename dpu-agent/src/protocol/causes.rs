@@ -3,7 +3,7 @@
 use super::group::Group;
 use crate::schedule::Helpers;
 use crate::wire::{NodeId, Peer, TeamKey};
-use dpucoll_common::types::Rank;
+use dpucoll_common::types::{Rank, name_ranks};
 use dpucoll_common::{Error, error};
 use foldhash::HashMap;
 use std::collections::VecDeque;
@@ -11,18 +11,6 @@ use std::hash::Hash;
 use std::time::{Duration, Instant};
 
 const REMEMBERED: usize = 4096;
-
-/// "rank 3", "ranks 3, 5", or the first few and how many more.
-pub fn name_ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
-    const SHOWN: usize = 16;
-    let ranks: Vec<_> = ranks.into_iter().collect();
-    let shown: Vec<_> = ranks.iter().take(SHOWN).map(|rank| rank.0.to_string()).collect();
-    match ranks.len() {
-        1 => format!("rank {}", shown[0]),
-        ..=SHOWN => format!("ranks {}", shown.join(", ")),
-        all => format!("ranks {} and {} more", shown.join(", "), all - SHOWN),
-    }
-}
 
 pub fn node_lost(peer: &Peer, ranks: Vec<Rank>, cause: &Error) -> Error {
     let first = ranks.first().map_or(0, |rank| rank.0);

@@ -4,7 +4,7 @@ use super::group::Group;
 pub use super::session_id::SessionId;
 use super::status::Record;
 use crate::schedule::Program;
-use crate::wire::{Credential, Header, Message, Offer, Peer, TeamKey};
+use crate::wire::{Credential, Header, Message, Notice, Offer, Peer, Subject, TeamKey};
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{INLINE_BYTES, OperationId};
 use dpucoll_common::rounds::Latency;
@@ -80,6 +80,8 @@ pub struct Stall {
     pub waited: Duration,
     /// A bit for each local member that it waits for, in rank order.
     pub missing: [u8; INLINE_BYTES],
+    /// Set if it is not of this team, but of one that its ranks keep to themselves.
+    pub communicator: Option<Arc<str>>,
 }
 
 pub enum Question {
@@ -89,6 +91,8 @@ pub enum Question {
     /// With the first rank that the answer covers.
     Shrink(u64, OwnCount),
     Stalled(Stall),
+    /// A stall has ended well.
+    Resumed(Stall),
     /// With the timeout, if that is why.
     GiveUp(Stall, Option<Duration>),
     /// With the tag.
@@ -148,6 +152,8 @@ pub enum Event {
     /// A dial has failed for these teams.
     Unreachable(Peer, Vec<TeamKey>, Error),
     Progress(OperationKey, Progress),
+    /// For one of a team's agents, which may be this one.
+    Tell(TeamKey, Peer, Box<Notice>),
     /// No team forms from now on.
     Draining,
     /// About ten times a second.
@@ -234,6 +240,21 @@ pub enum Effect {
 #[allow(clippy::large_enum_variant, reason = "the large one comes with every operation")]
 pub enum News {
     Finished(Record),
+    /// One rank has waited long in an operation that the ranks did themselves.
+    Waited(Record),
+    /// The sessions of a team's ranks here.
+    Formed(Vec<SessionId>),
+    Inquiry {
+        team: TeamKey,
+        from: Peer,
+        number: u64,
+        subject: Subject,
+    },
+    Answer {
+        from: Peer,
+        number: u64,
+        answer: serde_json::Value,
+    },
     TeamFailed(Arc<str>, Error),
     Refused(ErrorKind),
     NoHelper(Peer, Error),

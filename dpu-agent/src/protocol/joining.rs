@@ -49,7 +49,8 @@ pub fn give_up((key, meeting): Meeting, teams: &mut Teams, uplink: &mut Uplink, 
 
 impl Joining<'_> {
     pub fn join(mut self, request: JoinRequest, credential: Credential) -> Result<Membership> {
-        let JoinRequest { origin, rank, size, name, algorithms, is_lazy, .. } = request;
+        let JoinRequest { origin, rank, size, name, algorithms, is_lazy, job_rank } = request;
+        self.cx.accounts.of(self.session).job_rank = job_rank;
         let expectation = if let Origin::Launcher(_) = origin {
             Expectation::Starting
         } else {

@@ -4,7 +4,7 @@
 //! A meeting lasts only while some agent counts it against one of its sessions, so the table needs no
 //! limit of its own, which one job could use up.
 
-use super::causes::{RecentFailures, name_ranks, node_lost};
+use super::causes::{RecentFailures, node_lost};
 use super::context::Context;
 use super::interface::{Effect, News};
 use super::reservation::Reservation;
@@ -13,6 +13,7 @@ use crate::wire::{Enrolment, Notice, Offer, Peer, Roster, TeamKey, Tuning};
 use dpucoll_common::limits::MAX_RANKS;
 use dpucoll_common::rounds::Latency;
 use dpucoll_common::types::Rank;
+use dpucoll_common::types::name_ranks;
 use dpucoll_common::{Error, Result, ensure, error};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;

@@ -25,6 +25,7 @@ pub enum Presence {
 
 struct Member {
     session: SessionId,
+    job_rank: Rank,
     presence: Presence,
     pending: usize,
     /// Those of them that wait for a trigger or a chain.
@@ -43,9 +44,13 @@ pub struct Members {
 }
 
 impl Members {
-    pub fn add(&mut self, rank: Rank, session: SessionId, presence: Presence) {
+    pub fn add(&mut self, rank: Rank, session: SessionId, presence: Presence, cx: &Context) {
+        let job_rank = cx.accounts.get(session).map_or(rank, |account| account.job_rank);
         let (pending, held, posted, first_failure) = Default::default();
-        self.all.insert(rank, Member { session, presence, pending, held, posted, first_failure });
+        self.all.insert(
+            rank,
+            Member { session, job_rank, presence, pending, held, posted, first_failure },
+        );
     }
 
     pub fn ranks(&self) -> impl Iterator<Item = Rank> {
@@ -157,15 +162,21 @@ impl Members {
         (!survivors.ranks.is_empty()).then_some(survivors)
     }
 
-    pub fn any_session(&self) -> Option<SessionId> {
-        self.all.keys().find_map(|rank| self.session(*rank))
+    pub fn sessions(&self) -> impl Iterator<Item = SessionId> {
+        self.all.keys().filter_map(|rank| self.session(*rank))
     }
 
     pub fn status(&self, cx: &Context) -> Vec<MemberStatus> {
         let status = |(rank, member): (&Rank, &Member)| MemberStatus {
             rank: *rank,
-            host: self.session(*rank).and_then(|session| cx.accounts.host(session)),
+            job_rank: member.job_rank,
+            host: self
+                .session(*rank)
+                .and_then(|session| Some(cx.accounts.get(session)?.host.clone())),
+            session: self.session(*rank),
             in_flight: member.pending,
+            posted: member.posted,
+            last_finished: None,
         };
         self.all.iter().map(status).collect()
     }

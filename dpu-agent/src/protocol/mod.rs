@@ -36,7 +36,7 @@ mod uplink;
 pub use causes::agent_lost;
 pub use group::Group;
 pub use interface::*;
-pub use status::{JobStatus, Record, Status, TeamStatus};
+pub use status::{JobStatus, MemberStatus, OperationStatus, Record, Status, TeamStatus};
 
 use crate::wire::{FrameKind, Notice, Offer, Peer, Roster, TeamKey};
 use accounts::{Meeting, Membership};
@@ -45,7 +45,7 @@ use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, ErrorKind, error};
 use joining::{Joining, give_up};
 use meetings::Meetings;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 use team::{Identity, Input, Team};
 use teams::Teams;
@@ -153,6 +153,12 @@ impl Protocol {
             Event::Progress((team, id), progress) => {
                 teams.handle(team, Input::Progress(id, progress), cx)
             }
+            Event::Tell(team, peer, notice) => {
+                if let Some(known) = teams.get(team) {
+                    cx.connect(&peer, team, (&known.identity().credential, Expectation::Member));
+                    cx.notify(&peer, team, &notice);
+                }
+            }
             Event::Draining => self.is_draining = true,
             Event::Tick => {
                 self.meetings.expire(cx);
@@ -184,6 +190,15 @@ impl Protocol {
             }
             Notice::Parent(parent) => {
                 meetings.with_reservation(team, cx, |own, cx| own.hear_parent(&peer, parent, cx))
+            }
+            Notice::Inquiry(number, subject) => {
+                let formed = teams.get(team).and_then(Team::formed);
+                if formed.is_some_and(|formed| formed.peers.group.node_at(&peer).is_some()) {
+                    cx.emit(Effect::News(News::Inquiry { team, from: peer, number, subject }));
+                }
+            }
+            Notice::Answer(number, answer) => {
+                cx.emit(Effect::News(News::Answer { from: peer, number, answer }))
             }
             Notice::Reserve(roster) => self.help(team, &peer, *roster),
             Notice::Reserved(is_served) => {
@@ -268,6 +283,28 @@ impl Protocol {
 
     pub fn status(&self) -> Vec<TeamStatus> {
         self.teams.status(&self.cx)
+    }
+
+    /// One of the team's ranks here.
+    pub fn session_of(&self, team: TeamKey) -> Option<SessionId> {
+        self.teams.get(team)?.members().sessions().next()
+    }
+
+    /// The agents with ranks in any team that these sessions are in, each with one such team.
+    pub fn agents_of(&self, is_wanted: impl Fn(SessionId) -> bool) -> BTreeMap<Peer, TeamKey> {
+        let teams = self.teams.keys(|team| team.members().sessions().any(&is_wanted));
+        let mut groups: Vec<_> = teams
+            .into_iter()
+            .filter_map(|key| Some(&self.teams.get(key)?.formed()?.peers.group))
+            .collect();
+        // The largest comes last, and is the most likely to be there still.
+        groups.sort_by_key(|group| group.topology.size());
+        groups
+            .into_iter()
+            .flat_map(|group| {
+                group.topology.nodes().map(|node| (group.peer(node).clone(), group.team))
+            })
+            .collect()
     }
 
     pub fn usage(&self) -> Usage {

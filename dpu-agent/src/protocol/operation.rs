@@ -12,7 +12,7 @@ use super::interface::{Effect, Pace, Post, Precedence, Start};
 use super::peers::Peers;
 use super::programs::Programs;
 use super::roll_call::{Overdue, RollCall};
-use super::status::{OperationStatus, Record};
+use super::status::{Arrival, OperationStatus, Record};
 use crate::wire::{FrameKind, Message, NodeId, Signature};
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::OperationId;
@@ -46,6 +46,7 @@ pub struct Operation {
     posts: Vec<Option<(Rank, Post)>>,
     missing: usize,
     state: State,
+    first_heard: Instant,
     roll_call: Option<Box<RollCall>>,
 }
 
@@ -57,10 +58,18 @@ pub struct Surroundings<'a> {
 }
 
 impl Operation {
-    pub fn new(id: OperationId, group: Arc<Group>) -> Self {
+    pub fn new(id: OperationId, group: Arc<Group>, now: Instant) -> Self {
         let missing = group.ranks_on(group.node).len();
         let posts = (0..missing).map(|_| None).collect();
-        Self { id, group, posts, missing, state: State::Gathering(Vec::new()), roll_call: None }
+        Self {
+            id,
+            group,
+            posts,
+            missing,
+            state: State::Gathering(Vec::new()),
+            first_heard: now,
+            roll_call: None,
+        }
     }
 
     pub fn posts(&self) -> impl Iterator<Item = &(Rank, Post)> + Clone {
@@ -102,13 +111,13 @@ impl Operation {
         post: (Rank, Post),
         team: &mut Surroundings<'_>,
     ) -> Result<()> {
-        let rank = post.0;
+        let culprit = team.cx.accounts.of(post.1.request.session).culprit(team.cx.now);
         self.missing = if post.1.is_for_node { 0 } else { self.missing - 1 };
         self.posts[place] = Some(post);
-        if self.missing == 0 { self.start(rank, None, team) } else { Ok(()) }
+        if self.missing == 0 { self.start(culprit, None, team) } else { Ok(()) }
     }
 
-    /// Every local rank has posted, `latest` last; or, at a helper, the first node has been `heard`.
+    /// Every local rank has posted, the last because of the job's rank `latest`; or, at a helper, the first node has been `heard`.
     fn start(
         &mut self,
         latest: Rank,
@@ -260,23 +269,38 @@ impl Operation {
             .sum()
     }
 
-    /// `None` if only other nodes have posted it.
-    pub fn record(&self, team: &Arc<str>, error: Option<&Error>, now: Instant) -> Option<Record> {
+    /// Also notes its ranks' waits in their accounts. `None` if only other nodes have posted it.
+    pub fn record(
+        &self,
+        team: &Arc<str>,
+        error: Option<&Error>,
+        cx: &mut Context,
+    ) -> Option<Record> {
         let (running, posts) = (self.running(), self.posts().map(|(_, post)| post));
         let call =
             posts.clone().next().map(|post| &post.call).or_else(|| running?.calls.first())?;
         let at_helper = call.count.saturating_mul(call.dtype.size() as u64);
+        let (culprit, matched) =
+            (running.map(|own| own.agreement.latest), running.and_then(|own| own.agreed));
+        let arrival = |(rank, post): &(Rank, Post)| {
+            let (session, at) = (post.request.session, post.arrived);
+            let account = cx.accounts.of(session);
+            if let Some((culprit, matched)) = culprit.zip(matched) {
+                account.note_wait(culprit, matched - at, cx.now);
+            }
+            Arrival { rank: *rank, job_rank: account.job_rank, session, at }
+        };
         Some(Record {
             team: team.clone(),
+            team_key: self.group.team,
             id: self.id,
             collective: call.kind,
             algorithm: running.map_or("none", |running| running.algorithm),
             bytes: posts.map(|post| post.bytes).max().unwrap_or(at_helper),
-            arrivals: self.posts().map(|(rank, post)| (*rank, post.arrived)).collect(),
-            sessions: self.posts().map(|(_, post)| post.request.session).collect(),
-            latest: running.map(|running| running.agreement.latest),
-            matched: running.and_then(|running| running.agreed),
-            finished: now,
+            arrivals: self.posts().map(arrival).collect(),
+            culprit,
+            matched,
+            finished: cx.now,
             error: error.cloned(),
         })
     }
@@ -286,8 +310,13 @@ impl Operation {
         OperationStatus {
             sequence: self.id.sequence,
             collective: first.map(|post| post.call.kind),
-            bytes: first.map_or(0, |post| post.bytes),
-            seconds: first.map_or(0.0, |post| (now - post.arrived).as_secs_f64()),
+            lane: Some(self.id.lane),
+            communicator: None,
+            bytes: first.map(|post| post.bytes),
+            seconds: first.map(|post| (now - post.arrived).as_secs_f64()),
+            known_for_seconds: (now - first.map_or(now, |post| post.arrived).min(self.first_heard))
+                .as_secs_f64(),
+            posted_by: self.posts().map(|(rank, _)| *rank).collect(),
             waiting_for_ranks: self.absentees().collect(),
             waiting_for_agent: self
                 .awaited_nodes()

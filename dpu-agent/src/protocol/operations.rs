@@ -49,15 +49,15 @@ pub struct Scope<'a> {
 fn find_or_add<'a>(
     all: &'a mut HashMap<OperationId, Operation>,
     id: OperationId,
-    peers: &Peers,
+    Scope { peers, cx, .. }: &Scope<'_>,
 ) -> Result<&'a mut Operation> {
     Ok(match all.entry(id) {
         Entry::Occupied(known) => known.into_mut(),
         Entry::Vacant(new) if id.lane.is_collective() => {
-            new.insert(Operation::new(id, peers.group.clone()))
+            new.insert(Operation::new(id, peers.group.clone(), cx.now))
         }
         Entry::Vacant(new) => {
-            new.insert(Operation::new(id, Arc::new(peers.group.of_pair(id.lane)?)))
+            new.insert(Operation::new(id, Arc::new(peers.group.of_pair(id.lane)?), cx.now))
         }
     })
 }
@@ -97,7 +97,7 @@ impl Operations {
 
     pub fn post(&mut self, rank: Rank, post: Post, scope: &mut Scope<'_>) -> Result<()> {
         let id = post.id;
-        let found = find_or_add(&mut self.all, id, scope.peers);
+        let found = find_or_add(&mut self.all, id, scope);
         let (place, operation) = match found.and_then(|own| Ok((own.place_of(rank, &post)?, own))) {
             Ok(placed) => placed,
             Err(fault) => {
@@ -113,7 +113,7 @@ impl Operations {
 
     pub fn hear(&mut self, frame: Message, scope: &mut Scope<'_>) -> Result<()> {
         let id = frame.header.operation;
-        let operation = find_or_add(&mut self.all, id, scope.peers)?;
+        let operation = find_or_add(&mut self.all, id, scope)?;
         let mut team =
             Surroundings { peers: scope.peers, programs: &mut self.programs, cx: scope.cx };
         operation.hear(frame, &mut team)?;
@@ -181,7 +181,7 @@ impl Operations {
         operation.refund(cx);
         self.admission.remove(peers.group.team, id, cx);
         self.last_progress = id.lane.is_collective().then_some(cx.now).or(self.last_progress);
-        if let Some(record) = operation.record(name, outcome.err(), cx.now) {
+        if let Some(record) = operation.record(name, outcome.err(), cx) {
             self.last_algorithm = record.algorithm;
             cx.emit(Effect::News(News::Finished(record)));
         }

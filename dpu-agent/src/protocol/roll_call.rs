@@ -1,6 +1,5 @@
 //! When an operation's time runs out, finds out who has not posted it.
 
-use super::causes::name_ranks;
 use super::context::Context;
 use super::group::Group;
 use super::interface::Post;
@@ -8,6 +7,7 @@ use super::peers::Peers;
 use crate::wire::{NodeId, Notice};
 use dpucoll_common::descriptor::OperationId;
 use dpucoll_common::types::Rank;
+use dpucoll_common::types::name_ranks;
 use dpucoll_common::{Error, Result, error};
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};

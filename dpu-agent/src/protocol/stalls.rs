@@ -1,16 +1,23 @@
 //! The operations in which a team's ranks have been waiting for each other in their node engine.
 //!
 //! The agent has no part in those. A rank that waits for long says so again and again, which shows the operation in
-//! the agent's status, and tells the rank of any death. One that is not mentioned for a second has finished.
+//! the agent's status, and tells the rank of any death. It says when that ends, unless it has failed or is stopped,
+//! so one that is not mentioned for a second is forgotten.
 
-use super::causes::name_ranks;
+use super::context::Context;
 use super::interface::Stall;
 use super::members::Members;
 use super::roll_call::Overdue;
-use super::status::OperationStatus;
+use super::status::{Arrival, OperationStatus, Record};
+use crate::wire::TeamKey;
+use dpucoll_common::descriptor::{Lane, OperationId};
 use dpucoll_common::types::Rank;
+use dpucoll_common::types::name_ranks;
 use dpucoll_common::{Error, Result};
+use smallvec::smallvec;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(1);
@@ -31,6 +38,38 @@ impl Stall {
         departure.cloned().map_or(Ok(()), Err)
     }
 
+    /// For one that has ended well. Notes the wait in its rank's account too.
+    pub fn record(
+        &self,
+        rank: Rank,
+        team: &Arc<str>,
+        members: &Members,
+        team_key: TeamKey,
+        cx: &mut Context,
+    ) -> Option<Record> {
+        let (session, now) = (members.session(rank)?, cx.now);
+        let awaited = self.absentees(members).find_map(|rank| members.session(rank));
+        let culprit = awaited.map(|session| cx.accounts.of(session).culprit(now));
+        let account = cx.accounts.of(session);
+        if let Some(culprit) = culprit {
+            account.note_wait(culprit, self.waited, now);
+        }
+        let at = now.checked_sub(self.waited)?;
+        Some(Record {
+            team: self.communicator.as_ref().unwrap_or(team).clone(),
+            team_key,
+            id: OperationId { lane: Lane::ORDINARY, sequence: self.sequence },
+            collective: self.collective?,
+            algorithm: "by-ranks",
+            bytes: self.bytes,
+            arrivals: smallvec![Arrival { rank, job_rank: account.job_rank, session, at }],
+            matched: Some(now),
+            culprit,
+            finished: now,
+            error: None,
+        })
+    }
+
     pub fn timed_out(&self, overdue: Overdue, members: &Members) -> Error {
         let absent: Vec<_> = self.absentees(members).collect();
         let first = absent.first().map_or(0, |rank| rank.0);
@@ -41,6 +80,10 @@ impl Stall {
 impl Stalls {
     pub fn note(&mut self, rank: Rank, stall: Stall, now: Instant) {
         self.0.insert(rank, (stall, now));
+    }
+
+    pub fn forget(&mut self, rank: Rank) {
+        self.0.remove(&rank);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -56,18 +99,27 @@ impl Stalls {
     }
 
     /// Each operation once, as the rank that has waited the longest sees it.
-    pub fn status(&self, members: &Members, now: Instant) -> Vec<OperationStatus> {
-        let status = |(stall, heard): &(Stall, Instant)| OperationStatus {
-            sequence: stall.sequence,
-            collective: stall.collective,
-            bytes: stall.bytes,
-            seconds: (stall.waited + (now - *heard)).as_secs_f64(),
-            waiting_for_ranks: stall.absentees(members).collect(),
-            waiting_for_agent: None,
+    pub fn status(&self, members: &Members) -> Vec<OperationStatus> {
+        let mut stalls: Vec<_> = self.0.iter().map(|(rank, (stall, _))| (*rank, stall)).collect();
+        let operation = |stall: &Stall| {
+            (stall.sequence, stall.collective, stall.communicator.clone(), stall.missing)
         };
-        let mut all: Vec<_> = self.0.values().map(status).collect();
-        all.sort_by(|a, b| a.sequence.cmp(&b.sequence).then(b.seconds.total_cmp(&a.seconds)));
-        all.dedup_by_key(|operation| (operation.sequence, operation.collective));
-        all
+        stalls.sort_by_key(|(_, stall)| (operation(stall), Reverse(stall.waited)));
+        let status = |waiting: &[(Rank, &Stall)]| {
+            let stall = waiting[0].1;
+            OperationStatus {
+                sequence: stall.sequence,
+                lane: None,
+                communicator: stall.communicator.as_deref().map(String::from),
+                collective: stall.collective,
+                bytes: Some(stall.bytes),
+                seconds: Some(stall.waited.as_secs_f64()),
+                known_for_seconds: stall.waited.as_secs_f64(),
+                posted_by: waiting.iter().map(|(rank, _)| *rank).collect(),
+                waiting_for_ranks: stall.absentees(members).collect(),
+                waiting_for_agent: None,
+            }
+        };
+        stalls.chunk_by(|a, b| operation(a.1) == operation(b.1)).map(status).collect()
     }
 }

@@ -2,8 +2,9 @@
 //! each operation. Neither holds a token or a key.
 
 use super::session_id::SessionId;
+use crate::wire::TeamKey;
 use dpucoll_common::Error;
-use dpucoll_common::descriptor::OperationId;
+use dpucoll_common::descriptor::{Lane, OperationId};
 use dpucoll_common::types::{Kind, Rank};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -13,19 +14,27 @@ use std::time::Instant;
 #[derive(Clone)]
 pub struct Record {
     pub team: Arc<str>,
+    pub team_key: TeamKey,
     pub id: OperationId,
     pub collective: Kind,
     pub algorithm: &'static str,
     pub bytes: u64,
-    pub arrivals: SmallVec<[(Rank, Instant); 4]>,
-    /// In the same order.
-    pub sessions: SmallVec<[SessionId; 4]>,
+    pub arrivals: SmallVec<[Arrival; 4]>,
     /// When every rank was known to have posted.
     pub matched: Option<Instant>,
-    /// The rank whose post was heard of last.
-    pub latest: Option<Rank>,
+    /// The job's rank that the others waited for in the end.
+    pub culprit: Option<Rank>,
     pub finished: Instant,
     pub error: Option<Error>,
+}
+
+/// A local rank's post.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub rank: Rank,
+    pub job_rank: Rank,
+    pub session: SessionId,
+    pub at: Instant,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,8 +55,7 @@ pub struct Status {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JobStatus {
     pub id: String,
-    /// `None` for a host that is too old to say.
-    pub user: Option<u32>,
+    pub user: u32,
     pub name: String,
     pub processes: usize,
     pub seconds: f64,
@@ -59,12 +67,19 @@ pub struct JobStatus {
     /// Time with an operation in flight, in which a process was not waiting, and in which it was. Each is a mean.
     pub hidden_seconds: f64,
     pub exposed_seconds: f64,
-    /// The rank, in its own team, that this agent's ranks have waited for the longest, and for how long.
+    /// The job's rank that this agent's ranks have waited for the longest, and for how long. A rank that was late
+    /// only because it had waited itself passes the blame on.
     pub slowest_rank: Option<(Rank, f64)>,
+    /// One of its ranks here that others are waiting for now, and that waits for none; and for how long.
+    pub holding_up: Option<(Rank, f64)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TeamStatus {
+    /// The same on all its agents.
+    pub id: String,
+    /// The id of its job on this agent.
+    pub job: Option<String>,
     pub name: String,
     pub size: u32,
     pub nodes: Option<u32>,
@@ -73,9 +88,6 @@ pub struct TeamStatus {
     pub error: Option<String>,
     /// The ranks behind this agent.
     pub members: Vec<MemberStatus>,
-    /// That of one of them.
-    #[serde(skip)]
-    pub session: Option<SessionId>,
     /// The oldest that are in flight.
     pub operations: Vec<OperationStatus>,
 }
@@ -83,18 +95,34 @@ pub struct TeamStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MemberStatus {
     pub rank: Rank,
+    /// As its user knows it.
+    pub job_rank: Rank,
     /// `None` once it has left.
     pub host: Option<String>,
+    #[serde(skip)]
+    pub session: Option<SessionId>,
     pub in_flight: usize,
+    /// How many ordinary operations it is known to have posted.
+    pub posted: u64,
+    /// The last collective that its process finished, in any team, and how many seconds ago.
+    pub last_finished: Option<(Kind, f64)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OperationStatus {
     pub sequence: u64,
-    /// `None` while only other nodes have posted it.
+    /// `None` for one that the ranks do themselves, in the node engine.
+    pub lane: Option<Lane>,
+    /// For such a one of MPI's, its communicator's name.
+    pub communicator: Option<String>,
+    /// These three are `None` while only other nodes have posted it.
     pub collective: Option<Kind>,
-    pub bytes: u64,
-    pub seconds: f64,
+    pub bytes: Option<u64>,
+    pub seconds: Option<f64>,
+    /// Since this agent first heard of it.
+    pub known_for_seconds: f64,
+    /// Ranks here are the team's.
+    pub posted_by: Vec<Rank>,
     pub waiting_for_ranks: Vec<Rank>,
     /// The next agent to ask.
     pub waiting_for_agent: Option<String>,

@@ -144,7 +144,7 @@ impl Team {
         match (input, &mut self.phase) {
             (Input::Enrol(session, enrolment), Phase::Forming(forming)) => {
                 let rank = enrolment.rank;
-                core.members.add(rank, session, Presence::Present);
+                core.members.add(rank, session, Presence::Present, cx);
                 cx.accounts.of(session).memberships.insert(Membership { team: key, rank });
                 forming.add(enrolment);
             }
@@ -295,6 +295,15 @@ impl Team {
                 cx.reply(request, hope.map_or_else(Reply::Failed, |()| formed.deaths.list()));
                 formed.stalls.note(rank, stall, cx.now);
             }
+            (Deferred::Ask(rank, request, Question::Resumed(stall)), Phase::Formed(formed), _) => {
+                cx.reply(request, Reply::Done);
+                formed.stalls.forget(rank);
+                if let Some(record) =
+                    stall.record(rank, &self.core.name, &self.core.members, key, cx)
+                {
+                    cx.emit(Effect::News(News::Waited(record)));
+                }
+            }
             (Deferred::Ask(rank, request, Question::GiveUp(stall, timeout)), ..) => {
                 let (members, overdue) =
                     (&self.core.members, Overdue(rank, timeout.unwrap_or_default()));
@@ -354,6 +363,7 @@ impl Team {
                     Formed::new(Peers::new(group, self.identity.credential.clone(), cx));
                 self.core.fault.clone().inspect(|fault| formed.fail(fault, &mut self.core, cx));
                 self.phase = Phase::Formed(Box::new(formed));
+                cx.emit(Effect::News(News::Formed(self.core.members.sessions().collect())));
             }
             Err(cause) => self.fail(cause, cx),
         }
@@ -431,7 +441,12 @@ impl Team {
                 let mut team = Self::with_group(identity, group, cx);
                 for &(old, rank) in ranks {
                     let session = members.session(old);
-                    team.core.members.add(rank, session.unwrap_or_default(), Presence::Expected);
+                    team.core.members.add(
+                        rank,
+                        session.unwrap_or_default(),
+                        Presence::Expected,
+                        cx,
+                    );
                     let membership = Membership { team: key, rank };
                     session.map(|session| cx.accounts.of(session).memberships.insert(membership));
                 }
@@ -473,16 +488,17 @@ impl Team {
         };
         let formed = self.formed();
         TeamStatus {
+            id: self.identity.key.public_id(),
+            job: None,
             name: self.identity.name.to_string(),
             size: self.identity.size,
             nodes: formed.map(|formed| formed.peers.group.topology.node_count()),
             state: state.into(),
             error: self.fault().map(Error::to_string),
             members: self.core.members.status(cx),
-            session: self.core.members.any_session(),
             operations: formed.map_or(Vec::new(), |formed| {
                 let mut all = formed.operations.status(&formed.peers, cx.now);
-                all.extend(formed.stalls.status(&self.core.members, cx.now));
+                all.extend(formed.stalls.status(&self.core.members));
                 all
             }),
         }

@@ -5,9 +5,11 @@ use crate::host::Region;
 use crate::protocol::{Post, RequestId, Stall};
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{Descriptor, Lane, Space};
+use dpucoll_common::limits::MAX_NAME_BYTES;
 use dpucoll_common::memory::Window;
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{Result, ensure};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Up to this size, what a node sends does not depend on how many ranks it has.
@@ -77,8 +79,15 @@ pub fn timeout(descriptor: &Descriptor) -> Option<Duration> {
     (descriptor.timeout_ms > 0).then(|| Duration::from_millis(descriptor.timeout_ms.into()))
 }
 
-pub fn stall(descriptor: &Descriptor) -> Stall {
+/// `None` if there is no side area.
+pub fn name(side: Result<&[u8]>) -> Option<Arc<str>> {
+    let name = side.ok().filter(|name| !name.is_empty())?;
+    Some(String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into())
+}
+
+pub fn stall(descriptor: &Descriptor, side: Result<&[u8]>) -> Stall {
     Stall {
+        communicator: name(side),
         sequence: descriptor.id.sequence,
         collective: Kind::from_repr(descriptor.kind),
         bytes: descriptor.count,

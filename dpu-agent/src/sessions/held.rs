@@ -57,7 +57,7 @@ impl Waiting {
                 self.next_poll = None;
                 None
             }
-            _ => Some(region.copy(Direction::FromHost, 0, copy)),
+            Region::Absent | Region::Process { .. } => None,
         }
     }
 

@@ -48,6 +48,12 @@ impl Memory<'_> {
         }
     }
 
+    /// Like `region`, for what a session reads or writes itself. It never waits for another process's pages.
+    pub fn own_region(&self, what: &str, area: &Area, needed: u64) -> Result<Region> {
+        let region = self.region(what, area, needed)?;
+        Ok(if region.process().is_some() { Region::Deferred(*area) } else { region })
+    }
+
     /// Like `region`, for the input or the output, whose bytes may be in the descriptor.
     pub fn buffer(&self, descriptor: &Descriptor, is_output: bool, needed: u64) -> Result<Region> {
         let (what, area) =
@@ -71,7 +77,7 @@ impl Memory<'_> {
         }
         let is_aligned = descriptor.trigger.address.is_multiple_of(8);
         ensure!(is_aligned, InvalidArgument, "the trigger is not aligned to 8 bytes");
-        let region = self.region("trigger", &descriptor.trigger, 8)?;
+        let region = self.own_region("trigger", &descriptor.trigger, 8)?;
         Ok(Some(Word { region, value: descriptor.trigger_value }))
     }
 

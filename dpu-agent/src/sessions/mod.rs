@@ -10,7 +10,7 @@ pub use memory::{Buffers, INLINE_BYTES_PER_SLOT};
 pub use session::Limits;
 
 use crate::fabric::Directory;
-use crate::host::{HostLink, Transfer};
+use crate::host::{HostLink, ProcessCopy, Transfer};
 use crate::protocol::{Event, Reply, RequestId, SessionId};
 use crate::transfer::{Finished, Readiness, Staging, Throttle};
 use dpucoll_common::Result;
@@ -29,12 +29,14 @@ const REQUESTS_PER_TURN: u32 = 32;
 pub struct Sessions {
     all: Slab<Session>,
     intake: Intake,
+    copies: Vec<ProcessCopy>,
 }
 
 impl Sessions {
     pub fn new(limits: Limits, directory: Arc<Directory>, now: Instant) -> Self {
         Self {
             all: Slab::new(),
+            copies: Vec::new(),
             intake: Intake { limits, directory, events: VecDeque::new(), now },
         }
     }
@@ -135,11 +137,18 @@ impl Sessions {
     }
 
     pub fn flush(&mut self) {
-        self.all.iter_mut().for_each(|(_, session)| session.link.flush());
+        for (_, session) in &mut self.all {
+            session.link.flush();
+            session.link.take_copies(&mut self.copies);
+        }
+    }
+
+    pub fn next_copy(&mut self) -> Option<ProcessCopy> {
+        self.copies.pop()
     }
 
     pub fn arm(&mut self) -> Readiness {
-        let mut is_busy = !self.intake.events.is_empty();
+        let mut is_busy = !(self.intake.events.is_empty() && self.copies.is_empty());
         for (_, session) in self.all.iter_mut().filter(|(_, own)| own.is_open || own.pending() > 0)
         {
             is_busy |= session.link.arm() == Readiness::Busy;

@@ -11,7 +11,7 @@ use crate::transfer::{Lease, Need, Staging, Throttle, WorkId};
 use crate::wire::Credential;
 use dpucoll_common::descriptor::{Descriptor, Verb};
 use dpucoll_common::error::Context;
-use dpucoll_common::limits::{MAX_NAME_BYTES, MAX_SIDE_BYTES};
+use dpucoll_common::limits::MAX_SIDE_BYTES;
 use dpucoll_common::memory::Window;
 use dpucoll_common::team::{JoinRequest, Origin};
 use dpucoll_common::{Error, ErrorKind, Result, ensure, error};
@@ -141,7 +141,7 @@ impl Session {
             LimitReached,
             "a side area of {len} bytes is over the limit of {MAX_SIDE_BYTES}"
         );
-        let region = self.memory(0).region("list of arguments", &descriptor.side, len)?;
+        let region = self.memory(0).own_region("list of arguments", &descriptor.side, len)?;
         let lease = staging
             .lease(len as usize, Need::Eager)?
             .ok_or_else(|| error!(System, "out of staging memory"))?;
@@ -194,10 +194,7 @@ impl Session {
                     Err(cause) => Question::Invalid(cause),
                 }
             }
-            Some(Verb::Rename) => {
-                let name = side.map_or(&[][..], |name| &name[..name.len().min(MAX_NAME_BYTES)]);
-                Question::Rename(String::from_utf8_lossy(name).into())
-            }
+            Some(Verb::Rename) => Question::Rename(check::name(side).unwrap_or_default()),
             Some(Verb::AwaitTeam) => Question::AwaitTeam,
             Some(Verb::Abort) => Question::Abort,
             Some(Verb::Shrink) => {
@@ -205,9 +202,10 @@ impl Session {
                 let own = OwnCount { made: descriptor.id.sequence, first_unfinished };
                 Question::Shrink(descriptor.count, own)
             }
-            Some(Verb::Stalled) => Question::Stalled(check::stall(descriptor)),
+            Some(Verb::Stalled) => Question::Stalled(check::stall(descriptor, side)),
+            Some(Verb::Resumed) => Question::Resumed(check::stall(descriptor, side)),
             Some(Verb::GiveUp) => {
-                Question::GiveUp(check::stall(descriptor), check::timeout(descriptor))
+                Question::GiveUp(check::stall(descriptor, side), check::timeout(descriptor))
             }
             Some(Verb::Probe) => Question::Probe(descriptor.id.lane.tag),
             Some(Verb::Leave) | None => {
@@ -327,7 +325,7 @@ impl Session {
                 self.link.start(Transfer { direction, area, offset: 0, window, work });
                 return false;
             }
-            region => _ = region.copy(Direction::ToHost, 0, &window),
+            Region::Absent | Region::Process { .. } => {}
         }
         true
     }

@@ -11,10 +11,9 @@ const LABELS: [&str; 3] = ["id", "user", "name"];
 pub fn job_series(jobs: &[JobStatus]) -> Result<Vec<MetricFamily>> {
     let registry = Registry::new_custom(Some("dpucoll_job".into()), None)?;
     let labelled = || {
-        let user = |job: &JobStatus| job.user.map_or("unknown".into(), |user| user.to_string());
         jobs.iter()
             .take(MOST_JOBS)
-            .map(move |job| ([job.id.clone(), user(job), job.name.clone()], job))
+            .map(move |job| ([job.id.clone(), job.user.to_string(), job.name.clone()], job))
     };
     let counter = |name, help, value: fn(&JobStatus) -> f64| {
         let series = CounterVec::new(Opts::new(name, help), &LABELS)?;
@@ -39,5 +38,16 @@ pub fn job_series(jobs: &[JobStatus]) -> Result<Vec<MetricFamily>> {
     gauge("slowest_rank", "The rank that has been waited for the longest, or -1.", |job| {
         job.slowest_rank.map_or(-1.0, |(rank, _)| rank.0.into())
     })?;
+    let help = "How long others have been waiting for this rank here, which waits for none.";
+    let holding_up =
+        GaugeVec::new(Opts::new("holding_up_seconds", help), &[&LABELS[..], &["rank"]].concat())?;
+    for (labels, job) in labelled() {
+        if let Some((rank, seconds)) = job.holding_up {
+            holding_up
+                .with_label_values(&[&labels[..], &[rank.0.to_string()]].concat())
+                .set(seconds);
+        }
+    }
+    registry.register(Box::new(holding_up))?;
     Ok(registry.gather())
 }

@@ -1,19 +1,15 @@
 //! The flight recorder: recent operations, with each local rank's arrival.
 
+use super::jobs::Owner;
 use super::metrics::Metrics;
-use super::viewer::Viewer;
-use crate::protocol::Record;
-use dpucoll_common::Error;
+use super::timeline::{Clock, Slice};
+use crate::protocol::{Record, SessionId};
 use dpucoll_common::types::Kind;
 use foldhash::HashMap;
 use prometheus::{Counter, Histogram, IntCounter};
-use serde_json::{Value, json};
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::collections::VecDeque;
 
 const RECORDS: usize = 2048;
-/// A timeline keeps the newest records that fit in this many slices.
-const MAX_SLICES: usize = 100_000;
 
 /// The series of one algorithm, looked up once so that counting takes no lock.
 struct Series {
@@ -27,13 +23,13 @@ struct Series {
 #[derive(Default)]
 pub struct Recorder {
     /// With their owners.
-    records: VecDeque<(Record, Option<Option<u32>>)>,
+    records: VecDeque<(Record, Option<Owner>)>,
     series: HashMap<(Kind, &'static str), Series>,
 }
 
 impl Recorder {
-    pub fn add(&mut self, record: Record, owner: Option<Option<u32>>, metrics: &Metrics) {
-        let times = record.arrivals.iter().map(|(_, time)| *time);
+    pub fn add(&mut self, record: Record, owner: Option<Owner>, metrics: &Metrics) {
+        let times = record.arrivals.iter().map(|arrival| arrival.at);
         if let (None, Some(matched)) = (&record.error, record.matched) {
             let (first, last) =
                 (times.clone().min().unwrap_or(matched), times.max().unwrap_or(matched));
@@ -59,47 +55,27 @@ impl Recorder {
             series.straggler_wait.observe(spans[0] + spans[1]);
             series.phases.iter().zip(spans).for_each(|(phase, span)| phase.inc_by(span));
         }
+        self.keep(record, owner);
+    }
+
+    /// For the trace alone.
+    pub fn keep(&mut self, record: Record, owner: Option<Owner>) {
         if self.records.len() == RECORDS {
             self.records.pop_front();
         }
         self.records.push_back((record, owner));
     }
 
-    pub fn records(&self, viewer: Viewer) -> Vec<Record> {
-        self.records
-            .iter()
-            .filter(|(_, owner)| viewer.may_see(*owner))
-            .map(|(record, _)| record.clone())
-            .collect()
+    /// The newest first. `host` says where a session's process is, if it is still there.
+    pub fn slices<'a>(
+        &'a self,
+        is_wanted: impl Fn(Option<Owner>) -> bool + 'a,
+        host: impl Fn(SessionId, Option<Owner>) -> Option<String> + Copy + 'a,
+    ) -> impl Iterator<Item = Slice> {
+        let clock = Clock::read();
+        let records = self.records.iter().rev().filter(move |(_, owner)| is_wanted(*owner));
+        records.flat_map(move |(record, owner)| {
+            Slice::each_of(record, clock, move |session| host(session, *owner))
+        })
     }
-}
-
-/// The records in the Trace Event format that Perfetto opens: a process for each team, and in it a
-/// track for each rank. Times are microseconds since 1970, so that agents' traces line up.
-pub fn timeline(records: &[Record]) -> Value {
-    let (now, epoch) =
-        (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
-    let micros = |time: Instant| epoch.saturating_sub(now - time).as_micros() as u64;
-    let (mut events, mut teams) = (Vec::new(), BTreeMap::new());
-    let posts = records
-        .iter()
-        .rev()
-        .flat_map(|record| record.arrivals.iter().map(move |arrival| (record, arrival)));
-    for (slice, (record, (rank, arrived))) in posts.take(MAX_SLICES / 2).enumerate() {
-        let next = teams.len() + 1;
-        let team = *teams.entry(&record.team).or_insert(next);
-        let waited = record.matched.unwrap_or(record.finished) - *arrived;
-        let details = json!({
-            "collective": record.collective, "sequence": record.id.sequence, "algorithm": record.algorithm, "bytes": record.bytes,
-            "waited_us": waited.as_micros() as u64, "error": record.error.as_ref().map(Error::to_string),
-        });
-        // Async slices, since a rank's operations overlap. Those with one name share a track.
-        let event = |phase, time| json!({"ph": phase, "cat": "operation", "name": rank.to_string(), "id": slice, "pid": team, "tid": team, "ts": micros(time)});
-        let mut begin = event("b", *arrived);
-        begin["args"] = details;
-        events.extend([begin, event("e", record.finished)]);
-    }
-    let name = |(name, team)| json!({"ph": "M", "name": "process_name", "pid": team, "args": {"name": format!("team {name}")}});
-    events.extend(teams.into_iter().map(name));
-    json!({ "traceEvents": events })
 }

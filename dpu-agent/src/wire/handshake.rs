@@ -2,12 +2,12 @@
 
 use super::names::{Peer, ShardId};
 use dpucoll_common::Error;
-use dpucoll_common::auth::{Key, Proof};
+use dpucoll_common::auth::{Handshake, Key, Proof};
 use dpucoll_common::control::Versions;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-pub const VERSIONS: Versions = Versions { oldest: 3, newest: 3 };
+pub const VERSIONS: Versions = Versions { oldest: 4, newest: 4 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,11 +51,8 @@ pub enum Answer {
 }
 
 impl Hello {
-    /// What both sides prove: the secret, tied to this greeting and TLS session so that a proof is good for no other.
-    pub fn bind(&self, version: u32, session: &[u8], secret: &[u8]) -> Vec<u8> {
-        let Self { versions, from, to, is_to_aggregator, shard, transport, timeout, .. } = self;
-        let versions = [versions.oldest, versions.newest, version];
-        let terms = (versions, from, to, is_to_aggregator, shard, transport, timeout);
-        [&serde_json::to_vec(&terms).unwrap_or_default(), session, secret].concat()
+    /// With the callee's answer. A proof is good for no other greeting, and no other TLS session.
+    pub fn handshake(&self, nonce: Key, version: u32, session: &[u8], secret: &[u8]) -> Handshake {
+        Handshake::new(&(self, nonce, version), session, secret)
     }
 }

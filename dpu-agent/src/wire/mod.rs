@@ -11,5 +11,5 @@ pub use frame::{FrameKind, HEADER_BYTES, Header, Message, Position};
 pub use handshake::{Answer, Hello, Transport, VERSIONS};
 pub use names::{Credential, NodeId, Peer, ShardId, TeamKey};
 pub use notice::{
-    Enrolment, Notice, Offer, Overrides, Roster, Shrink, Standing, Survivors, Tuning,
+    Enrolment, Notice, Offer, Overrides, Roster, Shrink, Standing, Subject, Survivors, Tuning,
 };

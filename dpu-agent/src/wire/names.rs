@@ -47,4 +47,9 @@ impl TeamKey {
     pub fn of(token: &Key) -> Self {
         Self(token.derive("name", &[]).0)
     }
+
+    /// Tells teams of one name apart where anybody may look.
+    pub fn public_id(self) -> String {
+        format!("{:012x}", u128::from_le_bytes(Key(self.0).derive("shown", &[]).0) >> 80)
+    }
 }

@@ -43,6 +43,18 @@ pub enum Notice {
     /// From a helper to those that it works for. One that has formed without it, or has gone, answers `Retired`.
     Serving,
     Shrink(Shrink),
+    /// Asks about the job that has this team's ranks, for a user who is in it. The answer has the same number.
+    Inquiry(u64, Subject),
+    Answer(u64, serde_json::Value),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Subject {
+    Status,
+    /// The time by which its trace goes.
+    Clock,
+    /// With the most slices that it may have.
+    Trace(usize),
 }
 
 impl Notice {

@@ -4,7 +4,9 @@ use crate::units::show_size;
 use anyhow::{Context, Result, bail};
 use dpucoll::internal::{Connection, HostSettings};
 use dpucoll_agent::Status;
-use dpucoll_common::control::{Reply, Request};
+use dpucoll_common::control::{Reply, Request, Topic};
+use dpucoll_common::types::Rank;
+use dpucoll_common::variables::complain;
 use serde_json::Value;
 use std::io::Write;
 use std::path::PathBuf;
@@ -31,23 +33,25 @@ pub struct TraceArguments {
     /// Where to write it [default: standard output]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Only this job, by its id or its name, from all its agents and with their clocks aligned
+    #[arg(long, value_name = "JOB")]
+    job: Option<String>,
 }
 
 impl Agent {
     pub fn status(&self) -> Result<Status> {
-        Ok(serde_json::from_value(report(self.agent.as_deref(), &Request::Status)?)?)
+        Ok(serde_json::from_value(self.report(Topic::Status)?)?)
     }
-}
 
-fn report(address: Option<&str>, request: &Request) -> Result<Value> {
-    let settings = HostSettings::load()?;
-    let address = address
-        .map(String::from)
-        .or(settings.agent()?)
-        .context("no agent is configured or running; name one with --agent")?;
-    match Connection::open(&address, &settings)?.ask(request, &[])?.0 {
-        Reply::Report(report) => Ok(report),
-        _ => bail!("the agent at {address} sent no report"),
+    pub fn report(&self, topic: Topic) -> Result<Value> {
+        let settings = HostSettings::load()?;
+        let address = self.agent.clone().or(settings.agent()?);
+        let address =
+            address.context("no agent is configured or running; name one with --agent")?;
+        match Connection::open(&address, &settings)?.ask(&Request::Report(topic), &[])?.0 {
+            Reply::Report(report) => Ok(report),
+            _ => bail!("the agent at {address} sent no report"),
+        }
     }
 }
 
@@ -57,8 +61,7 @@ pub fn own_agent() -> Result<Status> {
 }
 
 pub fn status(arguments: &StatusArguments) -> Result<()> {
-    let (report, mut out) =
-        (report(arguments.agent.agent.as_deref(), &Request::Status)?, std::io::stdout());
+    let (report, mut out) = (arguments.agent.report(Topic::Status)?, std::io::stdout());
     if arguments.json {
         return Ok(writeln!(out, "{report}")?);
     }
@@ -75,27 +78,30 @@ pub fn status(arguments: &StatusArguments) -> Result<()> {
         // Names and errors are users' text, so they are quoted and never reach the terminal raw.
         writeln!(out, "\nteam {:?}: {}, {} ranks", team.name, team.state, team.size)?;
         team.error.iter().try_for_each(|error| writeln!(out, "  error: {error:?}"))?;
-        for member in team.members {
-            writeln!(
-                out,
-                "  {}: {}, {} in flight",
-                member.rank,
-                member.host.as_deref().unwrap_or("gone"),
-                member.in_flight
-            )?;
+        let name = |rank: &Rank| match team.members.iter().find(|member| member.rank == *rank) {
+            Some(member) if member.job_rank != *rank => {
+                format!("{} (the team's {})", member.job_rank, rank.0)
+            }
+            _ => rank.to_string(),
+        };
+        for member in &team.members {
+            let host = member.host.as_deref().unwrap_or("gone");
+            writeln!(out, "  {}: {host}, {} in flight", name(&member.rank), member.in_flight)?;
         }
         for operation in team.operations {
-            let (number, size, age) =
-                (operation.sequence, show_size(operation.bytes), operation.seconds);
-            let what = match operation.collective {
-                Some(kind) => format!("{kind} {number} of {size}, {age:.3} s old"),
-                None => format!("operation {number}, which only other nodes have posted"),
+            let number = operation.sequence;
+            let mut what = match (operation.collective, operation.bytes, operation.seconds) {
+                (Some(kind), Some(bytes), Some(age)) => {
+                    format!("{kind} {number} of {}, {age:.3} s old", show_size(bytes))
+                }
+                _ => format!("operation {number}, which only other nodes have posted"),
             };
-            let ranks: Vec<_> =
-                operation.waiting_for_ranks.iter().map(ToString::to_string).collect();
+            what.extend(operation.communicator.map(|name| format!(", on {name:?}")));
+            let ranks: Vec<_> = operation.waiting_for_ranks.iter().map(name).collect();
             let state = match operation.waiting_for_agent {
                 _ if !ranks.is_empty() => format!("waiting for {}", ranks.join(", ")),
                 Some(agent) => format!("waiting for the agent at {agent}"),
+                None if operation.lane.is_none() => "waiting for another node".into(),
                 None => "moving data".into(),
             };
             writeln!(out, "  {what}: {state}")?;
@@ -105,7 +111,12 @@ pub fn status(arguments: &StatusArguments) -> Result<()> {
 }
 
 pub fn trace(arguments: &TraceArguments) -> Result<()> {
-    let timeline = report(arguments.agent.agent.as_deref(), &Request::Trace)?.to_string() + "\n";
+    let timeline =
+        arguments.agent.report(arguments.job.clone().map_or(Topic::Trace, Topic::JobTrace))?;
+    for silent in timeline["otherData"]["silent_agents"].as_array().into_iter().flatten() {
+        complain(format_args!("dpucoll: the agent at {silent} did not answer"));
+    }
+    let timeline = timeline.to_string() + "\n";
     match &arguments.output {
         Some(path) => std::fs::write(path, timeline)
             .with_context(|| format!("cannot write {}", path.display())),

@@ -11,6 +11,7 @@ mod run;
 mod top;
 mod tune;
 mod units;
+mod why;
 mod workload;
 
 use clap::{CommandFactory, Parser};
@@ -35,6 +36,8 @@ enum Command {
     Status(inspect::StatusArguments),
     /// Show an agent's jobs, live: their rates, the agent's CPU, time hidden and exposed, and the slowest rank
     Top(top::Arguments),
+    /// Ask all of a job's agents who holds it up
+    Why(why::Arguments),
     /// Write an agent's recent operations as a timeline that Perfetto opens
     Trace(inspect::TraceArguments),
     /// Check this host's RDMA, limits and agents, and say how to fix each fault
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
     }
     let outcome = match command {
         Command::Top(arguments) => top::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Why(arguments) => why::main(arguments).map(|()| ExitCode::SUCCESS),
         Command::Run(arguments) => run::main(arguments),
         Command::Perf(arguments) => perf::main(arguments),
         Command::Tune(arguments) => tune::main(arguments),

@@ -34,13 +34,13 @@ fn row(job: &JobStatus, before: &Status) -> String {
     let rate = |figure: fn(&JobStatus) -> f64| {
         (figure(job) - figure(then)) / (job.seconds - then.seconds).max(1e-3)
     };
-    let user = job.user.map_or("?".into(), |uid| {
-        uzers::get_user_by_uid(uid).map_or(uid.to_string(), |user| {
-            user.name().to_string_lossy().escape_debug().to_string()
-        })
+    let user = uzers::get_user_by_uid(job.user).map_or(job.user.to_string(), |user| {
+        user.name().to_string_lossy().escape_debug().to_string()
     });
-    let slowest =
-        job.slowest_rank.map_or("-".into(), |(rank, seconds)| format!("{rank}, {seconds:.2} s"));
+    let slowest = job
+        .holding_up
+        .or(job.slowest_rank)
+        .map_or("-".into(), |(rank, seconds)| format!("{rank}, {seconds:.2} s"));
     // A name is its user's text, so it is quoted and never reaches the terminal raw.
     format!(
         "{:<9}{user:<10}{:>6}{:>9.0}{:>10.1}{:>7.1}{:>10.2}{:>11.2}  {slowest:<20}{:?}\n",

@@ -1,12 +1,13 @@
-//! A collective on torch's CPU tensors that is waited for at once: from the tensors to the result in one call.
+//! Calls on torch's CPU tensors that need no staging. One that is waited for at once goes from the tensors to the
+//! result in one call.
 #![allow(unsafe_code)]
 
 use crate::errors::{named, raise};
 use crate::interrupts::{SLICE, duration};
-use crate::request::abandon;
+use crate::request::{Request, abandon};
 use crate::team::Team;
 use dpucoll::raw::Operation;
-use dpucoll::{Block, Collective, DataType};
+use dpucoll::{Block, Collective, DataType, Op};
 use dpucoll_common::types::Kind;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -25,6 +26,22 @@ pub struct Blocking {
     /// torch's types that can be used as they lie.
     types: Vec<(Py<PyAny>, DataType)>,
     strided: Py<PyAny>,
+}
+
+#[pyclass(frozen)]
+pub struct Transfer {
+    team: dpucoll::Team,
+    operation: Operation,
+    storage: Py<PyAny>,
+}
+
+#[pymethods]
+impl Transfer {
+    fn post(&self, py: Python<'_>) -> PyResult<Request> {
+        // SAFETY: the request keeps the storage until the agent is done, even if Python drops it.
+        let request = unsafe { self.operation.post(&self.team) }.map_err(raise)?;
+        Ok(Request::new(request, self.storage.clone_ref(py)))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -99,6 +116,24 @@ impl Blocking {
     fn new(team: &Team, types: Vec<(Py<PyAny>, String)>, strided: Py<PyAny>) -> PyResult<Self> {
         let types = types.into_iter().map(|(torchs, name)| Ok((torchs, named("type", &name)?)));
         Ok(Self { team: team.0.clone(), types: types.collect::<PyResult<_>>()?, strided })
+    }
+
+    /// A send or a receive, for the caller to post. `None` if the tensors must be staged.
+    fn transfer(
+        &self,
+        kind: &str,
+        tensors: Bound<'_, PyAny>,
+        peer: u32,
+        tag: u64,
+    ) -> PyResult<Option<Transfer>> {
+        let side = self.side(&tensors, &mut None)?.unwrap_or_default();
+        let [Piece { address, bytes }] = side.0[..] else { return Ok(None) };
+        let collective =
+            Collective::from_parts(named("collective", kind)?, Op::Sum, (peer, tag), [None; 2]);
+        let operation = Operation::new(collective, DataType::U8).in_place(pointer(address), bytes);
+        let storage =
+            tensors.get_item(0)?.call_method0(intern!(tensors.py(), "untyped_storage"))?;
+        Ok(Some(Transfer { team: self.team.clone(), operation, storage: storage.unbind() }))
     }
 
     /// Returns false, having posted nothing, if the tensors must be staged. With one list empty, the call is in

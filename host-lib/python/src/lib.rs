@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 mod core {
     #[pymodule_export]
     use super::{
-        blocking::Blocking,
+        blocking::{Blocking, Transfer},
         interrupts::count_interrupts,
         request::Request,
         session::{Memory, Session},

@@ -44,5 +44,5 @@ pub use plan::Plan;
 pub use pool::Pool;
 pub use reach::is_host_memory;
 pub use segment::{Segment, pull_from};
-pub use watch::{Timeout, Witness};
+pub use watch::{SharedName, Timeout, Witness};
 pub use work::{Outcome, Task, Work};

@@ -164,6 +164,10 @@ impl Pool {
                     .copy_to(with_exposed_provenance_mut(output.0), self.bytes())
             };
             self.buffers.mark_output_defined();
+            self.team.witness.queue.link.board().note_finished(self.call.kind);
+            if let Some((watch, since)) = self.watch.as_ref().zip(self.since) {
+                watch.end(since.elapsed());
+            }
         }
         self.team.leave(self.ticket.held);
         Ok(has_succeeded)

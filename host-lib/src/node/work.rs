@@ -118,8 +118,12 @@ fn plan_again(team: &LocalTeam, plan: &mut Cow<'_, Plan>) {
 
 #[cold]
 fn end_wait(team: &LocalTeam, wait: &mut Option<Wait>) {
-    if let Some(Wait { since, is_exposed: true, .. }) = wait.take() {
+    let Some(Wait { since, is_exposed, watch }) = wait.take() else { return };
+    if is_exposed {
         team.witness.queue.link.board().tally_wait(since.elapsed());
+    }
+    if let Some(watch) = watch {
+        watch.end(since.elapsed());
     }
 }
 
@@ -253,8 +257,10 @@ impl<'a, T: Deref<Target = LocalTeam>> Work<'a, T> {
             }
             End::Finished => {
                 self.buffers.mark_output_defined();
+                let board = team.witness.queue.link.board();
+                board.note_finished(call.kind);
                 if team.rank == 0 {
-                    team.witness.queue.link.board().tally(call.kind, self.buffers.bytes() as u64);
+                    board.tally(call.kind, self.buffers.bytes() as u64);
                 }
                 return Some(Outcome::Done);
             }

@@ -1,4 +1,4 @@
-//! The calls that make and free communicators.
+//! The calls that make, name and free communicators.
 
 use crate::host::{ABI, Code, SUCCESS, Word, library};
 use crate::job::JOB;
@@ -78,3 +78,14 @@ fn free(place: Word, host: impl FnOnce() -> Code) -> Code {
 
 wrap!("Comm_free", (place), |host| free(place, host));
 wrap!("Comm_disconnect", (place), |host| free(place, host));
+
+wrap!("Comm_set_name", (handle, name), |host| {
+    let code = host();
+    if code == SUCCESS
+        && JOB.get().is_some()
+        && let Ok(communicator) = communicators::find(handle)
+    {
+        communicator.rename();
+    }
+    code
+});

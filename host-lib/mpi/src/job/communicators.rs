@@ -1,7 +1,7 @@
 //! The intracommunicators. As one is made, its ranks agree on its team's name and that each has room for
 //! one more; the team itself forms when a call first needs it, without any rank waiting.
 
-use super::tiers::{Members, Tiers};
+use super::tiers::{Members, Name, Tiers};
 use super::{Agent, Job};
 use crate::call::Reason;
 use crate::call::neighbours::{self, Edge};
@@ -9,11 +9,11 @@ use crate::host::{self, ABI, Code, Word, array, errors, out};
 use dpucoll::node::LocalTeam;
 use dpucoll::{Error, ErrorKind, Result, Team};
 use dpucoll_common::auth::Key;
-use dpucoll_common::error;
 use dpucoll_common::types::Kind;
+use dpucoll_common::{error, lock};
 use foldhash::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub enum Tier {
 
 /// Room for its teams among those that a session may have.
 struct Reservation {
-    name: Key,
+    name: Name,
     /// By [`Tier`].
     teams: [OnceLock<Result<Team>>; 3],
     count: usize,
@@ -97,6 +97,15 @@ pub fn forget_all() {
     std::mem::take(&mut *KNOWN.write().unwrap_or_else(PoisonError::into_inner));
 }
 
+fn name_of(handle: Word) -> Option<String> {
+    // No MPI's names are longer.
+    let (mut text, mut len) = ([0u8; 256], 0i32);
+    host!("Comm_get_name", handle, array(&mut text), out(&mut len));
+    text.get(..len as usize)
+        .filter(|name| !name.is_empty())
+        .map(|name| String::from_utf8_lossy(name).into())
+}
+
 fn ranks_in_world(handle: Word, size: u32) -> Vec<u32> {
     let (mut groups, mut own): ([Word; 2], Vec<_>) = ([0; 2], (0..size).collect());
     let mut ranks = vec![u32::MAX; own.len()];
@@ -122,28 +131,32 @@ impl Communicator {
         let is_one_node = members.leaders.len() == 1;
         let count = if is_one_node || members.ranks_per_node == 1 { 1 } else { 3 };
         let reserved = RESERVED.fetch_add(count, Relaxed) + count;
+        let shown = Arc::new(Mutex::new(
+            name_of(handle).unwrap_or_else(|| format!("a communicator of {size}")),
+        ));
+        let named = |key| Name { key, shown: shown.clone() };
         let mut reservation =
-            Reservation { name: Key::default(), teams: Default::default(), count };
+            Reservation { name: named(Key::default()), teams: Default::default(), count };
         let name = if rank == 0 { Key::random().ok() } else { Some(Key::default()) };
         let is_full = job.agent.as_ref().is_ok_and(|agent| reserved > agent.most_teams);
         let mut has_engine = Tiers::is_possible(job, &members);
         // On one node, the only leader knows the name already, which saves a second round.
         let mut tiers = None;
         if has_engine && is_one_node && rank == 0 {
-            tiers = name.and_then(|name| Tiers::enter(job, &members, name));
+            tiers = name.and_then(|key| Tiers::enter(job, &members, &named(key)));
             has_engine = tiers.is_some();
         }
         let mut agreed = [0; 18];
         agreed[..16].copy_from_slice(&name.unwrap_or_default().0);
         (agreed[16], agreed[17]) = ((is_full || name.is_none()).into(), (!has_engine).into());
         host::join_bits(handle, &mut agreed);
-        reservation.name.0.copy_from_slice(&agreed[..16]);
+        reservation.name.key.0.copy_from_slice(&agreed[..16]);
         if agreed[16] != 0 {
             return Err(Reason::Limit);
         }
         let tiers = match agreed[17] {
-            0 if is_one_node => tiers.or_else(|| Tiers::enter(job, &members, reservation.name)),
-            0 => Tiers::agree(job, &members, handle, rank, reservation.name),
+            0 if is_one_node => tiers.or_else(|| Tiers::enter(job, &members, &reservation.name)),
+            0 => Tiers::agree(job, &members, handle, rank, &reservation.name),
             _ => None,
         };
         Ok(Arc::new(Self {
@@ -186,8 +199,26 @@ impl Communicator {
         let seed =
             [self.channel.as_ref().map_or(0, |channel| channel.0), self.made.fetch_add(1, Relaxed)];
         u128::from_le_bytes(
-            self.reservation.name.derive("made", seed.map(u64::to_le_bytes).as_flattened()).0,
+            self.reservation.name.key.derive("made", seed.map(u64::to_le_bytes).as_flattened()).0,
         ) as u64
+    }
+
+    /// For a communicator that the program has named.
+    pub fn rename(&self) {
+        let Some(name) = name_of(self.handle).filter(|_| self.channel.is_none()) else { return };
+        self.reservation
+            .teams
+            .iter()
+            .filter_map(OnceLock::get)
+            .flatten()
+            .for_each(|team| _ = team.rename(&name));
+        *lock(&self.reservation.name.shown) = name;
+    }
+
+    /// The same on all its ranks, and no other's.
+    pub fn id(&self) -> u64 {
+        u128::from_le_bytes(self.reservation.name.key.0) as u64
+            ^ self.channel.as_ref().map_or(0, |channel| channel.0)
     }
 
     pub fn size(&self) -> u32 {
@@ -223,7 +254,7 @@ impl Communicator {
             _ => (Tier::All, None),
         };
         let join = || {
-            let name = self.reservation.name.derive("tier", &[tier as u8]);
+            let name = self.reservation.name.key.derive("tier", &[tier as u8]);
             let Some(members) = members else {
                 return agent.root()?.named_subset(ranks.clone(), self.rank, name);
             };
@@ -236,7 +267,11 @@ impl Communicator {
             )
         };
         let team = self.reservation.teams[tier as usize]
-            .get_or_init(join)
+            .get_or_init(|| {
+                join().and_then(|team| {
+                    team.rename(&lock(&self.reservation.name.shown)).map(|()| team)
+                })
+            })
             .as_ref()
             .map_err(Error::clone)?;
         Ok(self
@@ -253,7 +288,8 @@ impl Communicator {
 
     /// Fails if one of its ranks is known to have died, on any node.
     pub fn check_lives(&self, agent: &Agent, kind: Kind, waited: Duration) -> Result<()> {
-        let deaths = agent.root()?.witness().deaths(kind, waited)?;
+        let deaths =
+            agent.root()?.witness(self.reservation.name.shown.clone()).deaths(kind, waited)?;
         match deaths.into_iter().find(|dead| self.members.ranks.contains(dead)) {
             Some(dead) => {
                 Err(error!(RankLost, "rank {dead} of MPI_COMM_WORLD has ended").blaming(dead))

@@ -2,7 +2,7 @@
 
 use super::Job;
 use crate::host::{self, Word};
-use dpucoll::node::LocalTeam;
+use dpucoll::node::{LocalTeam, SharedName};
 use dpucoll_common::auth::Key;
 use dpucoll_common::lock;
 use dpucoll_common::rounds::Rounds;
@@ -14,6 +14,15 @@ use std::sync::{Arc, Mutex};
 const MOST_TAGS: usize = 32767;
 /// So few can all send to each other, and each has a tag for that.
 pub const FEW_RANKS: usize = 8;
+
+/// A communicator's.
+#[derive(Clone)]
+pub struct Name {
+    /// It is random, and the same on all its ranks.
+    pub key: Key,
+    /// As the program knows it.
+    pub shown: SharedName,
+}
 
 /// A communicator's ranks.
 pub struct Members {
@@ -89,7 +98,7 @@ pub struct Tiers {
 
 impl Tiers {
     /// `None` if this rank is not alone on its node, and cannot join the others there.
-    fn join(job: &Job, members: &Members, name: Key) -> Option<Option<Arc<LocalTeam>>> {
+    fn join(job: &Job, members: &Members, name: &Name) -> Option<Option<Arc<LocalTeam>>> {
         if members.local.len() == 1 {
             return Some(None);
         }
@@ -97,8 +106,8 @@ impl Tiers {
             job.neighbours.binary_search(&members.ranks[*rank as usize]).ok().map(|at| at as u32)
         };
         let places = members.local.iter().map(place).collect::<Option<_>>()?;
-        let witness = job.agent.as_ref().ok()?.root().ok()?.witness();
-        LocalTeam::join(job.segment.clone()?, witness, name, places, 0)
+        let witness = job.agent.as_ref().ok()?.root().ok()?.witness(name.shown.clone());
+        LocalTeam::join(job.segment.clone()?, witness, name.key, places, 0)
             .map(|local| Some(Arc::new(local)))
     }
 
@@ -110,7 +119,7 @@ impl Tiers {
     }
 
     /// Each node's leader goes first, so that the others find the team in the segment.
-    pub fn enter(job: &Job, members: &Members, name: Key) -> Option<Self> {
+    pub fn enter(job: &Job, members: &Members, name: &Name) -> Option<Self> {
         let rounds = Rounds::new(members.leaders.len() as u32, job.network.latency);
         Self::join(job, members, name).map(|local| Self {
             local,
@@ -121,7 +130,13 @@ impl Tiers {
     }
 
     /// Every rank of a communicator on several nodes calls this.
-    pub fn agree(job: &Job, members: &Members, handle: Word, rank: u32, name: Key) -> Option<Self> {
+    pub fn agree(
+        job: &Job,
+        members: &Members,
+        handle: Word,
+        rank: u32,
+        name: &Name,
+    ) -> Option<Self> {
         let leads = members.local[0] == rank;
         let own = leads.then(|| Self::enter(job, members, name)).flatten();
         let tag = (leads || members.ranks.len() <= FEW_RANKS).then(Tag::new);

@@ -103,7 +103,7 @@ class QueueingTeam:
     def __init__(self, core: _core.Team) -> None:
         self._core, self.rank, self.size = core, core.rank, core.size
         self.collectives = Window()
-        self._transfers = {"send": Window(), "receive": Window()}
+        self.transfers = {"send": Window(), "receive": Window()}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._core, name)
@@ -112,4 +112,4 @@ class QueueingTeam:
         stream = others[-1]
         if stream is not None:
             return self._core.post(call, *others)
-        return self._transfers.get(call[0], self.collectives).post(lambda: self._core.post(call, *others))
+        return self.transfers.get(call[0], self.collectives).post(lambda: self._core.post(call, *others))

@@ -15,7 +15,7 @@ from .._team import Request, Team
 from . import _sparse
 from ._backlog import QueueingTeam
 from ._blocking import blocking_calls, finished
-from ._futures import Completer
+from ._futures import Completer, Sweeper
 from ._staging import Staging, counts
 from ._transfers import Transfer, Transfers
 from ._work import Line, Step, Work
@@ -87,7 +87,7 @@ class Collectives:
         self._core, self._blocking = QueueingTeam(team._core), blocking_calls(team._core)
         self.team = Team(cast(_core.Team, self._core))
         self.line = Line()
-        self._transfers = Transfers(self.team)
+        self._transfers = Transfers(self.team, self._core, self._blocking)
         self._sparse_calls = 0
 
     def _timed(self, opts: Any) -> Team:
@@ -113,8 +113,12 @@ class Collectives:
 
     def _work(self, opts: Any, stage: Staging, outputs: Tensors, *requests: Request) -> Work:
         steps = stage.after([request._core.wait for request in requests])
-        needs_host = stage.needs_host or any(request._core.is_in_engine for request in requests)
-        return self._begin(steps, outputs, needs_host=needs_host and not stage.is_on_gpu and _is_async(opts))
+        is_unattended = not stage.is_on_gpu and _is_async(opts)
+        work = self._begin(steps, outputs, needs_host=is_unattended and stage.has_copies)
+        # A small result is fetched when somebody looks.
+        if is_unattended and (stage.has_small_result or any(request._core.is_in_engine for request in requests)):
+            Sweeper.watch(work, is_urgent=True)
+        return work
 
     def _begin(self, steps: Iterator[Step], outputs: Tensors, *, needs_host: bool) -> Work:
         self.calls += 1

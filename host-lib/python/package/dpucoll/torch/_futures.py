@@ -16,9 +16,10 @@ from .. import _core
 from .._error import Error
 
 _SLICE_SECONDS = 0.5
-_SWEEP_SECONDS = 0.2
+_SWEEP_SECONDS = 0.002, 0.2
 # As many as the recorder keeps by default.
 _MOST_SWEPT = 2000
+_NOT_COUNTED = contextlib.nullcontext()
 _closing = threading.Event()
 
 
@@ -65,17 +66,17 @@ class Completer(threading.Thread):
             cls._by_line[work.line].put((work, settled))
 
     @staticmethod
-    @contextlib.contextmanager
-    def waiting() -> Iterator[None]:
+    def waiting() -> contextlib.AbstractContextManager[None]:
         thread = threading.current_thread()
-        if not isinstance(thread, Completer):
-            yield
-            return
-        thread._waits += 1
+        return thread._counting_wait() if isinstance(thread, Completer) else _NOT_COUNTED
+
+    @contextlib.contextmanager
+    def _counting_wait(self) -> Iterator[None]:
+        self._waits += 1
         try:
             yield
         finally:
-            thread._waits -= 1
+            self._waits -= 1
 
     def run(self) -> None:
         self._clock = time.pthread_getcpuclockid(threading.get_ident())
@@ -117,30 +118,39 @@ class Completer(threading.Thread):
 
 
 class Sweeper(threading.Thread):
-    """Looks now and then at works whose end the flight recorder must hear of, in case nobody waits for them."""
+    """Looks now and then at works that will most likely be waited for first, so handing them to a thread would not pay."""
 
-    _works: ClassVar[dict[Work, bool]] = {}
+    _works: ClassVar[dict[Work, None]] = {}
     _is_started = False
+    _hurried_at = 0.0
+    _alarm = threading.Event()
 
     @classmethod
-    def watch(cls, work: Work) -> None:
-        cls._works[work] = True
+    def watch(cls, work: Work, *, is_urgent: bool) -> None:
+        cls._works[work] = None
+        if is_urgent:
+            before, cls._hurried_at = cls._hurried_at, time.monotonic()
+            if cls._hurried_at - before > 4 * _SWEEP_SECONDS[0]:
+                cls._alarm.set()
         if not cls._is_started:
             cls._is_started = True
             cls(name="dpucoll-sweeper", daemon=True).start()
 
     @classmethod
-    def forget(cls, work: Work) -> bool:
-        """True for the one caller that is to report its end."""
-        return cls._works.pop(work, False)
+    def forget(cls, work: Work) -> None:
+        cls._works.pop(work, None)
 
     @classmethod
     def forget_all(cls) -> None:
-        cls._works, cls._is_started = {}, False
+        cls._works, cls._is_started, cls._alarm = {}, False, threading.Event()
 
     def run(self) -> None:
-        while not _closing.wait(_SWEEP_SECONDS):
-            self._sweep()
+        while not _closing.is_set():
+            pause = min(max((time.monotonic() - self._hurried_at) / 4, _SWEEP_SECONDS[0]), _SWEEP_SECONDS[1])
+            if self._alarm.wait(pause):
+                self._alarm.clear()
+            else:
+                self._sweep()
 
     def _sweep(self) -> None:
         for work in list(self._works.copy())[:_MOST_SWEPT]:
@@ -172,6 +182,7 @@ def _await(work: Work) -> bool:
 def _stop_completers() -> None:
     """A thread that is inside torch when the interpreter ends aborts the process."""
     _closing.set()
+    Sweeper._alarm.set()
     for thread in threading.enumerate():
         if isinstance(thread, Completer | Sweeper):
             thread.join()

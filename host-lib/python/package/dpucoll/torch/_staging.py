@@ -22,9 +22,12 @@ class Staging:
 
     def __init__(self) -> None:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        # Whether the outputs fill only when somebody waits.
-        self.needs_host = False
+        self.has_small_result = False
         self.is_on_gpu = False
+
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies)
 
     def read(self, *tensors: torch.Tensor) -> torch.Tensor:
         return self._flatten(tensors, is_read=True, is_written=False)
@@ -50,7 +53,7 @@ class Staging:
         first = tensors[0]
         self.is_on_gpu = first.is_cuda
         if len(tensors) == 1 and first.is_contiguous() and not first.is_conj() and not first.is_neg():
-            self.needs_host |= is_written and first.nbytes <= _INLINE_BYTES
+            self.has_small_result |= is_written and first.nbytes <= _INLINE_BYTES
             return first
         if any(tensor.dtype != first.dtype for tensor in tensors):
             raise _MixedTypes("dpucoll: the tensors of one call must have one dtype")
@@ -67,7 +70,6 @@ class Staging:
     def copy_later(self, source: torch.Tensor, targets: Sequence[torch.Tensor]) -> None:
         # `data`, since a collective does not count as a change that autograd must refuse.
         self._copies += [(target.data, source) for target in targets]
-        self.needs_host |= bool(targets)
         self.is_on_gpu = source.is_cuda
 
     def after(self, steps: Iterable[Step]) -> Iterator[Step]:

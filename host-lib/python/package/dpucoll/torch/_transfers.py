@@ -7,8 +7,10 @@ from datetime import timedelta
 
 import torch
 
+from .. import _core
 from .._error import Error, Unfinished
 from .._team import Team
+from ._backlog import QueueingTeam
 from ._futures import Completer
 from ._staging import Staging
 from ._work import Line, Step, Work
@@ -38,8 +40,8 @@ class Transfer(Work):
 
 
 class Transfers:
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, team: Team, queue: QueueingTeam, direct: _core.Blocking) -> None:
+        self._team, self._windows, self._direct = team, queue.transfers, direct
         self._posting = threading.Lock()
         self._receives = 0
         # By source, the number of the latest.
@@ -48,13 +50,22 @@ class Transfers:
         self._open_receives: weakref.WeakValueDictionary[int, Line] = weakref.WeakValueDictionary()
 
     def send(self, tensors: Sequence[torch.Tensor], to: int, tag: int) -> Transfer:
-        request = self._team.send(Staging().read(*tensors), to=to, tag=_checked(tag))
-        return self._transfer(iter([request._core.wait]), tensors, to)
+        step = self._post_directly("send", tensors, to, _checked(tag))
+        step = step or self._team.send(Staging().read(*tensors), to=to, tag=tag)._core.wait
+        return self._transfer(iter([step]), tensors, to)
+
+    def _post_directly(self, kind: str, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> Step | None:
+        """`None` if the tensors must be staged."""
+        transfer = self._direct.transfer(kind, tensors, peer, tag)
+        return self._windows[kind].post(transfer.post).wait if transfer else None
 
     def receive(self, tensors: Sequence[torch.Tensor], source: int, tag: int) -> Transfer:
-        stage = Staging()
         with self._posting:
-            step = self._post_receive(stage.written(*tensors), source, _checked(tag))
+            if step := self._post_directly("receive", tensors, source, _checked(tag)):
+                self._count_receive(source)
+                return self._transfer(iter([step]), tensors, source)
+            stage = Staging()
+            step = self._post_receive(stage.written(*tensors), source, tag)
         return self._transfer(stage.after([step]), tensors, source)
 
     def receive_from_any(self, tensors: Sequence[torch.Tensor], tag: int) -> Transfer:
@@ -85,14 +96,15 @@ class Transfers:
 
     def _post_receive(self, out: torch.Tensor, source: int, tag: int) -> Step:
         request = self._team.receive(out, source=source, tag=tag)
-        self._last_receive[source] = self._receives = self._receives + 1
+        self._count_receive(source)
         return request._core.wait
 
+    def _count_receive(self, source: int) -> None:
+        self._last_receive[source] = self._receives = self._receives + 1
+
     def _transfer(self, steps: Iterator[Step], tensors: Sequence[torch.Tensor], peer: int) -> Transfer:
-        transfer = Transfer(self._team, steps, tensors, Line())
+        transfer = Transfer(self._team, steps, tensors, None)
         transfer.found = [peer]
-        # No other follows it, and a line that held it would keep its tensor until Python looks for cycles.
-        transfer.line.leave(transfer)
         return transfer
 
 

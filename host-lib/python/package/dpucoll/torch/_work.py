@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -22,11 +22,11 @@ Step: TypeAlias = Callable[[float | None], bool]
 class Work(dist.Work):
     """`steps` yields what it must wait for, and does the host's part in between."""
 
-    def __init__(self, team: Team, steps: Iterator[Step], outputs: Sequence[torch.Tensor], line: "Line") -> None:
+    def __init__(self, team: Team, steps: Iterator[Step], outputs: Sequence[torch.Tensor], line: "Line | None") -> None:
         super().__init__()
         # It is let go of at the end, so that a work which is kept does not keep its rank in the team.
         self.team: Team | None = team
-        self.line = line
+        self._line = line
         self.outputs = list(outputs)
         self._steps = steps
         self._stepping = threading.Lock()
@@ -34,8 +34,13 @@ class Work(dist.Work):
         self._future: torch.futures.Future[Any] | None = None
         self._outcome: torch.futures.Future[Any] | None = None
         self._step = next(steps, None)
-        if self._step:
+        if self._step and line:
             line.enter(self)
+
+    @property
+    def line(self) -> Hashable:
+        """A work that has no order among others is a line of its own."""
+        return self._line or id(self)
 
     def settle(self, seconds: float | None) -> bool:
         """Whether it has finished within `seconds`. It raises its error, if it had one."""
@@ -48,12 +53,16 @@ class Work(dist.Work):
             except Error as error:
                 self._error, self._step = error, None
             except KeyboardInterrupt:
-                self.line.is_abandoned = True
+                if self._line:
+                    self._line.is_abandoned = True
                 raise
-        self.line.leave(self)
+        if self._line:
+            self._line.leave(self)
         self.team = None
-        if Sweeper.forget(self) and self._outcome:
-            report(self._outcome, self._error)
+        Sweeper.forget(self)
+        # Only one thread gets it.
+        if unreported := vars(self).pop("_unreported", None):
+            report(unreported, self._error)
         if self._error:
             raise self._error
         return True
@@ -104,8 +113,8 @@ class Work(dist.Work):
         if self._outcome is None and self._step is None:
             return report(torch.futures.Future(), self._error) if self._error else SUCCEEDED
         if self._outcome is None:
-            self._outcome = torch.futures.Future()
-            Sweeper.watch(self)
+            self._outcome = self._unreported = torch.futures.Future()
+            Sweeper.watch(self, is_urgent=False)
         return self._outcome
 
     def get_future(self) -> torch.futures.Future[Any]:
