@@ -97,6 +97,10 @@ impl Request<()> {
         Self { place: Place::Agent(pending), data: Some(()) }
     }
 
+    pub(crate) fn finished() -> Self {
+        Self { place: Place::Nowhere, data: Some(()) }
+    }
+
     pub(crate) fn on_node(request: NodeRequest) -> Self {
         Self { place: Place::Node(Mutex::new(request)), data: Some(()) }
     }

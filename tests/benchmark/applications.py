@@ -46,6 +46,8 @@ class Application:
             figures = {"time_us": own.get("time_us", 1e6 * own.get("seconds", seconds))}
             if found := re.search(r"collectives took \S+ s of \S+ s, or (\S+)%", printed):
                 figures["share_pct"] = float(found[1])
+            if found := re.search(r"it would save about (\S+)%", printed):
+                figures["predicted_pct"] = float(found[1])
             if found := re.search(r"transfer_time: (\S+) us", printed):
                 figures["collectives_us"] = float(found[1])
             return figures
@@ -63,10 +65,18 @@ def measure(report: Report, application: Application, case: Case, mode: str = "a
     title += f", {mode}" * (mode != "auto")
     results: list[float] = []
     whole = report.race(case, application.contender(mode, results), {HOST: application.contender(None, results)}, title)
-    # The report costs time of its own, so it has a run of its own.
-    if profile := application.contender("never", results, reports=True)(case):
-        report.show(f"{title}: % of the time in collectives, without us", profile["share_pct"])
+    if mode == "auto":
+        check_prediction(report, title, application.contender("never", results, reports=True)(case), whole.gain())
     return title, whole.gain()
+
+
+def check_prediction(report: Report, title: str, profile: Figures | None, gain: float) -> None:
+    """The report costs time of its own, so `profile` is of a run of its own."""
+    if profile:
+        predicted, measured = profile["predicted_pct"], 100 * (1 - 1 / gain)
+        report.show(f"{title}: % of the time in collectives, without us", profile["share_pct"])
+        what = f"{title}: points between the predicted saving, {predicted:.1f}%, and the measured {measured:.1f}%"
+        report.at_most(what, abs(predicted - measured), 5)
 
 
 def transfer_time(application: Application, mode: str, results: list[float]) -> Contender:
@@ -103,6 +113,8 @@ def solvers(report: Report) -> None:
             f"{application.name}: their % of the run, without us", 100 * host["collectives_us"] / host["time_us"]
         )
         report.show(f"{application.name}: speed-up", race.gain())
+        profile = application.contender("never", results, reports=True)(ONE)
+        check_prediction(report, application.name, profile, race.gain())
 
 
 def applications(report: Report) -> None:

@@ -15,6 +15,11 @@ def job(mode, scenario="plain", layout=TWO):
     return f"{OPEN_MPI_4.offloaded(layout, mode)} {OPEN_MPI_4.compiled('tests/programs/mpi_unusual.c')} {scenario}"
 
 
+def shares(printed):
+    parts = r"late ranks took (?P<late>\S+)%, transfer (?P<transfer>\S+)%, and point-to-point calls (?P<point_to_point>\S+)%"
+    return {part: float(share) for part, share in re.search(parts, printed).groupdict().items()}
+
+
 def test_auto_keeps_what_would_be_slower_and_says_why(mpi):
     program = mpi.compiled("tests/programs/mpi_vector.cpp", "mpicxx")
     for layout, fates in (
@@ -28,8 +33,8 @@ def test_auto_keeps_what_would_be_slower_and_says_why(mpi):
 
 @pytest.mark.parametrize(
     "text",
-    [TABLE, "\ufeff" + TABLE.replace("\n", "\r\n"), TABLE.replace("0..1KiB", " 0 .. 1 kib ").rstrip()],
-    ids=["clean", "saved on Windows", "typed"],
+    [TABLE, "\ufeff" + TABLE.replace("\n", "\r\n"), TABLE.replace("0..1KiB", " 0 .. 1 kib ") .rstrip(), TABLE.replace("0..1KiB", "1MiB.., 0..1KiB")],
+    ids=["clean", "saved on Windows", "typed", "two ranges"],
 )
 def test_the_users_table_decides(text, tmp_path):
     (tmp_path / "table").write_bytes(text.encode())
@@ -82,10 +87,23 @@ def test_the_report_covers_all_ranks_and_with_offload_off_is_a_profile():
         assert 0 < float(re.search(r"or (\S+)%, as a mean of 3 ranks", printed)[1]) < 100
         assert re.search(rf"allreduce +nonblocking +4KiB +{runner} +18 +{18 * 8000} ", printed), printed
     assert "left to MPI: offload is off" in profiled
-    assert re.search(r"offloading .* pay: the calls that `auto` would take are at most (?!0\.0)", profiled)
+    assert re.search(r"offloading .* pay: it would save about [\d.]+% of the wall time", profiled)
 
 
 def test_waiting_for_a_late_rank_is_not_counted_as_a_gain():
     printed = in_lab(TWO, job("never", "late_rank"))
-    assert float(re.search(r"or (\S+)%, as a mean", printed)[1]) > 30
+    assert shares(printed)["late"] > 30
     assert "offloading would not pay" in printed
+
+
+@pytest.mark.parametrize("layout", [TWO, Layout(nodes=2)], ids=str)
+@pytest.mark.parametrize(
+    ("scenario", "most"),
+    [("turns", "late"), ("posted_turns", "late"), ("halo", "point_to_point"), ("sums", "transfer")],
+)
+def test_the_report_says_where_the_time_in_mpi_goes(scenario, most, layout):
+    program = OPEN_MPI_4.compiled("tests/programs/mpi_profiled.c")
+    printed = in_lab(layout, f"{OPEN_MPI_4.offloaded(layout, 'never')} {program} {scenario}")
+    found = shares(printed)
+    assert max(found, key=found.get) == most, printed
+    assert ("should pay" in printed) == (scenario == "sums" and layout == TWO), printed

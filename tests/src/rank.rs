@@ -246,12 +246,60 @@ fn in_engine(Rank { team, .. }: &Rank) -> Result<()> {
     Ok(())
 }
 
+/// In a mesh of two columns, it makes an allreduce on each team that it is told.
+fn mesh(Rank { team, .. }: &Rank) -> Result<()> {
+    let [row, column] =
+        [team.rank() / 2, team.rank() % 2].map(|colour| team.split(Some(colour), 0));
+    let (row, column) = (row?.unwrap(), column?.unwrap());
+    row.rename("row").and(column.rename("column"))?;
+    println!("running");
+    for line in std::io::stdin().lines() {
+        let team = match &line.unwrap()[..] {
+            "row" => &row,
+            "column" => &column,
+            _ => team,
+        };
+        team.run(Collective::allreduce(Op::Sum), vec![1u32; 1000])?;
+        println!("done");
+    }
+    Ok(())
+}
+
+/// Posts a buffer whose pages never arrive.
+fn post_absent_pages(Rank { team, .. }: &Rank, bytes: usize) -> Result<()> {
+    use rustix::mm::{MapFlags, ProtFlags, UserfaultfdFlags, mmap_anonymous, userfaultfd};
+    use std::os::fd::AsRawFd;
+    const API: libc::Ioctl = 0xc018_aa3f;
+    const REGISTER: libc::Ioctl = 0xc020_aa00;
+    // SAFETY: the mapping is new and is never touched here, and each request gets its own structure.
+    unsafe {
+        let start = mmap_anonymous(
+            std::ptr::null_mut(),
+            bytes,
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE,
+        )
+        .unwrap();
+        let faults = userfaultfd(UserfaultfdFlags::CLOEXEC).unwrap();
+        assert_eq!(libc::ioctl(faults.as_raw_fd(), API, &mut [0xaau64, 0, 0]), 0);
+        assert_eq!(libc::ioctl(faults.as_raw_fd(), REGISTER, &mut [start.addr(), bytes, 1, 0]), 0);
+        let operation =
+            dpucoll::raw::Operation::new(Collective::allreduce(Op::Sum), dpucoll::DataType::U8);
+        let _request = operation.in_place(start.cast(), bytes).post(team)?;
+        println!("running");
+        await_word();
+    }
+    Ok(())
+}
+
 fn run(arguments: &[&str]) -> Result<()> {
     let session = Session::connect()?;
     let rank = Rank { team: session.world()?, session };
     match arguments {
         ["freeze", what, "library"] => freeze(&rank, what, Memory::Library),
         ["freeze", what, "heap"] => freeze(&rank, what, Memory::Heap),
+        ["mesh"] => mesh(&rank),
+        ["absent-pages", bytes] => post_absent_pages(&rank, bytes.parse().unwrap()),
         ["fork"] => fork(&rank),
         ["mixed", seed] => mixed(&rank, seed.parse().unwrap()),
         ["flood", what, count] => flood(&rank, what, count.parse().unwrap()),

@@ -2,13 +2,18 @@
 
 use dpucoll::{DataType, ErrorKind, Op};
 use dpucoll_tests::case::Kind;
-use dpucoll_tests::process::{assert_says, built, source, success};
+use dpucoll_tests::process::{assert_says, built, failure, source, success};
 use std::fmt::Debug;
 use std::process::Command;
 use strum::VariantArray;
 
 /// Compiles with a shell command that finds the source in `$1`, and runs it on three ranks.
 fn compile_and_run(compile: &str, file: &str) -> String {
+    let (_prefix, mut run) = compiled(compile, file);
+    success(&mut run)
+}
+
+fn compiled(compile: &str, file: &str) -> (tempfile::TempDir, Command) {
     let prefix = tempfile::tempdir().unwrap();
     success(Command::new(source("host-lib/c/install")).arg(prefix.path()).arg(built("")));
     let mut shell = Command::new("sh");
@@ -16,12 +21,24 @@ fn compile_and_run(compile: &str, file: &str) -> String {
         .args(["-c", &format!("{compile} -Wall -Wextra -Wpedantic -Werror -o program"), "sh"])
         .arg(source(file));
     success(shell.current_dir(&prefix).env("PKG_CONFIG_PATH", "lib/pkgconfig"));
-    success(
-        Command::new(prefix.path().join("bin/dpucoll"))
-            .args("run -n 3 --nodes 2 -- ./program".split(' '))
-            .current_dir(&prefix)
-            .env("LD_LIBRARY_PATH", "lib"),
-    )
+    let mut run = Command::new(prefix.path().join("bin/dpucoll"));
+    run.args("run -n 3 --nodes 2 -- ./program".split(' '));
+    run.current_dir(&prefix).env("LD_LIBRARY_PATH", "lib");
+    (prefix, run)
+}
+
+#[test]
+fn on_a_stand_in_for_the_cuda_driver_streams_and_replays_are_right_and_a_failed_replay_ends_the_process()
+ {
+    let (_prefix, mut run) = compiled(
+        "cc -shared -fPIC \"${1%/*}/../lab/cuda_stand_in.c\" -o lib/libcuda.so.1 -Wl,-soname,libcuda.so.1 && \
+         ln -s libcuda.so.1 lib/libcuda.so && cc \"$1\" $(pkg-config --cflags --libs dpucoll) -lcuda",
+        "tests/programs/cuda_streams.c",
+    );
+    assert_eq!(success(run.env("DPUCOLL_CUDA", "1")), "passed\n".repeat(3));
+    let printed = failure(run.env("FAILS", "1"));
+    assert_says(&printed, &["a collective in a CUDA graph failed", "abort"]);
+    assert!(!printed.contains("passed"));
 }
 
 #[test]

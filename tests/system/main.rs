@@ -34,4 +34,5 @@ mod shrink;
 mod teams;
 mod tenants;
 mod upgrade;
+mod why;
 mod wire;

@@ -4,7 +4,7 @@ use crate::command_line::{dpucoll, json_lines};
 use dpucoll::{Collective, ErrorKind, JoinOptions, Op, Session};
 use dpucoll_tests::case::{Case, Kind};
 use dpucoll_tests::cluster::{Agent, Cluster, NOBODY, SECRET, each};
-use dpucoll_tests::process::{Process, assert_says, built, failure, require_root, success};
+use dpucoll_tests::process::{Process, assert_says, built, eventually, failure, require_root, state_of, success};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -223,4 +223,34 @@ fn an_agent_listens_beyond_loopback_only_with_a_secret_which_may_lie_beside_its_
     assert_says(failure(&mut agent()), &["needs fabric.secret"]);
     std::fs::write(file.with_file_name("fabric.secret"), format!("{}\r\n", SECRET.1)).unwrap();
     assert!(Agent::start(&mut agent()).fabric.starts_with("here:"));
+}
+
+#[test]
+#[ignore = "it needs root; tests/run --all runs it"]
+fn a_buffer_whose_pages_never_arrive_holds_up_only_its_own_job() {
+    require_root();
+    for shards in ["0", "2"] {
+        let cluster = Cluster::new(2, &[("ENGINE__SHARDS", shards), ("ENGINE__THREADS", "2")]);
+        let mut stalled = Vec::new();
+        for (layout, bytes) in
+            [([0, 0], "65536"), ([0, 1], "4096"), ([0, 1], "8388608"), ([1, 1], "8388608")]
+        {
+            stalled.extend(cluster.spawn(&layout, &["absent-pages", bytes]));
+        }
+        stalled.iter().for_each(|rank| assert_says(rank.line(), &["running"]));
+        let others = cluster.team(&[0, 0, 1]);
+        let run_others =
+            || [3, 1 << 20].map(|count| Case::new(Kind::Allreduce, 3, count).run(&others));
+        eventually("the agents say so", || {
+            run_others();
+            cluster.agents.iter().all(|agent| {
+                agent.process.entries("task").iter().any(|thread| state_of(*thread) == Some('D'))
+            })
+        });
+        run_others();
+        assert!(cluster.agents.iter().all(|agent| agent.get("/healthz").0 == 200));
+        drop(stalled);
+        eventually("their sessions go", || cluster.agents[1].status()["sessions"] == 1);
+        run_others();
+    }
 }

@@ -141,3 +141,38 @@ fn a_new_job_meets_at_a_rendezvous_whose_old_agent_still_serves() {
     };
     [0, 1].map(start).iter_mut().for_each(|rank| assert!(rank.wait().success(), "{}", rank.rest()));
 }
+
+#[test]
+fn a_running_job_stays_in_view_after_a_reload_and_no_counter_goes_back() {
+    let cluster = Cluster::new(2, &[]);
+    let (job, agent) = (start_job(&cluster), &cluster.agents[0]);
+    let mut counted = agent.metric("operations_total");
+    let mut has_not_gone_back = || {
+        let now = agent.metric("operations_total");
+        assert!(now >= std::mem::replace(&mut counted, now) && now > 0.0);
+    };
+    agent.process.signal(Signal::HUP);
+    let _successor = Successor::next_of(agent);
+    has_not_gone_back();
+    let id = agent.status()["jobs"][0]["id"].take();
+    assert!(agent.metric("job_bytes_total") > 0.0);
+    let why = format!("why {}", id.as_str().unwrap());
+    for (words, part) in [
+        ("status", "2 ranks"),
+        ("top --interval 0s", "test-rank"),
+        ("trace", "allreduce"),
+        (&why, "2 of the job's 2"),
+    ] {
+        assert_says(
+            success(crate::command_line::dpucoll(words).arg("--agent").arg(&agent.host)),
+            &[part],
+        );
+    }
+    has_not_gone_back();
+    end_job(job);
+    eventually("the old agent ends", || {
+        has_not_gone_back();
+        has_ended(agent.process.pid)
+    });
+    has_not_gone_back();
+}

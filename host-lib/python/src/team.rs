@@ -27,6 +27,14 @@ impl CudaStream {
             .map(|stream| Self(stream.into()))
             .map_err(raise)
     }
+
+    #[staticmethod]
+    fn new_handle_beside(handle: usize) -> PyResult<usize> {
+        // SAFETY: as in `new`.
+        unsafe { device::cuda_stream_beside(pointer(handle)) }
+            .map(|new| new.expose_provenance())
+            .map_err(raise)
+    }
 }
 
 /// An address, a number of elements and, where the call lists them, the counts of its blocks.

@@ -18,6 +18,13 @@ pub struct Trigger {
     pub team: Team,
 }
 
+/// What a graph does for one piece in each replay: it calls `start`, waits until `done` is 1, and resets that.
+pub struct Replay {
+    /// It does not block. It is dropped with the graph.
+    pub start: Box<dyn Fn() + Send + Sync>,
+    pub done: Window,
+}
+
 pub trait Backend: Send {
     /// Finds what would make a copy fail, before anything is posted.
     fn check(&self, memory: &Memory, bytes: u64) -> Result<()>;
@@ -36,6 +43,15 @@ pub trait Backend: Send {
     fn free(&mut self, slot: usize) -> Result<()>;
     /// On the caller's queue.
     fn await_free(&mut self, slot: usize) -> Result<()>;
+
+    /// The id of the graph into which the caller's queue is being captured.
+    fn capturing(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+    /// During a capture, in place of `fire` and `await_agent`.
+    fn record(&mut self, _: Replay) -> Result<()> {
+        Err(dpucoll_common::error!(InvalidArgument, "this kind of device has no graphs"))
+    }
 
     /// Sends the queues' work to the device.
     fn flush(&mut self) -> Result<()>;

@@ -3,7 +3,7 @@
 //! Commands are enqueued in an order in which they could run one by one, and the order between a trigger and its
 //! completion is an event too, as the documentation of stream memory operations asks.
 
-use super::backend::{Backend, SLOTS, Trigger};
+use super::backend::{Backend, Replay, SLOTS, Trigger};
 use super::pieces::Memory;
 use crate::Result;
 use crate::link::Guard;
@@ -13,6 +13,7 @@ use dpucoll_common::descriptor::Receipt;
 use dpucoll_common::launcher::variable;
 use dpucoll_common::memory::Window;
 use dpucoll_common::{ensure, error, lock};
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
@@ -74,6 +75,33 @@ impl Context {
             driver!(cuCtxPopCurrent_v2(&mut null_mut())).and(outcome)
         }
     }
+
+    /// For calls that would otherwise be refused, and end the capture, while any thread captures a graph.
+    fn run_beside_captures<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it only swaps this thread's mode, and then swaps it back.
+        self.run(|| unsafe {
+            driver!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+            let outcome = work();
+            driver!(cuThreadExchangeStreamCaptureMode(&mut mode)).and(outcome)
+        })
+    }
+
+    /// `stream` must be a stream, or null.
+    unsafe fn of(stream: CUstream) -> Result<Self> {
+        check()?;
+        let mut context = null_mut();
+        // SAFETY: by this function's contract.
+        unsafe { driver!(cuStreamGetCtx(stream, &mut context)) }.map(|()| Self(context))
+    }
+
+    /// It is urgent, and does not wait for the default stream.
+    fn new_stream(self) -> Result<CUstream> {
+        let (mut stream, apart) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: it fills in one handle.
+        self.run(|| unsafe { driver!(cuStreamCreateWithPriority(&mut stream, apart, -1)) })?;
+        Ok(stream)
+    }
 }
 
 /// Host memory that every context can reach.
@@ -83,7 +111,7 @@ impl Pinned {
     fn guard(window: Window, context: Context) -> Result<Guard> {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the window has pages of its own, and is kept until they are unregistered.
-        context.run(|| unsafe {
+        context.run_beside_captures(|| unsafe {
             driver!(cuMemHostRegister_v2(window.as_ptr().cast(), window.len(), flags))
         })?;
         Ok(Box::new(Self(window, context)))
@@ -93,7 +121,9 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: it was registered at this address.
-        let _ = self.1.run(|| unsafe { driver!(cuMemHostUnregister(self.0.as_ptr().cast())) });
+        let _ = self.1.run_beside_captures(|| unsafe {
+            driver!(cuMemHostUnregister(self.0.as_ptr().cast()))
+        });
     }
 }
 
@@ -121,18 +151,13 @@ pub struct Streams {
 impl Streams {
     /// `callers` must be a stream, or null.
     pub unsafe fn new(callers: CUstream) -> Result<Self> {
-        check()?;
-        let (mut context, none) = (null_mut(), [null_mut(); SLOTS]);
         // SAFETY: by this function's contract.
-        unsafe { driver!(cuStreamGetCtx(callers, &mut context)) }?;
-        let context = Context(context);
-        let mut own =
-            Self { callers, returning: null_mut(), context, fired: null_mut(), freed: none };
+        let context = unsafe { Context::of(callers) }?;
+        let (returning, freed) = (context.new_stream()?, [null_mut(); SLOTS]);
+        let mut own = Self { callers, returning, context, fired: null_mut(), freed };
         // SAFETY: each call fills in one handle.
         context.run(|| unsafe {
-            let apart = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             let untimed = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-            driver!(cuStreamCreate(&mut own.returning, apart))?;
             own.freed
                 .iter_mut()
                 .chain([&mut own.fired])
@@ -140,19 +165,42 @@ impl Streams {
         })?;
         Ok(own)
     }
+
+    /// The return stream waits for what the caller's has been given so far.
+    fn pass_on(&self) -> Result<()> {
+        // SAFETY: all three are live.
+        self.context.run(|| unsafe {
+            driver!(cuEventRecord(self.fired, self.callers))?;
+            driver!(cuStreamWaitEvent(self.returning, self.fired, 0))
+        })
+    }
+
+    /// The capture's id and its graph, if the caller's stream is in one.
+    fn capture(&self) -> Result<Option<(u64, sys::CUgraph)>> {
+        use sys::CUstreamCaptureStatus::*;
+        let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
+        // SAFETY: the caller's stream is live, and its dependencies are not asked for.
+        self.context.run(|| unsafe {
+            driver!(cuStreamGetCaptureInfo_v2(
+                self.callers,
+                &mut status,
+                &mut id,
+                &mut graph,
+                null_mut(),
+                null_mut()
+            ))
+        })?;
+        ensure!(
+            status != CU_STREAM_CAPTURE_STATUS_INVALIDATED,
+            InvalidArgument,
+            "the stream's capture has been invalidated by an earlier call; end it"
+        );
+        Ok((status == CU_STREAM_CAPTURE_STATUS_ACTIVE).then_some((id, graph)))
+    }
 }
 
 impl Backend for Streams {
     fn check(&self, memory: &Memory, bytes: u64) -> Result<()> {
-        let mut capture = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: the caller's stream is live.
-        self.context.run(|| unsafe { driver!(cuStreamIsCapturing(self.callers, &mut capture)) })?;
-        // A replay would find the agent's answer to the first run, and leave its data unreduced.
-        ensure!(
-            capture == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
-            InvalidArgument,
-            "a collective cannot be captured into a CUDA graph; make it outside the capture"
-        );
         let is_known = |address| owner_of(address).is_some();
         let (first, last) = (address_of(memory), address_of(memory).saturating_add(bytes - 1));
         ensure!(
@@ -183,14 +231,39 @@ impl Backend for Streams {
     fn fire(&mut self, Trigger { word, value, .. }: Trigger) -> Result<()> {
         // SAFETY: the word is in the staging. With no flags, the write comes after a memory barrier.
         self.context.run(|| unsafe {
-            driver!(cuStreamWriteValue32_v2(
-                self.callers,
-                seen_by_device(word.as_ptr())?,
-                value,
-                0
-            ))?;
-            driver!(cuEventRecord(self.fired, self.callers))?;
-            driver!(cuStreamWaitEvent(self.returning, self.fired, 0))
+            driver!(cuStreamWriteValue32_v2(self.callers, seen_by_device(word.as_ptr())?, value, 0))
+        })?;
+        self.pass_on()
+    }
+
+    fn capturing(&self) -> Result<Option<u64>> {
+        Ok(self.capture()?.map(|(id, _)| id))
+    }
+
+    fn record(&mut self, replay: Replay) -> Result<()> {
+        unsafe extern "C" fn start(replay: *mut c_void) {
+            // SAFETY: the graph keeps the box that `record` made.
+            (unsafe { &*replay.cast::<Replay>() }.start)();
+        }
+        unsafe extern "C" fn forget(replay: *mut c_void) {
+            // SAFETY: the driver calls this once, when no replay can run any more.
+            drop(unsafe { Box::from_raw(replay.cast::<Replay>()) });
+        }
+        let (_, graph) =
+            self.capture()?.ok_or_else(|| error!(InvalidArgument, "the capture has ended"))?;
+        let (done, mut object) = (replay.done.as_ptr(), null_mut());
+        let replay = Box::into_raw(Box::new(replay)).cast();
+        let unordered = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        let equal = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as u32;
+        // SAFETY: the graph takes over the box, which keeps the word's memory, and that is in the staging.
+        self.context.run(|| unsafe {
+            driver!(cuUserObjectCreate(&mut object, replay, Some(forget), 1, unordered))?;
+            driver!(cuGraphRetainUserObject(graph, object, 1, moved))?;
+            driver!(cuLaunchHostFunc(self.callers, Some(start), replay))?;
+            self.pass_on()?;
+            driver!(cuStreamWaitValue32_v2(self.returning, seen_by_device(done)?, 1, equal))?;
+            driver!(cuStreamWriteValue32_v2(self.returning, seen_by_device(done)?, 0, 0))
         })
     }
 
@@ -231,7 +304,9 @@ impl Backend for Streams {
 
     fn drain(&mut self) {
         // SAFETY: it is live.
-        let _ = self.context.run(|| unsafe { driver!(cuStreamSynchronize(self.returning)) });
+        let _ = self
+            .context
+            .run_beside_captures(|| unsafe { driver!(cuStreamSynchronize(self.returning)) });
     }
 }
 
@@ -242,11 +317,7 @@ impl Drop for Streams {
             let mut events =
                 self.freed.into_iter().chain([self.fired]).filter(|event| !event.is_null());
             events.try_for_each(|event| driver!(cuEventDestroy_v2(event)))?;
-            if self.returning.is_null() {
-                Ok(())
-            } else {
-                driver!(cuStreamDestroy_v2(self.returning))
-            }
+            driver!(cuStreamDestroy_v2(self.returning))
         });
     }
 }
@@ -258,6 +329,15 @@ fn owner_of(address: u64) -> Option<Context> {
     // SAFETY: that attribute is a context.
     unsafe { driver!(cuPointerGetAttribute((&raw mut context).cast(), wanted, address)) }.ok()?;
     Some(Context(context))
+}
+
+/// For the torch backend: a new stream in the context of `other`, which is never destroyed.
+///
+/// # Safety
+/// `other` must be a stream.
+pub unsafe fn stream_beside(other: *mut c_void) -> Result<*mut c_void> {
+    // SAFETY: by this function's contract.
+    Ok(unsafe { Context::of(other.cast()) }?.new_stream()?.cast())
 }
 
 /// For the MPI layer: a blocking copy, one end of which is `on_device`. `None` if that is not CUDA's, or CUDA is off.

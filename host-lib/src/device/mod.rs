@@ -10,11 +10,12 @@
 
 mod backend;
 mod cuda;
+mod graph;
 mod opencl;
 mod pieces;
 mod stream;
 
 #[doc(hidden)]
-pub use cuda::{check as check_cuda, copy as copy_with_cuda};
+pub use cuda::{check as check_cuda, copy as copy_with_cuda, stream_beside as cuda_stream_beside};
 pub use pieces::Memory;
 pub use stream::Stream;

@@ -85,7 +85,10 @@ impl Plan {
         };
 
         let packed = |runs: &[Block]| Some(Block::packed(runs.iter().map(|run| run.count)).into());
-        let pieces = if kind.has_private_counts() || lists != (false, false) {
+        let pieces = if kind.is_point_to_point() {
+            // The other rank may have host memory, which is not cut.
+            vec![Piece { inputs, outputs }]
+        } else if kind.has_private_counts() || lists != (false, false) {
             (collective.input_blocks, collective.output_blocks) =
                 (packed(&inputs), packed(&outputs));
             vec![Piece { inputs, outputs }]

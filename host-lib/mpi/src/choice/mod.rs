@@ -1,5 +1,6 @@
 //! Whether a call is offloaded, and the report of what was.
 
+mod lateness;
 pub mod policy;
 pub mod profile;
 pub mod report;

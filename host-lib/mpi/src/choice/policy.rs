@@ -1,6 +1,6 @@
 //! Whether a call is offloaded. Only what every rank knows may count, so that all ranks choose alike.
 
-use super::rule::Situation;
+use super::rule::{Saving, Situation};
 use super::table::{Sizes, Table};
 use crate::call::arguments::Arguments;
 use crate::call::{Form, Reason, Runner};
@@ -95,33 +95,34 @@ impl Policy {
         arguments: &Arguments,
         form: Form,
         communicator: &Communicator,
-    ) -> Result<Option<Sizes>, Reason> {
+    ) -> Result<Option<&Sizes>, Reason> {
         if communicator.size() == 1 {
             return Err(Reason::Alone);
         } else if self.is_racing.load(Relaxed) {
-            return Ok(Some(Sizes::ALL));
+            return Ok(Some(&Sizes::ALL));
         }
         let Some(row) = self.table.row(communicator.layout()) else { return Ok(None) };
         let sizes = if form == Form::Blocking { &row.blocking } else { &row.nonblocking };
-        sizes.get(&arguments.name).copied().map(Some).ok_or(Reason::NoGain)
+        sizes.get(&arguments.name).map(Some).ok_or(Reason::NoGain)
     }
 
-    /// The call's size, and whether `auto` would take it, going by this rank's own size.
+    /// The call's size, and what it would save if `auto` would take it, going by this rank's own size.
     pub fn assess(
         &self,
         job: &Job,
         arguments: &Arguments,
         form: Form,
         handle: Word,
-    ) -> Result<(u64, bool), Reason> {
+    ) -> Result<(u64, Option<Saving>), Reason> {
         let communicator = communicators::find(handle)?;
         let (call, bytes) = read(arguments, &communicator)?;
         let has_engine = communicator.tiers.is_some() || self.mode != Mode::Auto;
+        let situation = Situation { has_engine, ..situation(job, &call, form, bytes) };
         let gains = self.sizes(arguments, form, &communicator).and_then(|sizes| match sizes {
             Some(sizes) => sizes.check(bytes),
-            None => Situation { has_engine, ..situation(job, &call, form, bytes) }.gains(),
+            None => situation.gains(),
         });
-        Ok((bytes, gains.is_ok() && !call.reduction.is_slow()))
+        Ok((bytes, (gains.is_ok() && !call.reduction.is_slow()).then(|| situation.saving())))
     }
 
     /// For a job that has its agents.
@@ -153,7 +154,7 @@ impl Policy {
             None => situation.gains()?,
             // A table says nothing of these.
             Some(_) if call.has_user_op => situation.gains()?,
-            Some(sizes) if sizes == Sizes::ALL || situation.bytes.is_some() => {
+            Some(sizes) if *sizes == Sizes::ALL || situation.bytes.is_some() => {
                 sizes.check(bytes)?
             }
             Some(_) if form != Form::Blocking => return Err(Reason::UnknownSize),

@@ -1,5 +1,7 @@
 //! What `DPUCOLL_MPI_REPORT=1` measures on each rank.
 
+use super::lateness::{self, CallId, Samples, Span};
+use super::rule::Saving;
 use crate::call::{Form, Name, Reason, Runner};
 use crate::host::{ABI, Word};
 use dpucoll_common::lock;
@@ -18,8 +20,8 @@ pub struct Sort {
     pub size: u64,
     /// Who did it, or why the host MPI did.
     pub taker: Result<Runner, Reason>,
-    /// `auto` would take it.
-    pub would_gain: bool,
+    /// What `auto` would make of it.
+    pub saving: Saving,
     pub function: std::borrow::Cow<'static, str>,
 }
 
@@ -27,22 +29,31 @@ pub struct Sort {
 pub struct Totals {
     /// Of the function. A persistent request's starts add only bytes and time.
     pub calls: u64,
+    /// Operations that have finished.
+    pub runs: u64,
     pub bytes: u64,
     /// In the call, and in waits and tests for its request.
     pub exposed: Duration,
     /// The agent had it while the program was in none of those.
     pub hidden: Duration,
+    /// The part of `exposed` after the last rank had made the call.
+    pub transfer: Duration,
+    /// It was posted, and the program was doing something else.
+    pub meanwhile: Duration,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Measured {
     pub wall: Duration,
+    pub point_to_point: Duration,
     pub totals: Vec<(Sort, Totals)>,
 }
 
 struct Pending {
     sort: Sort,
     bytes: u64,
+    call: CallId,
+    posted: Duration,
     is_persistent: bool,
     /// `None` while a persistent one is inactive.
     exposed: Option<Duration>,
@@ -54,16 +65,25 @@ pub struct Profile {
     totals: BTreeMap<Sort, Totals>,
     /// By request.
     pending: HashMap<Word, Pending>,
+    /// How many calls each series has had.
+    series: HashMap<u64, u64>,
+    samples: Samples<Sort>,
+    point_to_point: Duration,
 }
 
 static PROFILE: OnceLock<Mutex<Profile>> = OnceLock::new();
 
+/// Every rank calls this.
 pub fn start() {
+    host!("Barrier", ABI.world);
     PROFILE.get_or_init(|| {
         Mutex::new(Profile {
             since: Instant::now(),
             totals: BTreeMap::new(),
             pending: HashMap::default(),
+            series: HashMap::default(),
+            samples: Samples::new(),
+            point_to_point: Duration::ZERO,
         })
     });
 }
@@ -77,28 +97,63 @@ pub fn get() -> Option<MutexGuard<'static, Profile>> {
     PROFILE.get().map(lock)
 }
 
+/// Counts a send, a receive or a wait for one.
+pub fn time_point_to_point<R>(call: impl FnOnce() -> R) -> R {
+    let (since, outcome) = (Instant::now(), call());
+    get().into_iter().for_each(|mut profile| profile.point_to_point += since.elapsed());
+    outcome
+}
+
 impl Profile {
     /// `form` is blocking for a call that failed, and so has no request.
-    pub fn note_call(&mut self, sort: Sort, bytes: u64, form: Form, exposed: Duration) {
+    pub fn note_call(
+        &mut self,
+        communicator: u64,
+        sort: Sort,
+        bytes: u64,
+        form: Form,
+        exposed: Duration,
+    ) {
+        let size = sort.name.has_common_size().then_some(sort.size);
+        let series = lateness::hash((communicator, sort.name as u8, size));
+        let made = self.series.entry(series).or_default();
+        let call = CallId { series, index: std::mem::replace(made, *made + 1) };
+
         let is_persistent = matches!(form, Form::Persistent(_));
         let totals = self.totals.entry(sort.clone()).or_default();
         totals.calls += 1;
         totals.bytes = totals.bytes.saturating_add(if is_persistent { 0 } else { bytes });
         totals.exposed += exposed;
-        if let Some(place) = form.request() {
-            let exposed = (!is_persistent).then_some(exposed);
-            let pending =
-                Pending { sort, bytes, is_persistent, exposed, time_on_agent: Duration::ZERO };
-            self.pending.insert(ABI.handle_at(place, 0), pending);
-        }
+        let end = self.since.elapsed();
+        let start = end.saturating_sub(exposed);
+        let Some(place) = form.request() else {
+            totals.runs += 1;
+            return self.samples.note(call, sort, Span { start, end, exposed });
+        };
+        let pending = Pending {
+            sort,
+            bytes,
+            call: if is_persistent {
+                CallId { series: lateness::hash(call), index: 0 }
+            } else {
+                call
+            },
+            posted: start,
+            is_persistent,
+            exposed: (!is_persistent).then_some(exposed),
+            time_on_agent: Duration::ZERO,
+        };
+        self.pending.insert(ABI.handle_at(place, 0), pending);
     }
 
     pub fn note_start(&mut self, request: Word, time: Duration) {
         if let Some(pending) = self.pending.get_mut(&request) {
             pending.exposed = Some(time);
+            pending.posted = self.since.elapsed().saturating_sub(time);
+            pending.call.index += 1;
             let totals = self.totals.entry(pending.sort.clone()).or_default();
-            (totals.bytes, totals.exposed) =
-                (totals.bytes.saturating_add(pending.bytes), totals.exposed + time);
+            totals.bytes = totals.bytes.saturating_add(pending.bytes);
+            totals.exposed += time;
         }
     }
 
@@ -119,7 +174,11 @@ impl Profile {
         totals.exposed += time;
         pending.exposed = (!has_completed).then_some(exposed);
         if has_completed {
+            let span = Span { start: pending.posted, end: self.since.elapsed(), exposed };
+            totals.runs += 1;
             totals.hidden += pending.time_on_agent.saturating_sub(exposed);
+            totals.meanwhile += span.end.saturating_sub(span.start + exposed);
+            self.samples.note(pending.call, pending.sort.clone(), span);
             if !pending.is_persistent {
                 self.forget(request);
             }
@@ -130,7 +189,20 @@ impl Profile {
         self.pending.remove(&request);
     }
 
+    /// Every rank calls this.
     pub fn measured(&self) -> Measured {
-        Measured { wall: self.since.elapsed(), totals: self.totals.clone().into_iter().collect() }
+        let wall = self.since.elapsed();
+        host!("Barrier", ABI.world);
+        let mut sampled = BTreeMap::<_, Vec<Duration>>::new();
+        for (sort, transfer) in self.samples.transfers(self.since.elapsed()) {
+            sampled.entry(sort).or_default().push(transfer);
+        }
+        let mut totals = self.totals.clone();
+        for (sort, transfers) in sampled {
+            let Some(totals) = totals.get_mut(sort) else { continue };
+            let scale = totals.runs as f64 / transfers.len() as f64;
+            totals.transfer = transfers.iter().sum::<Duration>().mul_f64(scale).min(totals.exposed);
+        }
+        Measured { wall, point_to_point: self.point_to_point, totals: totals.into_iter().collect() }
     }
 }

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::Duration;
 
-/// Below this share of the wall time, even a free collective would hardly show.
-const WORTHWHILE_PERCENT: f64 = 5.0;
+/// A smaller share of the wall time is lost in the noise between runs.
+const WORTHWHILE_PERCENT: f64 = 3.0;
 
 /// Every rank calls this, and rank 0 prints.
 pub fn print(own: &Measured) {
@@ -35,7 +35,9 @@ pub fn print(own: &Measured) {
     if rank == 0 {
         let ranks: Vec<Measured> =
             serde_json::Deserializer::from_slice(&all).into_iter().map_while(Result::ok).collect();
-        let _ = std::io::stderr().write_all([fates(&ranks), times(&ranks)].concat().as_bytes());
+        let _ = std::io::stderr().write_all(
+            [fates(&ranks), shares(&ranks), times(&ranks), advice(&ranks)].concat().as_bytes(),
+        );
     }
 }
 
@@ -61,29 +63,39 @@ fn fates(ranks: &[Measured]) -> String {
     text
 }
 
-fn times(ranks: &[Measured]) -> String {
-    let exposed = |ranks: &[Measured], counts: fn(&Sort) -> bool| -> Duration {
-        ranks
-            .iter()
-            .flat_map(|rank| &rank.totals)
-            .filter(|(sort, _)| counts(sort))
-            .map(|(_, totals)| totals.exposed)
-            .sum()
-    };
-    let wall = |ranks: &[Measured]| ranks.iter().map(|rank| rank.wall).sum::<Duration>();
-    let percent =
-        |ranks: &[Measured], counts| 100.0 * exposed(ranks, counts).div_duration_f64(wall(ranks));
-    let mean = |total: Duration| total.as_secs_f64() / ranks.len() as f64;
-    let each = ranks.chunks(1).map(|rank| percent(rank, |_| true)).enumerate();
-    let (slowest, most) = each.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
-    let mut text = format!(
-        "dpucoll: collectives took {:.3} s of {:.3} s, or {:.1}%, as a mean of {} ranks; on rank {slowest}, {most:.1}%\n",
-        mean(exposed(ranks, |_| true)),
-        mean(wall(ranks)),
-        percent(ranks, |_| true),
-        ranks.len(),
-    );
+/// As a share of the wall time.
+fn percent(ranks: &[Measured], time: impl Fn(&Sort, &Totals) -> Duration) -> f64 {
+    let all = ranks.iter().flat_map(|rank| &rank.totals);
+    100.0
+        * all
+            .map(|(sort, totals)| time(sort, totals))
+            .sum::<Duration>()
+            .div_duration_f64(wall(ranks))
+}
 
+fn wall(ranks: &[Measured]) -> Duration {
+    ranks.iter().map(|rank| rank.wall).sum()
+}
+
+fn shares(ranks: &[Measured]) -> String {
+    let exposed = |ranks| percent(ranks, |_, totals| totals.exposed);
+    let (all, transfer) = (exposed(ranks), percent(ranks, |_, totals| totals.transfer));
+    let each = ranks.chunks(1).map(exposed).enumerate();
+    let (rank, most) = each.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
+    let point_to_point = ranks.iter().map(|rank| rank.point_to_point).sum::<Duration>();
+    let seconds = wall(ranks).as_secs_f64() / ranks.len() as f64;
+    format!(
+        "dpucoll: collectives took {:.3} s of {seconds:.3} s, or {all:.1}%, as a mean of {} ranks; on rank {rank}, {most:.1}%\n\
+         dpucoll: of the wall time, waiting for late ranks took {:.1}%, transfer {transfer:.1}%, and point-to-point calls {:.1}%\n",
+        seconds * all / 100.0,
+        ranks.len(),
+        all - transfer,
+        100.0 * point_to_point.div_duration_f64(wall(ranks)),
+    )
+}
+
+fn times(ranks: &[Measured]) -> String {
+    let mean = |total: Duration| total.as_secs_f64() / ranks.len() as f64;
     let mut rows = BTreeMap::<_, Totals>::new();
     for (sort, totals) in ranks.iter().flat_map(|rank| &rank.totals) {
         let by = match sort.taker {
@@ -93,40 +105,42 @@ fn times(ranks: &[Measured]) -> String {
             Ok(Runner::Ranks | Runner::LeadersOverHost | Runner::GatherOverHost) => "ranks",
         };
         let row = rows.entry((sort.name, !sort.is_blocking, sort.size, by)).or_default();
-        (row.calls, row.bytes) = (row.calls + totals.calls, row.bytes.saturating_add(totals.bytes));
-        (row.exposed, row.hidden) = (row.exposed + totals.exposed, row.hidden + totals.hidden);
+        row.calls += totals.calls;
+        row.bytes = row.bytes.saturating_add(totals.bytes);
+        row.exposed += totals.exposed;
+        row.transfer += totals.transfer;
+        row.hidden += totals.hidden;
     }
-    text += "  collective           form         size from  run by  calls, all ranks         bytes  exposed s  hidden s\n";
-    for ((name, is_nonblocking, size, by), Totals { calls, bytes, exposed, hidden }) in rows {
+    let mut text = String::from(
+        "  collective           form         size from  run by  calls, all ranks         bytes  exposed s  transfer s  hidden s\n",
+    );
+    for (
+        (name, is_nonblocking, size, by),
+        Totals { calls, bytes, exposed, transfer, hidden, .. },
+    ) in rows
+    {
         let form = if is_nonblocking { "nonblocking" } else { "blocking" };
-        let (size, exposed, hidden) = (Bytes(size), mean(exposed), mean(hidden));
+        let (size, [exposed, transfer, hidden]) =
+            (Bytes(size), [exposed, transfer, hidden].map(mean));
         text += &format!(
-            "  {name:<20} {form:<12} {size:>9}  {by:<6} {calls:>17} {bytes:>13} {exposed:>10.4} {hidden:>9.4}\n"
-        );
-    }
-
-    let is_idle =
-        |(sort, _): &(Sort, Totals)| matches!(sort.taker, Err(Reason::Off | Reason::NoAgent));
-    if ranks.iter().flat_map(|rank| &rank.totals).any(is_idle) {
-        let share = 100.0 * transfer_at_most(ranks).as_secs_f64() / mean(wall(ranks));
-        let advice = if share >= WORTHWHILE_PERCENT { "should pay" } else { "would not pay" };
-        text += &format!(
-            "dpucoll: offloading {advice}: the calls that `auto` would take are at most {share:.1}% of the wall time, apart from waiting for late ranks\n"
+            "  {name:<20} {form:<12} {size:>9}  {by:<6} {calls:>17} {bytes:>13} {exposed:>10.4} {transfer:>11.4} {hidden:>9.4}\n"
         );
     }
     text
 }
 
-/// Of the calls that `auto` would take. What a rank has spent on a sort of call beyond the quickest rank was waiting.
-fn transfer_at_most(ranks: &[Measured]) -> Duration {
-    let mut least = BTreeMap::<_, Duration>::new();
-    for (sort, totals) in
-        ranks.iter().flat_map(|rank| &rank.totals).filter(|(sort, _)| sort.would_gain)
-    {
-        least
-            .entry(sort)
-            .and_modify(|time| *time = totals.exposed.min(*time))
-            .or_insert(totals.exposed);
+/// For a job that offloaded nothing. Waiting for late ranks and point-to-point calls would stay as they are.
+fn advice(ranks: &[Measured]) -> String {
+    let is_idle =
+        |(sort, _): &(Sort, Totals)| matches!(sort.taker, Err(Reason::Off | Reason::NoAgent));
+    if !ranks.iter().flat_map(|rank| &rank.totals).any(is_idle) {
+        return String::new();
     }
-    least.into_values().sum()
+    let saved = percent(ranks, |sort, totals| {
+        let quicker = totals.transfer * sort.saving.percent.into() / 100;
+        let hidden = if sort.saving.overlaps { totals.meanwhile } else { Duration::ZERO };
+        (quicker + hidden).min(totals.transfer)
+    });
+    let verdict = if saved >= WORTHWHILE_PERCENT { "should pay" } else { "would not pay" };
+    format!("dpucoll: offloading {verdict}: it would save about {saved:.1}% of the wall time\n")
 }

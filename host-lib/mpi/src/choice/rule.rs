@@ -9,6 +9,7 @@ use crate::job::tiers::FEW_RANKS;
 use crate::run::exchange::SMALL_BYTES;
 use dpucoll::node::Pool;
 use dpucoll_common::types::Kind;
+use serde::{Deserialize, Serialize};
 
 const MIB: u64 = 1 << 20;
 /// More ranks, each on a core, move their own data faster than a few threads can move it for them.
@@ -19,6 +20,15 @@ const RANKS_WORTH_COMBINING: u32 = 4;
 
 /// Up to this size a posted call across nodes is bound by latency, so fewer rounds win.
 const TINY_BYTES: u64 = Pool::MOST_BYTES as u64;
+
+/// What offloading a call is expected to save.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Saving {
+    /// Of its transfer.
+    pub percent: u8,
+    /// The rest of its transfer can go on while the program computes.
+    pub overlaps: bool,
+}
 
 /// What every rank knows of a call.
 #[derive(Clone, Copy)]
@@ -104,6 +114,28 @@ impl Situation {
             (Some(from), Some(bytes)) if bytes < from => Err(Reason::Small),
             _ => Ok(()),
         }
+    }
+
+    /// For a call that gains. The shares are those that `docs/performance.md` gives for single calls.
+    pub fn saving(&self) -> Saving {
+        let (nodes, is_small) =
+            (self.layout.nodes, self.bytes.is_some_and(|bytes| bytes <= SMALL_BYTES));
+        let is_rooted =
+            matches!(self.name, Name::Broadcast | Name::Reduce | Name::Gather | Name::Scatter);
+        let reduces = self.name.kind().is_some_and(Kind::reduces);
+        let percent = match (nodes, is_small) {
+            (2.., true) if self.is_network_slow => {
+                // The host MPI doubles its distance in each round.
+                let (hosts, ours) =
+                    (nodes.next_power_of_two().ilog2(), if nodes <= 16 { 1 } else { 2 });
+                (100 - 100 * ours / hosts) as u8
+            }
+            (2.., _) => 0,
+            (_, true) if is_rooted => 0,
+            _ if reduces && self.bytes.is_some_and(|bytes| bytes >= MIB) => 50,
+            _ => 25,
+        };
+        Saving { percent, overlaps: !self.is_blocking && (nodes > 1 || self.facts.has_dpu) }
     }
 
     fn suits_few_rounds(&self, kind: Kind) -> bool {

@@ -7,9 +7,11 @@ use dpucoll_common::error::Context;
 use dpucoll_common::launcher::variable;
 use dpucoll_common::{ensure, error};
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Read;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -20,13 +22,10 @@ const SYSTEM_FILE: &str = "/etc/dpucoll/mpi-table.toml";
 /// By `dpucoll tune`, so it need not exist yet.
 pub static IS_BEING_MADE: AtomicBool = AtomicBool::new(false);
 
-/// Bytes in the larger buffer, written as `256KiB..` or, with its end left out, `1MiB..64MiB`.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// Ranges of bytes in the larger buffer, each with its end left out: `256KiB..` or `0..1KiB, 1MiB..64MiB`.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Sizes {
-    pub from: u64,
-    pub until: Option<u64>,
-}
+pub struct Sizes(pub Cow<'static, [Range<u64>]>);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -49,13 +48,17 @@ pub struct Table {
 }
 
 impl Sizes {
-    pub const ALL: Self = Self { from: 0, until: None };
+    pub const NO_END: u64 = u64::MAX;
+    #[expect(clippy::single_range_in_vec_init, reason = "it is a list of one range")]
+    pub const ALL: Self = Self(Cow::Borrowed(&[0..Self::NO_END]));
 
-    pub fn check(self, bytes: u64) -> Result<(), Reason> {
-        match bytes {
-            _ if bytes < self.from => Err(Reason::Small),
-            _ if self.until.is_some_and(|until| bytes >= until) => Err(Reason::NoGain),
-            _ => Ok(()),
+    pub fn check(&self, bytes: u64) -> Result<(), Reason> {
+        if self.0.iter().any(|range| range.contains(&bytes)) {
+            Ok(())
+        } else if self.0.iter().all(|range| bytes < range.start) {
+            Err(Reason::Small)
+        } else {
+            Err(Reason::NoGain)
         }
     }
 }
@@ -129,11 +132,12 @@ impl TryFrom<String> for Sizes {
 
     fn try_from(text: String) -> Result<Self> {
         let size = |part: &str| dpucoll_common::values::parse_size(part).map(|size| size as u64);
-        let sizes = text.split_once("..").and_then(|(from, until)| {
-            let (from, until) =
-                (size(from)?, if until.trim().is_empty() { None } else { Some(size(until)?) });
-            until.is_none_or(|until| from < until).then_some(Self { from, until })
-        });
+        let range = |part: &str| {
+            let (from, until) = part.split_once("..")?;
+            let until = if until.trim().is_empty() { Self::NO_END } else { size(until)? };
+            Some(size(from)?..until).filter(|range| !range.is_empty())
+        };
+        let sizes = text.split(',').map(range).collect::<Option<_>>().map(Self);
         sizes.ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -144,12 +148,12 @@ impl TryFrom<String> for Sizes {
 }
 
 impl From<Sizes> for String {
-    fn from(Sizes { from, until }: Sizes) -> Self {
-        format!(
-            "{}..{}",
-            Bytes(from),
-            until.map_or(String::new(), |until| Bytes(until).to_string())
-        )
+    fn from(sizes: Sizes) -> Self {
+        let text = |range: &Range<u64>| match range.end {
+            Sizes::NO_END => format!("{}..", Bytes(range.start)),
+            end => format!("{}..{}", Bytes(range.start), Bytes(end)),
+        };
+        sizes.0.iter().map(text).collect::<Vec<_>>().join(", ")
     }
 }
 

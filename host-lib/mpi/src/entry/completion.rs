@@ -93,6 +93,9 @@ impl Requests {
             .filter(|(_, request)| profile.is_pending(*request))
             .collect();
         drop(profile);
+        if known.is_empty() {
+            return profile::time_point_to_point(call);
+        }
         let (since, code) = (Instant::now(), call());
         if let Some((mut profile, each)) =
             profile::get().zip(since.elapsed().checked_div(known.len() as u32))

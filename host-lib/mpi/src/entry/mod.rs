@@ -5,5 +5,6 @@ mod completion;
 mod constructors;
 mod lifecycle;
 mod memory;
+mod point_to_point;
 mod recent;
 mod routing;

@@ -46,8 +46,8 @@ impl Router<'_> {
     #[inline(never)]
     fn profiled(&self, function: &'static str, host: &dyn Fn() -> Code) -> Code {
         let Self { policy, arguments, form, handle, .. } = *self;
-        let (bytes, would_gain) =
-            policy.assess(self.job, arguments, form, handle).unwrap_or_default();
+        let communicator = communicators::find(handle).map_or(0, |known| known.id());
+        let (bytes, saving) = policy.assess(self.job, arguments, form, handle).unwrap_or_default();
         let (since, outcome) = (Instant::now(), self.offload());
         let code = outcome.map_or_else(|_| host(), |(code, _)| code);
         let sort = Sort {
@@ -55,11 +55,12 @@ impl Router<'_> {
             is_blocking: form == Form::Blocking,
             size: bytes.checked_ilog(4).map_or(0, |power| 4u64.pow(power)),
             taker: outcome.map(|(_, runner)| runner),
-            would_gain,
+            saving: saving.unwrap_or_default(),
             function: function.into(),
         };
         if let Some(mut profile) = profile::get() {
             profile.note_call(
+                communicator,
                 sort,
                 bytes,
                 if code == SUCCESS { form } else { Form::Blocking },

@@ -17,6 +17,8 @@ class Request:
 
 class CudaStream:
     def __init__(self, handle: int) -> None: ...
+    @staticmethod
+    def new_handle_beside(handle: int) -> int: ...
 
 class Team:
     rank: int
