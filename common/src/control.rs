@@ -89,9 +89,7 @@ pub enum Request {
         probe: Key,
     },
     /// Opens a verbs session.
-    OpenRemote {
-        endpoint: Endpoint,
-    },
+    OpenRemote(Box<RemoteEnds>),
     /// Finishes opening. A local host sends a pidfd of itself with it and, if it cannot be attached to,
     /// its `/proc/self/mem`.
     Ready,
@@ -106,6 +104,14 @@ pub enum Request {
     /// Asks a job's own agent to stay until this process ends, and to keep off its cores.
     Keep,
     Report(Topic),
+}
+
+/// One side's queue pairs in a verbs session.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RemoteEnds {
+    pub main: crate::rdma::Endpoints,
+    /// One for each of the agent's shards, on the first port.
+    pub shards: Vec<Endpoint>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -136,9 +142,7 @@ pub enum Reply {
     OpenedLocal {
         can_attach: bool,
     },
-    OpenedRemote {
-        endpoint: Endpoint,
-    },
+    OpenedRemote(Box<RemoteEnds>),
     Done,
     Report(serde_json::Value),
     Refused(Error),
@@ -155,6 +159,11 @@ pub struct Welcome {
     pub limits: (usize, usize),
     /// That copy and reduce.
     pub threads: usize,
+    pub shards: u8,
+    /// It reaches the host's memory over a link, so ranks that are waiting anyway should combine their data first.
+    pub is_on_card: bool,
+    /// What each of its devices can do, in words.
+    pub rdma_paths: Vec<String>,
     pub has_rdma_fabric: bool,
     /// Of the ports on which the agent can be reached, so that a host can choose one in their subnet.
     pub gids: Vec<Gid>,
@@ -256,4 +265,9 @@ pub fn notice_silence(socket: impl std::os::fd::AsFd, patience: Duration) -> io:
     net::sockopt::set_tcp_keepidle(&socket, second)?;
     net::sockopt::set_tcp_keepintvl(&socket, second)?;
     Ok(net::sockopt::set_tcp_user_timeout(&socket, patience.max(2 * second).as_millis() as u32)?)
+}
+
+/// For a session that outlives the port that this connection uses.
+pub fn bear_silence(socket: impl std::os::fd::AsFd) -> io::Result<()> {
+    Ok(net::sockopt::set_socket_keepalive(&socket, false)?)
 }

@@ -59,20 +59,43 @@ pub enum Space {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Area {
-    pub space: u32,
+    /// A shared mapping's number, or the key on the first RDMA port.
     pub key: u32,
+    /// On the second RDMA port, or zero.
+    pub second_key: u32,
     pub address: u64,
-    pub len: u64,
+    /// The length, with the [`Space`] in the top byte.
+    extent: u64,
 }
 
 impl Area {
-    pub fn new(space: Space, key: u32, address: u64, len: u64) -> Self {
-        Self { space: space as u32, key, address, len }
+    const MOST_BYTES: u64 = u64::MAX >> 8;
+
+    pub fn new(space: Space, key: u32, address: u64, bytes: u64) -> Self {
+        Self {
+            key,
+            second_key: 0,
+            address,
+            extent: (space as u64) << 56 | bytes.min(Self::MOST_BYTES),
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.extent & Self::MOST_BYTES
+    }
+
+    /// Another range of the same memory.
+    pub fn with_range(self, address: u64, bytes: u64) -> Self {
+        Self {
+            address,
+            extent: self.extent & !Self::MOST_BYTES | bytes.min(Self::MOST_BYTES),
+            ..self
+        }
     }
 
     pub fn space(&self) -> Result<Space> {
-        Space::from_repr(self.space)
-            .ok_or_else(|| error!(Protocol, "unknown kind of memory {}", self.space))
+        let number = (self.extent >> 56) as u32;
+        Space::from_repr(number).ok_or_else(|| error!(Protocol, "unknown kind of memory {number}"))
     }
 }
 
@@ -183,6 +206,8 @@ impl Descriptor {
     /// An allreduce whose input is the sum of all the team's ranks on the node, which post nothing. It has no
     /// trigger: the agent sets that word to the value at the end or, if the operation has failed, to one more.
     pub const FOR_NODE: u32 = 4;
+    /// An allreduce with no buffers. The node's ranks have combined their inputs, and one of them posts the sum.
+    pub const BYSTANDER: u32 = 8;
     /// The flags' second byte is the [`Wire`].
     const WIRE: u32 = 0xff00;
     /// A hint: unless the result is inline, the completion holds the operation's time in nanoseconds.
@@ -212,8 +237,9 @@ impl Descriptor {
     pub fn call(&self, side: &[u8], rank: Rank, size: u32) -> Result<Call> {
         let unknown =
             |what, code| error!(Protocol, "this agent knows no {what} {code}; upgrade it");
-        let known_flags =
-            self.flags & !(Self::IN_PLACE | Self::CHAINED | Self::FOR_NODE | Self::WIRE) == 0;
+        let known_flags = self.flags
+            & !(Self::IN_PLACE | Self::CHAINED | Self::FOR_NODE | Self::BYSTANDER | Self::WIRE)
+            == 0;
         ensure!(
             known_flags,
             Protocol,

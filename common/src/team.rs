@@ -121,3 +121,24 @@ impl JoinRequest {
         }
     }
 }
+
+/// What the agent tells a rank of a team that has formed.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Formation {
+    /// It differs between two teams that had the same id.
+    pub serial: u64,
+    pub nodes: u32,
+    /// The rank's own, and its place among the ranks there.
+    pub node: u32,
+    pub local_rank: u32,
+    pub local_size: u32,
+}
+
+impl Formation {
+    /// From the agent's answer, whose rest is the name of its last algorithm.
+    pub fn parse(answer: &[u8]) -> Option<(Self, &[u8])> {
+        let (own, algorithm) = answer.split_at_checked(size_of::<Self>())?;
+        Some((bytemuck::pod_read_unaligned(own), algorithm))
+    }
+}

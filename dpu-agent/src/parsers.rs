@@ -182,7 +182,7 @@ mod tests {
     #[test]
     fn no_control_message_panics() {
         let id = format!("{}@node1:7460", "0a".repeat(16));
-        let join = r#"{"origin":{"Survivors":{"parent":1}},"rank":1,"size":20,"name":"n","algorithms":"broadcast=ring"}"#;
+        let join = r#"{"origin":{"Survivors":{"parent":1}},"rank":1,"job_rank":1,"is_lazy":false,"size":20,"name":"n","algorithms":"broadcast=ring"}"#;
         let share = dpucoll_common::control::encode(&Request::Share { key: 1234 }).unwrap();
         survives_damage(&[share, join.into(), id.into()], 5000, |bytes| control(bytes).unwrap());
     }

@@ -44,7 +44,7 @@ pub struct Allocation {
 }
 
 fn part(area: &Area, offset: usize, len: usize) -> Area {
-    Area { address: area.address + offset as u64, len: len as u64, ..*area }
+    area.with_range(area.address + offset as u64, len as u64)
 }
 
 impl Allocator {
@@ -136,11 +136,11 @@ impl Allocator {
     }
 
     fn insert(&self, address: usize, area: Area, guard: Option<Guard>) -> Result<()> {
-        let bytes = area.len as usize;
+        let bytes = area.bytes() as usize;
         let mut segments = lock(&self.segments);
         let before_end = segments.range(..address.saturating_add(bytes.max(1))).next_back();
         let overlaps = before_end
-            .is_some_and(|(start, segment)| start + segment.area.len.max(1) as usize > address);
+            .is_some_and(|(start, segment)| start + segment.area.bytes().max(1) as usize > address);
         ensure!(
             !overlaps,
             InvalidArgument,
@@ -164,7 +164,7 @@ impl Allocator {
         let Some((start, segment)) = segments.range(..=address).next_back() else {
             return Ok(None);
         };
-        let (offset, size) = (address - start, segment.area.len as usize);
+        let (offset, size) = (address - start, segment.area.bytes() as usize);
         let is_inside = offset.saturating_add(bytes) <= size;
         let overruns = !is_inside && offset < size && segment.memory.is_some();
         ensure!(
@@ -185,7 +185,7 @@ impl Drop for Allocation {
         let mut segments = lock(&self.allocator.segments);
         if let Some(Segment { free: Some(free), area, .. }) = segments.get_mut(&self.segment) {
             free.free_range(self.range.clone());
-            let is_kept = area.len as usize <= self.allocator.kept_bytes;
+            let is_kept = area.bytes() as usize <= self.allocator.kept_bytes;
             if !free.is_empty() || (is_kept && segments.len() < 64) {
                 return;
             }

@@ -31,6 +31,7 @@ mod buffer;
 mod chain;
 mod children;
 mod collective;
+mod combining;
 #[doc(hidden)]
 mod connection;
 mod copies;

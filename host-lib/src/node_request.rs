@@ -1,7 +1,10 @@
-//! An operation that began in the node engine. It moves to the agent if another rank's call has gone there.
+//! An operation that began in the node engine. It moves to the agent if another rank's call has gone there, or
+//! for the middle stage of `combining`.
 
+use crate::combining::Combining;
 use crate::node::{LocalTeam, Outcome, Work};
 use crate::operation::Operation;
+use crate::order::Begun;
 use crate::pending::Pending;
 use crate::{Collective, timer};
 use dpucoll_common::Result;
@@ -31,6 +34,7 @@ pub struct NodeRequest {
     state: State,
     team: Arc<dyn Sponsor>,
     number: u64,
+    combining: Option<Box<Combining>>,
     /// What the agent needs beyond the call, if it takes over.
     timeout: Option<Duration>,
     hints: u64,
@@ -39,44 +43,77 @@ pub struct NodeRequest {
 impl NodeRequest {
     #[inline]
     pub fn new(
-        work: Work<'static, Arc<LocalTeam>>,
+        Begun { work, number, combining }: Begun,
         team: Arc<dyn Sponsor>,
         collective: &Collective,
-        number: u64,
     ) -> Self {
-        Self {
-            state: State::InEngine(work),
-            team,
-            number,
-            timeout: collective.timeout,
-            hints: collective.hints,
-        }
+        let Collective { timeout, hints, .. } = *collective;
+        Self { state: State::InEngine(work), team, number, combining, timeout, hints }
     }
 
     /// Returns whether it has ended.
     fn advance(
         &mut self,
-        in_engine: impl FnOnce(&mut Work<'static, Arc<LocalTeam>>) -> Option<Result<Outcome>>,
-        on_agent: impl FnOnce(&mut Pending) -> bool,
+        mut in_engine: impl FnMut(&mut Work<'static, Arc<LocalTeam>>) -> Option<Result<Outcome>>,
+        mut on_agent: impl FnMut(&mut Pending) -> bool,
     ) -> bool {
-        if let State::InEngine(work) = &mut self.state {
-            let outcome = self
-                .team
-                .check_process()
-                .map_or_else(|error| Some(Err(error)), |()| in_engine(work));
-            let Some(outcome) = outcome else { return false };
-            self.state = match self.team.note_end(work.call().kind, self.number, outcome) {
-                Ok(Outcome::ForAgent | Outcome::ForCaller) => {
-                    let mut operation = Operation::of_call(work.call(), work.buffers());
-                    (operation.collective.timeout, operation.collective.hints) =
-                        (self.timeout, self.hints);
-                    let posted = self.team.clone().post_to_agent(&operation, self.number);
-                    posted.map_or_else(|error| State::Ended(Err(error)), State::OnAgent)
+        loop {
+            self.state = match (&mut self.state, &self.combining) {
+                (State::InEngine(work), _) => {
+                    let outcome = self
+                        .team
+                        .check_process()
+                        .map_or_else(|error| Some(Err(error)), |()| in_engine(work));
+                    let Some(outcome) = outcome else { return false };
+                    self.after_engine(outcome)
                 }
-                outcome => State::Ended(outcome.map(drop)),
+                (State::OnAgent(pending), Some(combining)) => {
+                    if !on_agent(pending) {
+                        return false;
+                    }
+                    match pending.collect() {
+                        Ok(()) => State::InEngine(combining.broadcast(self.number)),
+                        Err(error) => {
+                            combining.abandon();
+                            State::Ended(Err(error))
+                        }
+                    }
+                }
+                (State::OnAgent(pending), None) => return on_agent(pending),
+                (State::Ended(_), _) => return true,
             };
         }
-        if let State::OnAgent(pending) = &mut self.state { on_agent(pending) } else { true }
+    }
+
+    fn after_engine(&mut self, outcome: Result<Outcome>) -> State {
+        let State::InEngine(work) = &self.state else { return State::Ended(outcome.map(drop)) };
+        match (&mut self.combining, &outcome) {
+            (Some(combining), Ok(Outcome::Done)) if !combining.has_reduced => {
+                combining.has_reduced = true;
+                let operation = combining.operation();
+                return self.post(operation);
+            }
+            // Some rank had no room for the broadcast. Only the engine can do that.
+            (Some(combining), Ok(Outcome::ForAgent)) if combining.has_reduced => {
+                return State::InEngine(combining.broadcast(self.number));
+            }
+            _ => {}
+        }
+        let combining = self.combining.take();
+        let kind = if combining.is_some() { Kind::Allreduce } else { work.call().kind };
+        match self.team.note_end(kind, self.number, outcome) {
+            Ok(Outcome::ForAgent | Outcome::ForCaller) => {
+                let alone = || Operation::of_call(work.call(), work.buffers());
+                self.post(combining.map_or_else(alone, |combining| combining.operation()))
+            }
+            outcome => State::Ended(outcome.map(drop)),
+        }
+    }
+
+    fn post(&self, mut operation: Operation) -> State {
+        (operation.collective.timeout, operation.collective.hints) = (self.timeout, self.hints);
+        let posted = self.team.clone().post_to_agent(&operation, self.number);
+        posted.map_or_else(|error| State::Ended(Err(error)), State::OnAgent)
     }
 
     pub fn test(&mut self) -> bool {
@@ -109,6 +146,7 @@ impl NodeRequest {
     /// The engine touches `data` only within these calls, but a rank that has gone to the agent needs this one there.
     pub fn hand_over(&mut self, data: impl Send + 'static) {
         self.test();
+        self.combining.iter().for_each(|combining| combining.abandon());
         match &mut self.state {
             State::OnAgent(pending) => pending.hand_over(data),
             State::InEngine(work) => {

@@ -21,6 +21,8 @@ pub struct Operation {
     pub(crate) trigger: Option<(usize, u64)>,
     /// Set if it stands for all the team's ranks on this node: the word in which the agent tells them, and its value.
     pub(crate) signal: Option<(usize, u64)>,
+    /// Another rank of the node posts this one's part, so the agent is not given its buffers.
+    pub(crate) is_bystander: bool,
     pub(crate) is_awaited: bool,
 }
 
@@ -35,6 +37,7 @@ impl Operation {
             in_place: false,
             trigger: None,
             signal: None,
+            is_bystander: false,
             is_awaited: false,
         }
     }

@@ -1,10 +1,12 @@
 //! The order of one rank's ordinary collectives on a team, and its way into the node engine.
 //!
-//! A team uses the engine if all its ranks are behind one agent. Nothing waits for that to be set up: each post takes
+//! A team uses the engine if all its ranks are behind one agent or, with agents on cards, to combine each node's ranks
+//! first. Nothing waits for that to be set up: each post takes
 //! the next step, and calls go to the agent, with the same bits, until every rank has the segment.
 
 #![allow(unsafe_code)]
 
+use crate::combining::Combining;
 use crate::node::route::{self, Circumstances};
 use crate::node::{
     Buffers, Entrance, LocalTeam, MAX_RANKS, Meeting, Segment, Task, Timeout, Wish, Witness, Work,
@@ -17,6 +19,8 @@ use dpucoll_common::auth::Key;
 use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{Descriptor, Verb};
 use dpucoll_common::lock;
+use dpucoll_common::team::Formation;
+use dpucoll_common::types::Kind;
 use smallvec::SmallVec;
 use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -28,23 +32,6 @@ const FIRST_STEP_AT: u64 = 2;
 /// After these first steps, a meeting that is held up gets one this often.
 const EAGER_STEPS: u32 = 16;
 const STEP_EVERY: Duration = Duration::from_millis(1);
-
-/// What the agent says of a team that has formed.
-#[derive(Clone, Copy)]
-pub struct Formation {
-    pub nodes: u32,
-    /// It differs between two teams that had the same id.
-    serial: [u8; 8],
-}
-
-impl Formation {
-    /// From the agent's answer, whose rest is the name of its last algorithm.
-    pub fn parse(answer: &[u8]) -> Option<(Self, &[u8])> {
-        let (nodes, rest) = answer.split_first_chunk()?;
-        let (serial, algorithm) = rest.split_first_chunk()?;
-        Some((Self { nodes: u32::from_le_bytes(*nodes), serial: *serial }, algorithm))
-    }
-}
 
 /// A team on one node and all that are drawn from it, which share a segment.
 struct Family {
@@ -102,6 +89,19 @@ pub struct Order {
     count: Mutex<Count>,
 }
 
+/// Of the team's part on this node.
+fn name_of(formation: &Formation) -> Vec<u8> {
+    [&formation.serial.to_le_bytes()[..], &formation.node.to_le_bytes()].concat()
+}
+
+/// A call that has begun in the engine.
+pub struct Begun {
+    pub work: Work<'static, Arc<LocalTeam>>,
+    pub number: u64,
+    /// Set if that is only the first of its stages.
+    pub combining: Option<Box<Combining>>,
+}
+
 impl Order {
     pub fn new(
         secret: Option<Key>,
@@ -118,22 +118,28 @@ impl Order {
         self.secret
     }
 
-    /// `None` unless the team is known to be on one node.
-    fn lineage(&self, rank: u32, size: u32) -> Option<&Lineage> {
+    /// `None` unless the team is known to have a use for the engine on this node.
+    fn lineage(&self) -> Option<&Lineage> {
         let (secret, formation) = self.secret.zip(self.formation.get())?;
+        let Formation { nodes, local_rank, local_size, .. } = *formation;
         let found = || {
-            let meeting = Meeting::new(secret.derive("family", &formation.serial), rank, size);
+            let meeting =
+                Meeting::new(secret.derive("family", &name_of(formation)), local_rank, local_size);
             let family =
                 Family { meeting: Mutex::new((meeting, 0, Instant::now())), is_over: false.into() };
-            Lineage { family: Arc::new(family), places: (0..size).collect() }
+            Lineage { family: Arc::new(family), places: (0..local_size).collect() }
         };
-        (formation.nodes == 1 && (2..=MAX_RANKS).contains(&size))
-            .then(|| self.lineage.get_or_init(found))
+        let has_use = nodes == 1 || self.witness.queue.connection.welcome.is_on_card;
+        (has_use && (2..=MAX_RANKS).contains(&local_size)).then(|| self.lineage.get_or_init(found))
+    }
+
+    fn is_on_one_node(&self) -> bool {
+        self.formation.get().is_some_and(|formation| formation.nodes == 1)
     }
 
     /// That of a team of these ranks or, with none listed, of all. This one must be known to have formed.
-    pub fn descend(&self, team: &Target<'_>, members: &[u32]) -> Option<Lineage> {
-        let Lineage { family, places } = self.lineage(team.rank.0, team.size)?;
+    pub fn descend(&self, members: &[u32]) -> Option<Lineage> {
+        let Lineage { family, places } = self.lineage().filter(|_| self.is_on_one_node())?;
         let listed = members.iter().filter_map(|rank| places.get(*rank as usize).copied());
         Some(Lineage {
             family: family.clone(),
@@ -150,14 +156,14 @@ impl Order {
     }
 
     /// Takes a step towards the engine.
-    fn approach(&self, team: &Target<'_>, count: &mut Count) -> Option<()> {
+    fn approach(&self, count: &mut Count) -> Option<()> {
         let secret =
             self.secret.filter(|_| count.next >= FIRST_STEP_AT && !self.standing.has_failed())?;
         self.inquire(count);
-        let Lineage { family, places } = self.lineage(team.rank.0, team.size)?;
+        let Lineage { family, places } = self.lineage()?;
         family.step();
         let (segment, name) =
-            (family.segment()?, secret.derive("team", &self.formation.get()?.serial));
+            (family.segment()?, secret.derive("team", &name_of(self.formation.get()?)));
         let local =
             LocalTeam::join(segment, self.witness.clone(), name, places.clone(), count.next)
                 .map(Arc::new);
@@ -186,13 +192,9 @@ impl Order {
         }
     }
 
-    /// Starts an ordinary collective in the engine, and gives its number. `None` if it is for the agent, which
+    /// Starts an ordinary collective in the engine. `None` if it is for the agent, which
     /// also has the errors of a call that is wrong.
-    pub fn start_in_engine(
-        &self,
-        team: &Target<'_>,
-        operation: &Operation,
-    ) -> Option<(Work<'static, Arc<LocalTeam>>, u64)> {
+    pub fn start_in_engine(&self, team: &Target<'_>, operation: &Operation) -> Option<Begun> {
         self.local.get()?.as_ref().filter(|_| operation.trigger.is_none())?;
         let (call, extent, [input, output]) = team.check(operation).ok()?;
         let local = self.usable()?;
@@ -212,37 +214,53 @@ impl Order {
             mapped_bytes: (are_library && !team.queue.connection.is_remote)
                 .then_some(buffers.bytes()),
         };
-        let (wish, number) = (route::wish(&call, team.size, own), count.next);
+        let is_patient = operation.collective.hints & Descriptor::PATIENT != 0;
+        let limit = operation.collective.timeout.or(team.timeout);
+        let timeout = limit.map(|limit| Timeout { limit, since: (!is_patient).then(Instant::now) });
+        let (call, buffers, combining, wish) = if self.is_on_one_node() {
+            let wish = route::wish(&call, team.size, own);
+            (call, buffers, None, wish)
+        } else if route::combines_first(&call, team.size, own) {
+            let combining = Box::new(Combining::new(local.clone(), call, buffers, timeout));
+            let (call, buffers) = combining.reduction();
+            (call, buffers, Some(combining), Wish::Here)
+        } else {
+            return None;
+        };
+        let number = count.next;
         if wish != Wish::Here {
             return None;
         }
         let Entrance::Slot(ticket) = local.enter(number, wish) else { return None };
-        (count.next, count.was_last_in_engine) = (number + 1, true);
+        (count.next, count.was_last_in_engine) = (number + 1, combining.is_none());
         count.unfinished.push(number);
-        if !route::is_small(&call, team.size) {
+        if !route::is_small(&call, local.size()) {
             count.blocking = Some(number);
         }
-        let is_patient = operation.collective.hints & Descriptor::PATIENT != 0;
-        let limit = operation.collective.timeout.or(team.timeout);
-        let timeout = limit.map(|limit| Timeout { limit, since: (!is_patient).then(Instant::now) });
         let plan = Cow::Owned(local.plan_posted(call));
         let mut work =
             Work::posted(local.clone(), ticket, Task { plan, buffers, number, timeout }, wish);
         work.post();
-        Some((work, number))
+        Some(Begun { work, number, combining })
     }
 
     /// Numbers a call that goes to the agent, and tells any rank that has begun it in the engine.
-    pub fn next_for_agent(&self, team: &Target<'_>, call: &Call) -> u64 {
+    pub fn next_for_agent(&self, call: &Call) -> u64 {
         let mut count = lock(&self.count);
         if self.local.get().is_none() {
-            self.approach(team, &mut count);
+            self.approach(&mut count);
         }
         let number = count.next;
         if let Some(local) = self.usable()
             && let Entrance::Slot(ticket) = local.enter(number, Wish::Agent)
         {
-            let plan = Cow::Owned(local.plan_posted(call.clone()));
+            // The call's own blocks and root may be of ranks on other nodes.
+            let call = if self.is_on_one_node() {
+                call.clone()
+            } else {
+                Call::new(Kind::Barrier, call.dtype, 0)
+            };
+            let plan = Cow::Owned(local.plan_posted(call));
             let task = Task { plan, buffers: Buffers::NONE, number, timeout: None };
             Work::posted(&**local, ticket, task, Wish::Agent).post();
         }

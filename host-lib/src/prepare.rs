@@ -201,8 +201,12 @@ impl Prepared {
 
     fn build(team: &Target<'_>, operation: &Operation, timing: Timing) -> Result<Self> {
         let (queue, rank, collective) = (team.queue, team.rank, &operation.collective);
-        let (call, extent, [input, output]) = team.check(operation)?;
+        let (call, mut extent, [input, output]) = team.check(operation)?;
         let mut descriptor = Descriptor::operate(team.handle, &call);
+        if operation.is_bystander {
+            descriptor.flags |= Descriptor::BYSTANDER;
+            extent = Extent { input: 0, output: 0 };
+        }
         let tag = collective.tag.wrapping_add(team.ordinary_lane.tag);
         descriptor.id.lane = match call.kind {
             Kind::Send => Lane { tag, sender: rank, receiver: call.root },

@@ -285,6 +285,7 @@ impl Queue {
 
     /// Sleeps until the agent goes, the time is up or, if asked, the bell rings.
     fn watch(&self, bell: Option<PollFlags>, timeout: Option<Duration>) {
+        let timeout = timeout.into_iter().chain(self.link.longest_sleep()).min();
         let bell_file = self.link.bell();
         let mut files = [
             PollFd::new(&bell_file, bell.unwrap_or(PollFlags::empty())),

@@ -62,6 +62,12 @@ impl Session {
         &self.queue.connection.welcome
     }
 
+    /// For `dpucoll doctor`: which paths this host's RDMA devices take.
+    #[doc(hidden)]
+    pub fn rdma_paths(&self) -> Vec<String> {
+        self.queue().link.rdma_paths()
+    }
+
     /// Allocates `len` zeroed elements of registered memory.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         self.queue

@@ -4,7 +4,7 @@ use crate::data::sealed::Describe;
 use crate::node::{Outcome, SharedName, Witness};
 use crate::node_request::{NodeRequest, Sponsor};
 use crate::operation::Operation;
-use crate::order::{Formation, Lineage, Order};
+use crate::order::{Lineage, Order};
 use crate::pending::{Label, Pending, Standing};
 use crate::prepare::{Prepared, Target, Timing};
 use crate::queue::Queue;
@@ -15,7 +15,7 @@ use dpucoll_common::call::Call;
 use dpucoll_common::descriptor::{Completion, Descriptor, Lane, Verb};
 use dpucoll_common::error::Context;
 use dpucoll_common::limits::MAX_NAME_BYTES;
-use dpucoll_common::team::Origin;
+use dpucoll_common::team::{Formation, Origin};
 use dpucoll_common::types::{Kind, Rank};
 use dpucoll_common::{ErrorKind, error, lock};
 use foldhash::HashMap;
@@ -128,9 +128,7 @@ impl Team {
     /// For the MPI layer: counts a collective that another rank of this node posts for all of them.
     #[doc(hidden)]
     pub fn skip_collective(&self) {
-        self.0
-            .order
-            .next_for_agent(&self.target(), &Call::new(Kind::Barrier, crate::DataType::U8, 0));
+        self.0.order.next_for_agent(&Call::new(Kind::Barrier, crate::DataType::U8, 0));
     }
 
     /// This member's rank, from 0.
@@ -246,7 +244,7 @@ impl Team {
         let order = &self.0.order;
         let (secret, lineage) = match &origin {
             Origin::Child { salt, members, .. } => {
-                let lineage = order.descend(&self.target(), bytemuck::cast_slice(members));
+                let lineage = order.descend(bytemuck::cast_slice(members));
                 (order.secret().map(|secret| secret.derive("child", &salt.0)), lineage)
             }
             // Survivors start afresh, since the dead may hold parts of the old segment.
@@ -293,13 +291,12 @@ impl Team {
     pub(crate) fn submit(&self, operation: &Operation) -> Result<Request<()>> {
         let target = self.target();
         if !operation.collective.kind.is_point_to_point()
-            && let Some((work, number)) = self.0.order.start_in_engine(&target, operation)
+            && let Some(begun) = self.0.order.start_in_engine(&target, operation)
         {
             return Ok(Request::on_node(NodeRequest::new(
-                work,
+                begun,
                 self.0.clone(),
                 &operation.collective,
-                number,
             )));
         }
         let prepared = Prepared::new(&target, operation, Timing::AtPosting)?;
@@ -323,7 +320,7 @@ impl Team {
     pub(crate) fn next_sequence(&self, prepared: &Prepared) -> u64 {
         let lane = prepared.descriptor.id.lane;
         if lane == self.ordinary_lane() {
-            return self.0.order.next_for_agent(&self.target(), &prepared.call);
+            return self.0.order.next_for_agent(&prepared.call);
         }
         let mut transfers = lock(&self.0.transfers);
         let next = transfers.entry((lane, prepared.call.kind)).or_default();

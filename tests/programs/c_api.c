@@ -139,7 +139,7 @@ static void mistakes(void) {
   uint64_t completed = 9;
   if (rank != 1) {
     OK(dpucoll_team_shrink(team, &survivors, old_ranks, &completed));
-    assert(old_ranks[1] == 2 && completed == 1 && sum_of_ranks(survivors) == 2);
+    assert(old_ranks[1] == 2 && completed == 1);
     char id[DPUCOLL_TEAM_ID_BYTES];
     dpucoll_team *larger, *newcomer;
     dpucoll_request *request;
@@ -153,6 +153,7 @@ static void mistakes(void) {
     OK(dpucoll_wait(request));
     assert(dpucoll_team_size(larger) == 3);
     dpucoll_team_free(larger);
+    assert(sum_of_ranks(survivors) == 2);
   }
   dpucoll_team_free(team);
   OK(dpucoll_run(world, &args));

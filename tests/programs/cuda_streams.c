@@ -19,6 +19,8 @@ typedef struct {
 } Lane;
 
 static dpucoll_team *world;
+static dpucoll_request *requests[32];
+static int posted;
 static int32_t rank, values[LARGE];
 
 static Lane new_lane(void) {
@@ -49,7 +51,7 @@ static void enqueue(Lane lane, dpucoll_collective collective, uint32_t peer, uin
     dpucoll_args args = dpucoll_args_new(collective, DPUCOLL_I32);
     args.flags = DPUCOLL_IN_PLACE, args.output = (void *)buffer, args.output_count = count, args.root = peer;
     OK(dpucoll_enqueue(lane.library, world, &args, &request));
-    dpucoll_request_free(request);
+    requests[posted++] = request;
 }
 
 static Graph *capture_sums(Lane lane, uint64_t small, uint64_t large) {
@@ -119,6 +121,7 @@ int main(void) {
         failed_replay();
     } else {
         replays(), ring();
+        while (posted) OK(dpucoll_wait(requests[--posted]));
     }
     puts("passed");
     dpucoll_team_free(world), dpucoll_session_free(session);

@@ -92,3 +92,56 @@ fn a_cards_death_is_an_error_and_later_teams_do_without_cards() {
     Case::new(Kind::Allreduce, 2, 70_000).run(&ranks);
     assert_ne!(ranks[0].team.last_algorithm().unwrap(), "cards");
 }
+
+#[test]
+fn with_a_card_alone_ranks_that_wait_combine_first_and_get_the_same_bits() {
+    let emulated = [("HOST__EMULATE_DPU_SEED", "5")];
+    let cluster = Cluster::new(2, if uses_verbs() { &[] } else { &emulated });
+    let (agent, len) = (&cluster.agents[0], scaled(4 << 20) / 4 + 3);
+    for on_first in [8, 3] {
+        let ranks = cluster.team(
+            &(0..on_first + 2)
+                .map(|rank| usize::from(rank == 1 || rank > on_first))
+                .collect::<Vec<_>>(),
+        );
+        let input = |rank: &Rank| {
+            let mut rng = Rng::with_seed(rank.team.rank().into());
+            (0..len).map(|_| rng.f32() - 0.5).collect::<Vec<_>>()
+        };
+        let sum = |posts: fn(u32) -> bool, is_in_place: bool| {
+            let before = agent.metric("memory_traffic_bytes_total");
+            let results = each(&ranks, |rank| {
+                let (mut values, call) = (input(rank), Collective::allreduce(Op::Sum));
+                match (posts(rank.team.rank()), is_in_place) {
+                    (true, _) => return rank.team.post(call, values).unwrap().wait().unwrap(),
+                    (_, true) => rank.team.run(call, &mut values).unwrap(),
+                    _ => rank.team.run(call, (&input(rank), &mut values)).unwrap(),
+                }
+                values
+            });
+            eventually("the agent has counted it", || {
+                agent.metric("memory_traffic_bytes_total") > before
+            });
+            (results, (agent.metric("memory_traffic_bytes_total") - before) / (4 * len) as f64)
+        };
+        let (posted, when_posted) = sum(|_| true, true);
+        let exact: f64 = ranks.iter().map(|rank| f64::from(input(rank)[len - 1])).sum();
+        assert!((f64::from(posted[0][len - 1]) - exact).abs() < 1e-5);
+        eventually("the ranks combine", || sum(|_| false, true).1 <= 7.0);
+        for is_in_place in [true, false] {
+            let (results, times) = sum(|_| false, is_in_place);
+            println!(
+                "With {on_first} ranks, the card carried {times:.2} times the message, and {when_posted:.2} if posted."
+            );
+            assert!(results == posted && times <= 7.0, "{times}");
+            assert!(sum(|rank| rank == 2, is_in_place).0 == posted);
+            assert!(sum(|rank| rank == 1, is_in_place).0 == posted);
+        }
+        let failures = each(&ranks, |rank| {
+            let len =
+                len + usize::from(rank.team.rank() == 1 || rank.team.rank() as usize > on_first);
+            rank.team.run(Collective::allreduce(Op::Sum), vec![0f32; len]).unwrap_err().kind()
+        });
+        assert!(failures.iter().all(|kind| *kind == dpucoll::ErrorKind::Mismatch), "{failures:?}");
+    }
+}

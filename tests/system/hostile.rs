@@ -100,7 +100,7 @@ fn a_host_cannot_name_memory_that_is_not_its_own() {
         (Area::new(Space::Shared, 2, 0, 1000), "no buffer 2"),
         (own(3097), "outside a buffer"),
         (own(u64::MAX), "outside a buffer"),
-        (Area { len: 999, ..own(0) }, "needs 1000"),
+        (own(0).with_range(0, 999), "needs 1000"),
         (Area::new(Space::Process, 0, secrets[0].as_ptr().addr() as u64, 1000), "may not attach"),
         (Area::new(Space::Remote, 1, 0, 1000), "cannot use"),
         (Area::new(Space::Inline, 0, 0, 1000), "do not fit"),
@@ -108,7 +108,7 @@ fn a_host_cannot_name_memory_that_is_not_its_own() {
         assert_says(Rogue::new(&cluster.agents[0]).run(copy(own(0), area)).unwrap_err(), &[cause]);
     }
     assert!(secrets.iter().all(|secret| secret.iter().all(|byte| *byte == 0)));
-    let huge = Descriptor { side: Area { len: 1 << 40, ..own(0) }, ..copy(own(0), own(2000)) };
+    let huge = Descriptor { side: own(0).with_range(0, 1 << 40), ..copy(own(0), own(2000)) };
     assert_eq!(
         Rogue::new(&cluster.agents[0]).run(huge).unwrap_err().kind(),
         ErrorKind::LimitReached

@@ -202,9 +202,9 @@ fn a_key_allows_only_its_access_in_its_domain_while_it_lives() {
     let is_writable = |remote| {
         let access = Access::ReadWrite;
         let shape = Shape { depth: 16, slot_bytes: 64, inline_bytes: 0, has_credits: true, access };
-        let capacity = Capacity { receives: 16, large_sends: 0, message_bytes: 64 };
+        let capacity = Capacity { receives: 16, large_sends: 0, message_bytes: 64, sends: 16 };
         let [mut writer, mut target] = [&near, &far].map(|domain| {
-            Connection::new(&Hub::new(domain.clone(), capacity).unwrap(), &place, shape).unwrap()
+            Connection::new(&Hub::new(domain.clone(), capacity, 0).unwrap(), &place, shape).unwrap()
         });
         writer.connect(&target.endpoint()).and(target.connect(&writer.endpoint())).unwrap();
         writer.write_bytes(&[1], remote);

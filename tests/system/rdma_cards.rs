@@ -5,7 +5,7 @@ use crate::rdma::{Loss, number};
 use dpucoll::raw::Operation;
 use dpucoll::{Collective, DataType, Op};
 use dpucoll_common::memory::Mapping;
-use dpucoll_tests::case::{Case, Kind, Memory};
+use dpucoll_tests::case::{Case, Kind};
 use dpucoll_tests::cluster::{Agent, Cluster, each};
 use dpucoll_tests::process::{Process, assert_says, built, eventually, success};
 use std::io::{Read, Write};
@@ -29,6 +29,22 @@ impl SecondPair {
 impl Drop for SecondPair {
     fn drop(&mut self) {
         run("rdma link delete rxe2; rdma link delete rxe3");
+    }
+}
+
+/// Drops all that leaves an interface.
+struct Cut(&'static str);
+
+impl Cut {
+    fn new(interface: &'static str) -> Self {
+        run(&format!("tc qdisc add dev {interface} root netem loss 100%"));
+        Self(interface)
+    }
+}
+
+impl Drop for Cut {
+    fn drop(&mut self) {
+        run(&format!("tc qdisc delete dev {} root", self.0));
     }
 }
 
@@ -82,22 +98,47 @@ fn a_removed_device_fails_its_teams_and_serves_again_when_it_returns() {
 
 #[test]
 #[ignore = "it needs Soft-RoCE; tests/rdma-lab runs it"]
-fn large_transfers_use_both_ports_and_outlive_the_second() {
+fn either_port_may_fail_under_traffic_and_is_used_again_when_it_returns() {
     let _cable = SecondPair::new();
-    let cluster = with_local_hosts(&["rxe0,rxe2", "rxe1,rxe3"], &[("RDMA__TIMEOUT", "2s")]);
-    let ranks = cluster.team(&[0, 1]);
-    let case = Case { memory: Memory::Library, ..Case::new(Kind::Allreduce, 2, 1 << 20) };
-    case.run(&ranks);
-    let packets = ["rxe0", "rxe2"].map(sent_by);
-    case.run(&ranks);
-    let [first, second] = [sent_by("rxe0") - packets[0], sent_by("rxe2") - packets[1]];
-    writeln!(std::io::stderr(), "\npackets on the two ports: {first} and {second}").unwrap();
-    assert!(first.min(second) > (first + second) / 5);
+    let settings = [("FABRIC__TIMEOUT", "6s"), ("RDMA__TIMEOUT", "")];
+    let fabric = with_local_hosts(&["rxe0,rxe2", "rxe1,rxe3"], &settings);
+    survives_each_port("the fabric", &fabric, &[0, 1]);
+    drop(fabric);
+    let card = Cluster::each_with([[("RDMA__DEVICE", "rxe1,rxe3")]]);
+    survives_each_port("the host link", &card, &[0, 0]);
+    drop(card);
+    let settings = [("RDMA__DEVICE", "rxe1,rxe3"), ("ENGINE__SHARDS", "2")];
+    let cards = Cluster::each_with([settings, settings]);
+    survives_each_port("both, with shards", &cards, &[0, 1]);
+    assert!(cards.agents[0].metric("rdma_work_requests_total{link=\"host-shards\"") > 0.0);
+}
 
-    run("tc qdisc add dev net2 root netem loss 100%");
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| case.run(&ranks)));
-    run("tc qdisc delete dev net2 root");
-    assert!(outcome.is_ok());
+/// Each rank checks every result, and goes on until it is told to stop.
+fn survives_each_port(what: &str, cluster: &Cluster, layout: &[usize]) {
+    let mut commands = cluster.commands(&built("test-rank"), layout, &["steady", "1", "300000"]);
+    let start =
+        |command: &mut Command| Process::start(command.env("DPUCOLL_RDMA__DEVICE", "rxe0,rxe2"));
+    let mut ranks: Vec<_> = commands.iter_mut().map(start).collect();
+    ranks.iter().for_each(|rank| assert_says(rank.line(), &["running"]));
+    let operations = || cluster.agents[0].metric("operations_total");
+    // Probes alone would take minutes to make so many.
+    let await_data_on = |device| {
+        let before = sent_by(device);
+        eventually("the port carries data", || sent_by(device) > before + 300);
+    };
+    for (interface, device) in [("net0", "rxe0"), ("net2", "rxe2")] {
+        ["rxe0", "rxe2"].into_iter().for_each(await_data_on);
+        let (cut, before) = (Cut::new(interface), operations());
+        eventually("operations go on", || {
+            assert!(ranks.iter_mut().all(Process::is_running), "{what} failed without {device}");
+            operations() > before + 6.0
+        });
+        drop(cut);
+    }
+    await_data_on("rxe2");
+    ranks[0].tell("stop");
+    assert_says(ranks[0].line(), &["longest_us"]);
+    assert!(ranks.iter_mut().all(|rank| rank.wait().success()));
 }
 
 #[test]
@@ -251,6 +292,9 @@ fn qualifying_under_mpirun_writes_a_report_without_secrets() {
             "--pcie-rate",
             "--link-rate",
             "copy_below",
+            "programs' memory is pinned",
+            "1 of 1 ports are up",
+            "last receive is",
             "PASSED",
         ],
     );

@@ -4,7 +4,9 @@ use crate::command_line::{dpucoll, json_lines};
 use dpucoll::{Collective, ErrorKind, JoinOptions, Op, Session};
 use dpucoll_tests::case::{Case, Kind};
 use dpucoll_tests::cluster::{Agent, Cluster, NOBODY, SECRET, each};
-use dpucoll_tests::process::{Process, assert_says, built, eventually, failure, require_root, state_of, success};
+use dpucoll_tests::process::{
+    Process, assert_says, built, eventually, failure, require_root, state_of, success,
+};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 

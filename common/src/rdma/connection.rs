@@ -2,7 +2,7 @@
 //!
 //! Work is staged and then posted in one call, and only work that someone waits for is signalled.
 //! The connection holds all memory that it uses until the device is done with it. A message's
-//! immediate data returns credit in its low half, and carries the caller's note in its high half.
+//! immediate data returns credit in its low bits, and carries the caller's note in the other 22.
 
 use super::device::done;
 use super::hub::{Loan, News};
@@ -22,6 +22,8 @@ use std::sync::Arc;
 const OWN_SIGNAL_BYTES: usize = 16 << 10;
 /// Credits that only messages with no body may use, so that credit can always be returned.
 const RESERVED_CREDITS: u32 = 2;
+const CREDIT_BITS: u32 = 10;
+const MOST_OWED: u32 = (1 << CREDIT_BITS) - 1;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -37,13 +39,22 @@ pub struct Shape {
 
 pub enum Event<'a, T> {
     Finished(T),
-    Message { body: &'a [u8], note: u16 },
+    Message { body: &'a [u8], note: u32 },
+}
+
+/// Work that had not finished when its connection closed. It may have been done all the same.
+pub struct Unfinished<T> {
+    pub token: Option<T>,
+    /// For a send: its body and its note.
+    pub message: Option<(Vec<u8>, u32)>,
 }
 
 struct Posted<T> {
     token: Option<T>,
     is_read: bool,
-    _memory: Local,
+    /// Of a send.
+    note: Option<u32>,
+    memory: Local,
     loan: Option<Loan>,
 }
 
@@ -123,18 +134,59 @@ impl<T> Connection<T> {
     }
 
     /// Sends as much of `body` as one message takes, which is a slot's worth at least. Returns how much that was.
-    pub fn send(&mut self, body: &[u8], note: u16, token: Option<T>) -> usize {
-        let immediate = std::mem::take(&mut self.owed) | u32::from(note) << 16;
-        self.credits = self.credits.saturating_sub(1);
-        let lent = (body.len() > self.shape.slot_bytes).then(|| self.hub().lend(body.len()));
-        let (slot, loan) = lent.flatten().unzip();
-        let slot = slot.unwrap_or_else(|| self.next_slot(body.len()));
+    pub fn send(&mut self, body: &[u8], note: u32, token: Option<T>) -> usize {
+        let (slot, loan) = self.slot_for(body.len());
         let len = slot.window.len();
+        self.send_from((slot, loan), body, note, token);
+        len
+    }
+
+    /// Sends all of `body` as one message, and takes the token, or returns false if there is no slot for that now.
+    pub fn send_whole(&mut self, body: &[u8], note: u32, token: &mut Option<T>) -> bool {
+        let room = self.slot_for(body.len());
+        let fits = room.0.window.len() == body.len();
+        if fits {
+            self.send_from(room, body, note, token.take());
+        }
+        fits
+    }
+
+    fn slot_for(&self, len: usize) -> (Local, Option<Loan>) {
+        let lent = (len > self.shape.slot_bytes).then(|| self.hub().lend(len));
+        let (slot, loan) = lent.flatten().unzip();
+        (slot.unwrap_or_else(|| self.next_slot(len)), loan)
+    }
+
+    fn send_from(
+        &mut self,
+        (slot, loan): (Local, Option<Loan>),
+        body: &[u8],
+        note: u32,
+        token: Option<T>,
+    ) {
+        let immediate = std::mem::take(&mut self.owed) | note << CREDIT_BITS;
+        self.credits = self.credits.saturating_sub(1);
         slot.window.write(body);
         self.stage(Opcode::IBV_WR_SEND_WITH_IMM, slot, None, token).__bindgen_anon_1.imm_data =
             immediate.to_be();
-        self.posted.back_mut().into_iter().zip(loan).for_each(|(own, loan)| own.loan = Some(loan));
-        len
+        if let Some(posted) = self.posted.back_mut() {
+            (posted.note, posted.loan) = (Some(note), loan);
+        }
+    }
+
+    /// Finishes once the other end's device has answered, whether or not its process runs. It touches no memory.
+    pub fn probe(&mut self, token: T) {
+        self.write(self.next_slot(0), Remote { address: 0, key: 0 }, token);
+    }
+
+    /// Finishes once all earlier writes are in the other end's memory, where other queue pairs' work cannot pass them.
+    pub fn flush_writes(&mut self, any_byte: Remote, token: T) {
+        self.read(self.next_slot(1), any_byte, token);
+    }
+
+    /// How many of its work requests are known to have finished.
+    pub fn progress(&self) -> u64 {
+        self.retired
     }
 
     pub fn write_bytes(&mut self, bytes: &[u8], to: Remote) {
@@ -185,7 +237,7 @@ impl<T> Connection<T> {
         }
         let index = self.staged.len();
         self.staged.push((work, memory.entry()));
-        self.posted.push_back(Posted { token, is_read, _memory: memory, loan: None });
+        self.posted.push_back(Posted { token, is_read, note: None, memory, loan: None });
         &mut self.staged[index].0
     }
 
@@ -232,15 +284,21 @@ impl<T> Connection<T> {
     }
 
     /// Reports what its hub has found for it, and returns whether that was anything. After an error, `close` it.
-    pub fn take_news(&mut self, mut report: impl FnMut(Event<'_, T>)) -> Result<bool> {
+    pub fn take_news(&mut self, report: impl FnMut(Event<'_, T>)) -> Result<bool> {
         let health = self.pair.hub.take(self.pair.endpoint.queue_pair, &mut self.news);
+        let has_news = self.tell_news(report);
+        health?;
+        self.news.failure.take().map_or(Ok(has_news), |status| Err(self.failure(status)))
+    }
+
+    fn tell_news(&mut self, mut report: impl FnMut(Event<'_, T>)) -> bool {
         let (finished, mut rest) = (self.news.finished.take(), &self.news.bytes[..]);
         let has_news = finished.is_some() || !self.news.messages.is_empty();
         for (len, immediate) in self.news.messages.drain(..) {
-            self.credits = self.credits.saturating_add(immediate & 0xffff);
-            self.owed = (self.owed + u32::from(self.shape.has_credits)).min(0xffff);
+            self.credits = self.credits.saturating_add(immediate & MOST_OWED);
+            self.owed = (self.owed + u32::from(self.shape.has_credits)).min(MOST_OWED);
             let body = rest.split_off(..len).unwrap_or_default();
-            report(Event::Message { body, note: (immediate >> 16) as u16 });
+            report(Event::Message { body, note: immediate >> CREDIT_BITS });
         }
         self.news.bytes.clear();
         // Work completes in order, so a signal speaks for all before it.
@@ -251,8 +309,7 @@ impl<T> Connection<T> {
                 (self.retired + 1, self.reads_left + u8::from(posted.is_read));
             posted.token.into_iter().for_each(|token| report(Event::Finished(token)));
         }
-        health?;
-        self.news.failure.take().map_or(Ok(has_news), |status| Err(self.failure(status)))
+        has_news
     }
 
     fn failure(&self, status: Status::Type) -> Error {
@@ -273,9 +330,18 @@ impl<T> Connection<T> {
         }
     }
 
-    /// Stops the device, and returns the tokens of work that never finished.
-    pub fn close(self) -> Vec<T> {
-        drop(self.pair);
-        self.posted.into_iter().filter_map(|posted| posted.token).collect()
+    /// Stops the device, reports the last news, and returns the work that is left.
+    pub fn close(mut self, report: impl FnMut(Event<'_, T>)) -> Vec<Unfinished<T>> {
+        self.news = self.pair.end();
+        self.tell_news(report);
+        let left = |Posted { token, note, memory, .. }: Posted<T>| {
+            let message = note.map(|note| {
+                let mut body = Vec::new();
+                memory.window.append_to(&mut body);
+                (body, note)
+            });
+            Unfinished { token, message }
+        };
+        self.posted.into_iter().map(left).collect()
     }
 }

@@ -2,18 +2,34 @@
 
 use super::{Candidate, Gid, Port, Settings};
 use crate::error::Context;
-use crate::{Error, ErrorKind, Result, error};
+use crate::{Error, ErrorKind, Result, error, lock};
 use ibverbs_sys as ffi;
-use std::collections::HashMap;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 /// `IBV_QPF_GRH_REQUIRED`, which the bindings lack. Virtual functions on InfiniBand have it.
 const GRH_REQUIRED: u8 = 1;
 const FULL_MEMBER: u16 = 0x8000;
+
+/// A device that has not said by then that a queue pair has stopped is taken never to say so.
+const LAST_RECEIVE_WITHIN: Duration = Duration::from_millis(100);
+const MOST_NOTICES: usize = 256;
+
+/// Asynchronous events that one thread has taken, and another may be looking for.
+#[derive(Default)]
+struct Events {
+    /// Queue pairs that will take no more from their shared receive queue.
+    stopped: HashSet<u32>,
+    /// `None` until a queue pair has ended.
+    says_when_stopped: Option<bool>,
+    notices: Vec<String>,
+}
 
 pub struct Device {
     pub(super) context: *mut ffi::ibv_context,
@@ -21,6 +37,8 @@ pub struct Device {
     pub name: String,
     /// Set by `check`, and then nothing works on it any more.
     pub fault: Arc<OnceLock<Error>>,
+    pub(super) pages_on_demand: bool,
+    events: Mutex<Events>,
     entry_in_sys: PathBuf,
     process: u32,
 }
@@ -61,7 +79,7 @@ pub fn hides_pages_from_children() -> bool {
 
 /// The devices that are open, by name.
 #[derive(Default)]
-pub struct Devices(HashMap<String, Arc<Device>>);
+pub struct Devices(BTreeMap<String, Arc<Device>>);
 
 impl Devices {
     pub fn open(&mut self, settings: &Settings, (port, gid): Candidate<'_>) -> Result<Place> {
@@ -85,6 +103,10 @@ impl Devices {
         errors.iter().filter(|_| place.is_some()).for_each(&mut skipped);
         let none = || error!(System, "there is no RDMA device");
         place.ok_or_else(|| errors.into_iter().next().unwrap_or_else(none))
+    }
+
+    pub fn paths(&self) -> Vec<String> {
+        self.0.values().map(|device| device.paths()).collect()
     }
 
     /// Lets go of those that have failed, and says why. `notice` hears of lesser events.
@@ -131,6 +153,9 @@ impl Device {
             limits: Default::default(),
             name: name.into(),
             fault: Arc::default(),
+            // SAFETY: it has just been opened.
+            pages_on_demand: unsafe { super::extended::pages_on_demand(context) },
+            events: Mutex::default(),
             entry_in_sys: path.to_string_lossy().as_ref().into(),
             process: std::process::id(),
         };
@@ -180,32 +205,89 @@ impl Device {
         })
     }
 
-    /// Takes its asynchronous events. Those of a queue pair also show in its completions.
-    pub fn check(&self, mut notice: impl FnMut(&str)) -> Result<()> {
-        let fail = |how: &str| {
-            _ = self.fault.set(error!(NodeLost, "the RDMA device {} has {how}", self.name))
-        };
+    fn fail(&self, how: &str) {
+        let _ = self.fault.set(error!(NodeLost, "the RDMA device {} has {how}", self.name));
+    }
+
+    /// A queue pair's errors also show in its completions.
+    fn take_events(&self, events: &mut Events) {
         let mut event = ffi::ibv_async_event::default();
-        // SAFETY: the context is live. An event is acknowledged at once, and its name is a constant.
+        // SAFETY: the context is live.
         while unsafe { ffi::ibv_get_async_event(self.context, &mut event) } == 0 {
-            // SAFETY: as above.
-            let name = unsafe {
-                ffi::ibv_ack_async_event(&mut event);
-                CStr::from_ptr(ffi::ibv_event_type_str(event.event_type)).to_string_lossy()
-            };
+            // SAFETY: its name is a constant.
+            let name = unsafe { CStr::from_ptr(ffi::ibv_event_type_str(event.event_type)) }
+                .to_string_lossy();
             match event.event_type {
                 ffi::IBV_EVENT_DEVICE_FATAL | ffi::IBV_EVENT_CQ_ERR | ffi::IBV_EVENT_SRQ_ERR => {
-                    fail(&format!("failed: {name}"))
+                    self.fail(&format!("failed: {name}"))
                 }
-                ffi::IBV_EVENT_COMM_EST | ffi::IBV_EVENT_QP_LAST_WQE_REACHED => {}
-                _ => notice(&name),
+                ffi::IBV_EVENT_QP_LAST_WQE_REACHED => {
+                    // SAFETY: the event is of a queue pair, which cannot be destroyed until it is acknowledged.
+                    events.stopped.insert(unsafe { (*event.element.qp).qp_num });
+                    events.says_when_stopped = Some(true);
+                }
+                ffi::IBV_EVENT_COMM_EST => {}
+                _ if events.notices.len() < MOST_NOTICES => events.notices.push(name.into()),
+                _ => {}
             }
+            // SAFETY: it has just been taken.
+            unsafe { ffi::ibv_ack_async_event(&mut event) };
         }
+    }
+
+    /// Gives `notice` its lesser events.
+    pub fn check(&self, notice: impl FnMut(&str)) -> Result<()> {
+        let events = &mut *lock(&self.events);
+        self.take_events(events);
+        std::mem::take(&mut events.notices).iter().map(String::as_str).for_each(notice);
         // A driver that cannot take a device from its users sends no event, and waits for them to close it.
         if !self.entry_in_sys.exists() {
-            fail("been removed");
+            self.fail("been removed");
         }
         self.fault.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// For a queue pair in the error state: waits until every receive that it has taken from its shared queue has
+    /// completed. Returns false if the device does not say so.
+    pub(super) fn await_last_receive(&self, queue_pair: u32) -> bool {
+        let (since, events) = (Instant::now(), &mut *lock(&self.events));
+        loop {
+            self.take_events(events);
+            if events.stopped.remove(&queue_pair) {
+                return true;
+            } else if events.says_when_stopped == Some(false) || self.fault.get().is_some() {
+                return false;
+            } else if since.elapsed() > LAST_RECEIVE_WITHIN {
+                events.says_when_stopped.get_or_insert(false);
+                return false;
+            }
+            // SAFETY: the context keeps its descriptor open.
+            let file = unsafe { BorrowedFd::borrow_raw((*self.context).async_fd) };
+            let _ = poll(
+                &mut [PollFd::new(&file, PollFlags::IN)],
+                Some(&Timespec { tv_sec: 0, tv_nsec: 10_000_000 }),
+            );
+        }
+    }
+
+    pub(super) fn interrupt_vectors(&self) -> usize {
+        // SAFETY: the context is live.
+        unsafe { (*self.context).num_comp_vectors }.max(1) as usize
+    }
+
+    /// Which of the paths that differ between cards this one takes.
+    pub fn paths(&self) -> String {
+        let memory = if self.pages_on_demand { "paged on demand and prefetched" } else { "pinned" };
+        let last_receive = match lock(&self.events).says_when_stopped {
+            None => "not tried",
+            Some(true) => "reported",
+            Some(false) => "not reported",
+        };
+        let (name, vectors) = (&self.name, self.interrupt_vectors());
+        format!(
+            "{name}: programs' memory is {memory}; data asks for relaxed ordering; {vectors} interrupt vectors; \
+             a queue pair's last receive is {last_receive}"
+        )
     }
 
     /// A forked child shares the device's objects, and must not destroy them.

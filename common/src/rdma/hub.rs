@@ -1,5 +1,5 @@
-//! One completion queue and one receive queue for any number of connections, so that neither the cost of a
-//! poll nor pinned memory grows with them.
+//! One completion queue and one receive queue for many connections, so that neither the cost of a
+//! poll nor pinned memory grows with each.
 
 use super::device::{created, done};
 use super::memory::explain;
@@ -24,6 +24,8 @@ pub struct Capacity {
     /// Slots for messages that are too large for a connection's own.
     pub large_sends: u32,
     pub message_bytes: usize,
+    /// The depths of all its connections together. Some cards cannot make a completion queue larger later.
+    pub sends: u32,
 }
 
 /// What has happened to one connection since it last looked.
@@ -51,8 +53,9 @@ struct State {
     members: HashMap<u32, Member>,
     stirred: Vec<u32>,
     free_slots: Vec<u32>,
-    /// Completions that could be waiting at once.
+    /// Completions of sends that could be waiting at once.
     demand: u32,
+    /// Connections that have ended with no word from the device on their last receive.
     departures: u32,
     failure: Option<Error>,
 }
@@ -91,10 +94,13 @@ impl AsFd for Hub {
 }
 
 impl Hub {
-    pub fn new(domain: Arc<Domain>, mut capacity: Capacity) -> Result<Arc<Self>> {
+    /// Hubs with different numbers for `core` get their interrupts on different cores, as far as the device allows.
+    pub fn new(domain: Arc<Domain>, mut capacity: Capacity, core: usize) -> Result<Arc<Self>> {
         let device = domain.device.clone();
         capacity.receives = capacity.receives.min(device.limits.max_srq_wr as u32);
-        let Capacity { receives, large_sends, message_bytes } = capacity;
+        capacity.sends =
+            capacity.sends.min((device.limits.max_cqe as u32).saturating_sub(capacity.receives));
+        let Capacity { receives, large_sends, message_bytes, sends } = capacity;
         ensure!(receives > 0, System, "{} has no shared receive queues", device.name);
         let memory = Mapping::anonymous((receives + large_sends) as usize * message_bytes)?;
         let free_slots = (receives..receives + large_sends).collect();
@@ -102,9 +108,9 @@ impl Hub {
             channel: null_mut(),
             completions: null_mut(),
             receives: null_mut(),
-            slots: Local::of(&domain, memory, Access::Nothing)?,
+            slots: Local::of(&domain, memory, Access::Messages)?,
             capacity,
-            state: Mutex::new(State { free_slots, demand: receives, ..State::default() }),
+            state: Mutex::new(State { free_slots, ..State::default() }),
             domain,
         };
         let attr = ffi::ibv_srq_attr { max_wr: receives, max_sge: 1, srq_limit: 0 };
@@ -113,9 +119,15 @@ impl Hub {
         let mut create = || unsafe {
             hub.channel = created(ffi::ibv_create_comp_channel(device.context))?;
             rustix::io::ioctl_fionbio(&hub, true)?;
-            let entries = device.limits.max_cqe.min(2 * receives as i32);
-            hub.completions =
-                created(ffi::ibv_create_cq(device.context, entries, null_mut(), hub.channel, 0))?;
+            let (entries, vector) =
+                ((receives + sends) as i32, (core % device.interrupt_vectors()) as i32);
+            hub.completions = created(ffi::ibv_create_cq(
+                device.context,
+                entries,
+                null_mut(),
+                hub.channel,
+                vector,
+            ))?;
             hub.receives = created(ffi::ibv_create_srq(hub.domain.raw, &mut wish))?;
             Ok(())
         };
@@ -150,36 +162,38 @@ impl Hub {
     /// Makes room for every work request of a new queue pair, since on an error each one completes.
     pub(super) fn admit(&self, number: u32, depth: u32) -> Result<()> {
         let (state, device) = (&mut *lock(&self.state), &self.domain.device);
-        let (demand, most) = ((state.demand + depth) as i32, device.limits.max_cqe);
-        ensure!(demand <= most, LimitReached, "{} has no room for more connections", device.name);
-        // SAFETY: the queue is live, and nobody polls it without the lock.
-        unsafe {
-            if demand > (*self.completions).cqe {
-                done(ffi::ibv_resize_cq(self.completions, most.min(demand + demand / 4)))
-                    .map_err(|cause| explain(format_args!("grow a completion queue"), &cause))?;
-            }
-        }
+        ensure!(
+            state.demand + depth <= self.capacity.sends,
+            LimitReached,
+            "{} has no room for more connections",
+            device.name
+        );
         state.demand += depth;
         state.members.insert(number, Member { depth, ..Member::default() });
         Ok(())
     }
 
-    /// `destroy` may discard the queue pair's completions, so they are taken first: receives among them must be
-    /// posted again. None is left for a later queue pair with that number.
-    pub(super) fn dismiss(&self, number: u32, destroy: impl FnOnce()) {
+    /// For a queue pair in the error state. `destroy` may discard its completions, so they are taken first: receives
+    /// among them must be posted again. None is left for a later queue pair with that number.
+    pub(super) fn dismiss(&self, number: u32, destroy: impl FnOnce()) -> News {
+        let is_clean = self.domain.device.await_last_receive(number);
         let state = &mut *lock(&self.state);
         while self.drain(state) {}
         destroy();
         while self.drain(state) {}
-        state.demand -= state.members.remove(&number).map_or(0, |member| member.depth);
-        state.departures += 1;
+        let member = state.members.remove(&number).unwrap_or_default();
+        state.demand -= member.depth;
+        state.departures += u32::from(!is_clean);
+        member.news
     }
 
-    /// A connection that ends in the middle of a message may take that receive with it, so after many a new
-    /// connection is better off with a new hub.
-    pub fn is_worn(&self) -> bool {
-        let state = lock(&self.state);
-        state.departures >= self.capacity.receives / 2 || state.failure.is_some()
+    /// Whether a new connection should use it. Room is kept for those that return with their port, and each that has
+    /// ended with no word from the device may have taken a receive with it.
+    pub fn is_fit(&self) -> bool {
+        let (state, capacity) = (lock(&self.state), self.capacity);
+        state.failure.is_none()
+            && state.demand < capacity.sends / 4 * 3
+            && state.departures < capacity.receives / 2
     }
 
     pub(super) fn label(&self, number: u32, label: usize) {
@@ -237,9 +251,9 @@ impl Hub {
     fn file(&self, completion: &ffi::ibv_wc, state: &mut State) -> Result<()> {
         let slot = (completion.wr_id() & RECEIVE != 0).then_some(completion.wr_id() as u32);
         if let Some(Member { news, is_stirred, .. }) = state.members.get_mut(&completion.qp_num) {
-            state
-                .stirred
-                .extend((!std::mem::replace(is_stirred, true)).then_some(completion.qp_num));
+            if !std::mem::replace(is_stirred, true) {
+                state.stirred.push(completion.qp_num);
+            }
             match (completion.error(), slot) {
                 (Some((status, _)), _) => news.failure = news.failure.or(Some(status)),
                 (None, None) => news.finished = Some(completion.wr_id()),

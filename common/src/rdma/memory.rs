@@ -20,6 +20,10 @@ pub enum Access {
     ReadConstant,
     Read,
     ReadWrite,
+    /// Like `Nothing`, for receives: their completions promise that earlier writes have landed.
+    Messages,
+    /// Like `ReadWrite`, for memory with words that say that earlier writes have landed.
+    Signals,
 }
 
 impl Access {
@@ -30,10 +34,19 @@ impl Access {
             Flags::IBV_ACCESS_REMOTE_WRITE.0,
         );
         match self {
-            Self::Nothing => local,
+            Self::Nothing | Self::Messages => local,
             Self::ReadConstant => read,
             Self::Read => local | read,
-            Self::ReadWrite => local | read | write,
+            Self::ReadWrite | Self::Signals => local | read | write,
+        }
+    }
+
+    /// Writes of mere data may pass each other, which some hosts need for their full bandwidth. A device that lacks
+    /// the flag ignores it.
+    fn region_flags(self) -> u32 {
+        match self {
+            Self::Messages | Self::Signals => self.flags(),
+            _ => self.flags() | Flags::IBV_ACCESS_RELAXED_ORDERING.0,
         }
     }
 }
@@ -108,8 +121,7 @@ impl Domain {
         Ok(Arc::new(Self { raw, device }))
     }
 
-    /// Pins the pages that are at `address` now. Unmapping them later harms nothing: the device goes
-    /// on using those pages. Pages that cannot be pinned are paged on demand, if the device can.
+    /// Registers a program's memory: on demand where the device can, which costs less than pinning it.
     ///
     /// # Safety
     /// The memory may be read and written as `access` says, at any time until the region is dropped.
@@ -119,30 +131,49 @@ impl Domain {
         bytes: usize,
         access: Access,
     ) -> Result<Region> {
-        let start = std::ptr::with_exposed_provenance_mut(address);
-        // SAFETY: the kernel checks the range, and a region that was created can be read.
+        let (range, flags) = ([address, bytes], access.region_flags());
+        // SAFETY: by this function's contract.
         unsafe {
-            let register =
-                |flags: u32| created(ffi::ibv_reg_mr(self.raw, start, bytes, flags as i32));
-            let raw = register(access.flags()).or_else(|refusal| {
-                let on_demand = || register(access.flags() | Flags::IBV_ACCESS_ON_DEMAND.0).ok();
-                is_reachable(address, bytes, access).then(on_demand).flatten().ok_or(refusal)
-            });
-            let raw = raw.map_err(|cause| {
-                explain(format_args!("register {bytes} bytes at {address:#x}"), &cause)
-            })?;
-            Ok(Region {
-                raw,
-                local_key: (*raw).lkey,
-                remote: Remote { address: address as u64, key: (*raw).rkey },
-                domain: self.clone(),
-            })
+            if self.device.pages_on_demand
+                && is_reachable(address, bytes, access)
+                && let Ok(region) = self.register_with(range, flags | Flags::IBV_ACCESS_ON_DEMAND.0)
+            {
+                super::extended::prefetch(&*region.raw, access != Access::ReadConstant);
+                return Ok(region);
+            }
+            self.register_with(range, flags)
         }
     }
 
+    /// Pins it, since it is used again and again.
     pub fn register_mapping(self: &Arc<Self>, mapping: &Mapping, access: Access) -> Result<Region> {
-        // SAFETY: a mapping is memory that others may touch at any time.
-        unsafe { self.register(mapping.as_ptr().expose_provenance(), mapping.len(), access) }
+        // SAFETY: a mapping is memory that others may touch at any time. Once it is unmapped, the device goes on
+        // using the pages that it has pinned.
+        unsafe {
+            self.register_with(
+                [mapping.as_ptr().expose_provenance(), mapping.len()],
+                access.region_flags(),
+            )
+        }
+    }
+
+    /// # Safety
+    /// As for `register`.
+    unsafe fn register_with(
+        self: &Arc<Self>,
+        [address, bytes]: [usize; 2],
+        flags: u32,
+    ) -> Result<Region> {
+        let start = std::ptr::with_exposed_provenance_mut(address);
+        // SAFETY: the kernel checks the range, and a region that was created can be read.
+        unsafe {
+            let raw = created(ffi::ibv_reg_mr_iova2(self.raw, start, bytes, address as u64, flags))
+                .map_err(|cause| {
+                    explain(format_args!("register {bytes} bytes at {address:#x}"), &cause)
+                })?;
+            let remote = Remote { address: address as u64, key: (*raw).rkey };
+            Ok(Region { raw, local_key: (*raw).lkey, remote, domain: self.clone() })
+        }
     }
 }
 

@@ -2,15 +2,21 @@
 //! libibverbs comes with the feature `verbs`.
 #![allow(unsafe_code)]
 
+#[cfg(feature = "verbs")]
+mod bond;
 mod choice;
 #[cfg(feature = "verbs")]
 mod connection;
 #[cfg(feature = "verbs")]
 mod device;
 #[cfg(feature = "verbs")]
+mod extended;
+#[cfg(feature = "verbs")]
 mod hub;
 #[cfg(feature = "verbs")]
 mod memory;
+#[cfg(feature = "verbs")]
+mod numbering;
 mod ports;
 #[cfg(feature = "verbs")]
 mod queue_pair;
@@ -21,6 +27,7 @@ pub use ports::{Gid, GidKind, Port, survey};
 pub use settings::Settings;
 #[cfg(feature = "verbs")]
 pub use {
+    bond::{Bell, Bond, Queues, RemoteCopy, Way},
     connection::{Connection, Event, Shape},
     device::{Device, Devices, Place, hides_pages_from_children},
     hub::{Capacity, Hub},
@@ -44,7 +51,6 @@ pub struct Endpoint {
     pub reads_served: u8,
     /// Messages that may be sent to it before it gives credit for more.
     pub credits: u32,
-    #[serde(default)]
     pub needs_global_header: bool,
 }
 
@@ -53,6 +59,9 @@ impl Endpoint {
         Gid { index: 0, address: self.gid, kind: self.kind }
     }
 }
+
+/// Of a connection's first port, and perhaps its second.
+pub type Endpoints = (Endpoint, Option<Endpoint>);
 
 /// An address in the other end's registered memory.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

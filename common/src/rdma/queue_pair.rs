@@ -1,6 +1,7 @@
 //! A reliable queue pair: making, connecting and ending it.
 
 use super::device::{created, done};
+use super::hub::News;
 use super::memory::explain;
 use super::{Access, Endpoint, GidKind, Hub, Place};
 use crate::auth::Key;
@@ -167,16 +168,21 @@ impl QueuePair {
         self.name = format!("between {} and {address}", self.name);
         Ok(reads)
     }
+
+    /// Once this returns, the device makes no further access for this connection. It gives what had still arrived.
+    pub fn end(&mut self) -> News {
+        if self.raw.is_null() || !self.place.device.is_ours() {
+            return News::default();
+        }
+        let _ = self.enter(State::IBV_QPS_ERR, Default::default(), Mask(0));
+        let raw = std::mem::take(&mut self.raw);
+        // SAFETY: it is ours alone, and every event that was taken has been acknowledged.
+        self.hub.dismiss(self.endpoint.queue_pair, || _ = unsafe { ffi::ibv_destroy_qp(raw) })
+    }
 }
 
 impl Drop for QueuePair {
-    /// Once this returns, the device makes no further access for this connection.
     fn drop(&mut self) {
-        if self.place.device.is_ours() {
-            let _ = self.enter(State::IBV_QPS_ERR, Default::default(), Mask(0));
-            // SAFETY: it is ours alone, and every event that was taken has been acknowledged.
-            let destroy = || _ = unsafe { ffi::ibv_destroy_qp(self.raw) };
-            self.hub.dismiss(self.endpoint.queue_pair, destroy);
-        }
+        self.end();
     }
 }

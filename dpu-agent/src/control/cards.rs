@@ -1,10 +1,12 @@
 //! The RDMA devices that the agent has open, what it keeps on each, and their health.
 
-use crate::fabric::{Port, VerbsLink};
+use crate::fabric::VerbsLink;
 use crate::settings::Settings;
 use crate::wire::ShardId;
 use dpucoll_common::memory::Mapping;
-use dpucoll_common::rdma::{self, Access, Devices, Domain, Gid, Hub, Place, Registry, Route};
+use dpucoll_common::rdma::{
+    self, Access, Devices, Domain, Gid, Hub, Place, Queues, Registry, Route,
+};
 use dpucoll_common::{Error, Result, lock};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -28,7 +30,7 @@ struct State {
     /// By device, and by shard so that none waits for another. Hosts' connections, under `None`, are in a domain
     /// in which no memory can be reached from outside.
     registries: HashMap<(String, Option<ShardId>), Arc<Registry>>,
-    shared: HashMap<(String, ShardId), Weak<Port>>,
+    shared: HashMap<(String, ShardId), Weak<Queues>>,
 }
 
 impl State {
@@ -58,6 +60,12 @@ impl Cards {
         all.into_iter().flatten().map(|(_, gid)| gid).collect()
     }
 
+    pub fn paths(&self) -> Vec<String> {
+        let mut all = lock(&self.state).devices.paths();
+        all.push(format!("{} ports may be used", self.gids().len()));
+        all
+    }
+
     pub fn first(&self, route: Route<'_>) -> Result<Place> {
         let mut state = lock(&self.state);
         let State { devices, ports, .. } = state.refresh();
@@ -81,17 +89,17 @@ impl Cards {
         Ok(registry)
     }
 
-    pub fn port(&self, place: &Place, shard: ShardId) -> Result<Arc<Port>> {
+    pub fn queues(&self, place: &Place, shard: ShardId) -> Result<Arc<Queues>> {
         let (key, registry) =
             ((place.device.name.clone(), shard), self.registry(place, Some(shard))?);
         let shared = &mut lock(&self.state).shared;
         let is_fit =
-            |port: &Arc<Port>| Arc::ptr_eq(&port.registry, &registry) && !port.hub.is_worn();
+            |port: &Arc<Queues>| Arc::ptr_eq(&port.registry, &registry) && port.hub.is_fit();
         if let Some(port) = shared.get(&key).and_then(Weak::upgrade).filter(is_fit) {
             return Ok(port);
         }
-        let hub = Hub::new(registry.domain.clone(), VerbsLink::capacity(shard))?;
-        let port = Arc::new(Port { hub, registry });
+        let hub = Hub::new(registry.domain.clone(), VerbsLink::capacity(shard), shard.0.into())?;
+        let port = Arc::new(Queues { hub, registry });
         shared.insert(key, Arc::downgrade(&port));
         Ok(port)
     }

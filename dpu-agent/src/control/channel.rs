@@ -27,6 +27,11 @@ impl Channel {
         Some(std::net::SocketAddr::try_from(rustix::net::getsockname(&self.0).ok()?).ok()?.ip())
     }
 
+    #[cfg(feature = "verbs")]
+    pub fn bear_silence(&self) {
+        let _ = control::bear_silence(&self.0);
+    }
+
     pub fn notice_silence(&self, patience: std::time::Duration) -> Result<()> {
         control::notice_silence(&self.0, patience)
             .or_fail(ErrorKind::System, "cannot set up a socket")

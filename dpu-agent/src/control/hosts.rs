@@ -125,8 +125,11 @@ async fn greet(
         fabric_address: agent.address.to_string(),
         ring_entries: settings.ring_entries,
         threads: agent.settings.engine.threads,
+        shards: agent.settings.shards(),
+        is_on_card: matches!(caller, Caller::Remote) || settings.emulate_dpu_seed.is_some(),
         has_rdma_fabric: agent.settings.fabric.transport == Transport::Verbs,
         gids: agent.gids(),
+        rdma_paths: agent.rdma_paths(),
         limits: (limits.teams_per_session, limits.operations_per_session),
     };
     channel.send(&Reply::Welcome(welcome.clone()), &[]).await?;
@@ -178,8 +181,8 @@ async fn open(
                 .map(Purpose::Session)
         }
         #[cfg(feature = "verbs")]
-        (Request::OpenRemote { endpoint }, Caller::Remote) => {
-            let (link, fault) = super::rdma::host_link(agent, channel, endpoint).await?;
+        (Request::OpenRemote(ends), Caller::Remote) => {
+            let (link, fault) = super::rdma::host_link(agent, channel, *ends).await?;
             let (id, ended) = hand_over(agent, link, Guest { tenant, host }).await?;
             Ok(Purpose::Session(Opened { id, ended, process: None, _quota: None, fault }))
         }

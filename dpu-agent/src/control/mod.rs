@@ -69,6 +69,13 @@ impl Agent {
         self.ledger.write(Exposition::of(&self.metrics.registry.gather()), is_last).await
     }
 
+    fn rdma_paths(&self) -> Vec<String> {
+        #[cfg(feature = "verbs")]
+        return self.cards.iter().flat_map(|cards| cards.paths()).collect();
+        #[cfg(not(feature = "verbs"))]
+        Vec::new()
+    }
+
     fn gids(&self) -> Vec<dpucoll_common::rdma::Gid> {
         #[cfg(feature = "verbs")]
         return self.cards.iter().flat_map(|cards| cards.gids()).collect();

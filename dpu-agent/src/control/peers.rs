@@ -268,7 +268,7 @@ async fn link(
 ) -> Result<Box<dyn Link + Send>> {
     match agent.settings.fabric.transport {
         #[cfg(feature = "verbs")]
-        Transport::Verbs => super::rdma::fabric_link(agent, channel, end).await,
+        Transport::Verbs => super::rdma::fabric_link(agent, channel, end.0, end.1).await,
         #[cfg(not(feature = "verbs"))]
         Transport::Verbs => Err(dpucoll_common::rdma::not_built()),
         Transport::Tcp => {

@@ -6,6 +6,7 @@ mod cursor;
 mod execution;
 mod io;
 mod job;
+mod movers;
 mod pipeline;
 mod shard;
 mod striped;
@@ -14,6 +15,7 @@ mod task;
 pub use execution::Run;
 pub use io::Io;
 pub use job::{Job, SCRATCH_BYTES};
+pub use movers::Handover;
 pub use shard::{Mailbox, Order, Shard};
 pub use striped::Striped;
 

@@ -4,6 +4,7 @@
 
 use super::io::Io;
 use super::job::Job;
+use super::movers::{Handover, Movers};
 use super::{DataPath, Run};
 use crate::fabric::{Fabric, Loss};
 use crate::host::Transfer;
@@ -25,11 +26,12 @@ pub enum Order {
     Cancel(OperationKey),
     /// A transfer that the host link has made.
     Finished(Finished),
+    Adopt(SessionId, Handover),
 }
 
 pub enum Report {
     Progress(OperationKey, Progress),
-    /// A session has one queue pair, which the main thread keeps.
+    /// For the session's link, since the shard has no mover for it.
     Transfer(SessionId, Transfer),
 }
 
@@ -47,6 +49,7 @@ pub struct Shard {
     pub scratch: Window,
     pub datapath: DataPath,
     transfers: Vec<(SessionId, Transfer)>,
+    movers: Movers,
     /// Each with when it will be reported.
     losses: Vec<(Instant, OperationKey, Error)>,
     /// For its driver to have done, and to report in `finished`.
@@ -54,7 +57,7 @@ pub struct Shard {
     pub finished: Vec<Finished>,
     /// For its driver to take, and wake the main thread.
     pub has_reported: bool,
-    /// It waits for another shard, which will not wake it.
+    /// It waits for another shard or for a mover, which will not wake it.
     pub must_poll: bool,
 }
 
@@ -69,6 +72,7 @@ impl Shard {
             scratch,
             datapath,
             transfers,
+            movers: Movers::default(),
             losses,
             jobs,
             finished,
@@ -94,11 +98,15 @@ impl Shard {
             fabric.receive(now, &mut |peer, header| datapath.destination(peer, header));
         // An operation's start was ordered before its signature left, and so before any credit that has come.
         worked |= self.obey(now);
+        self.movers.turn(&mut self.finished);
         worked |= self.follow_up(now);
         self.must_poll = self.datapath.poll_fences();
         if self.must_poll {
             self.advance(now);
         }
+        self.movers.turn(&mut self.finished);
+        self.must_poll |= self.movers.is_busy();
+        worked |= !(self.finished.is_empty() && self.movers.declined.is_empty());
         self.fabric.flush(now);
         worked
     }
@@ -126,6 +134,7 @@ impl Shard {
                     self.losses.retain(|(_, broken, _)| *broken != key);
                 }
                 Order::Finished(finished) => self.finished.push(finished),
+                Order::Adopt(session, mover) => self.movers.adopt(session, mover),
             }
             worked = true;
         }
@@ -167,7 +176,11 @@ impl Shard {
                     }
                     (key, progress) => self.report(Report::Progress(key, progress)),
                 }
-            } else if let Some((session, transfer)) = self.transfers.pop() {
+            } else if !self.transfers.is_empty() {
+                self.transfers
+                    .drain(..)
+                    .for_each(|(session, transfer)| self.movers.start(session, transfer));
+            } else if let Some((session, transfer)) = self.movers.declined.pop() {
                 self.report(Report::Transfer(session, transfer));
             } else if let Some(Finished { work, outcome }) = self.finished.pop() {
                 if let WorkId::Instruction { execution, task, instruction, .. } = work {

@@ -1,7 +1,7 @@
 //! One agent's layers, joined: what the links report becomes the protocol's events, and its effects become calls.
 //! It makes no system call of its own, so the simulator runs it too.
 
-use crate::datapath::{self, DataPath, Io, Job, Order, Striped};
+use crate::datapath::{self, DataPath, Handover, Io, Job, Order, Striped};
 use crate::fabric::{Fabric, Link, Linked, Loss};
 use crate::host::Transfer;
 use crate::protocol::{
@@ -135,7 +135,7 @@ impl Node {
             } else if let Some(event) = self.parts.sessions.next_event() {
                 self.handle(event);
             } else if !self.transfers.is_empty() {
-                self.transfers.drain(..).for_each(|(to, own)| self.parts.sessions.start(to, own));
+                self.start_transfers();
             } else if let Some(finished) = self.finished.pop() {
                 self.report(finished);
             } else if let (datapath, mut io) = self.split()
@@ -144,6 +144,19 @@ impl Node {
                 return worked;
             }
             worked = true;
+        }
+    }
+
+    /// A shard gets its own way to a host's memory when it first needs one.
+    fn start_transfers(&mut self) {
+        for (session, transfer) in self.transfers.drain(..) {
+            if let WorkId::Instruction { shard: shard @ ShardId(1..), .. } = transfer.work
+                && let Some(mover) =
+                    self.parts.sessions.link(session).and_then(|link| link.take_mover(shard))
+            {
+                self.striped.order(shard, Order::Adopt(session, Handover(mover)));
+            }
+            self.parts.sessions.start(session, transfer);
         }
     }
 
@@ -217,6 +230,7 @@ impl Node {
 
     pub fn tick(&mut self) {
         self.parts.fabric.tick(self.now);
+        self.parts.sessions.tick();
         self.handle(Event::Tick);
     }
 

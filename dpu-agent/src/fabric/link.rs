@@ -49,6 +49,10 @@ pub trait Link {
     fn is_idle(&self) -> bool {
         false
     }
+    /// Returns whether it needs a turn.
+    fn tick(&mut self, _now: std::time::Instant) -> bool {
+        false
+    }
     fn send(&mut self, header: &Header, body: &[u8]);
     /// The work is reported once the window may change.
     fn send_bulk(&mut self, header: &Header, window: Window, work: WorkId);

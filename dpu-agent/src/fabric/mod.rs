@@ -1,10 +1,10 @@
 //! The fabric: one connection to each other agent, made on first use and shared by teams.
 
+#[cfg(feature = "verbs")]
+mod arrivals;
 mod dialling;
 mod directory;
 mod link;
-#[cfg(feature = "verbs")]
-mod rails;
 mod stream;
 mod tcp;
 #[cfg(feature = "verbs")]
@@ -15,10 +15,7 @@ pub use directory::{Claim, Directory};
 pub use link::{Destination, Inbound, Link, SharedQueue};
 pub use tcp::TcpLink;
 #[cfg(feature = "verbs")]
-pub use {
-    rails::{Port, Rail},
-    verbs::VerbsLink,
-};
+pub use verbs::VerbsLink;
 
 use crate::transfer::{Finished, Readiness, WorkId};
 use crate::wire::{FrameKind, Header, Message, Peer, ShardId, TeamKey};
@@ -320,7 +317,12 @@ impl Fabric {
     /// Sends heartbeats, and drops peers that have been silent for too long.
     pub fn tick(&mut self, now: Instant) {
         let (mut silent, mut quiet) = (Vec::new(), Vec::new());
-        for (index, Connection { terms, heard, spoke, .. }) in &self.connections {
+        for (index, Connection { link, terms, heard, spoke, is_active, .. }) in
+            &mut self.connections
+        {
+            if link.tick(now) && !std::mem::replace(is_active, true) {
+                self.active.push(index);
+            }
             if now - *heard > self.timeout {
                 silent.push(terms.peer.clone());
             } else if now - *spoke > terms.timeout / 8 {

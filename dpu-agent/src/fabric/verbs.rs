@@ -5,13 +5,13 @@
 //! with. The TCP connection that set the link up stays open, to show the other agent's death at once,
 //! and to carry the reason when the other agent is the first to find that RDMA has failed.
 
+use super::arrivals::Arrivals;
 use super::link::{Inbound, Link, SharedQueue, check_backlog, closed_by_peer};
-use super::rails::{Rail, Rails, Source, Work};
 use crate::transfer::{Finished, RdmaCounters, Readiness, WorkId};
 use crate::wire::{FrameKind, HEADER_BYTES, Header, Message, ShardId};
 use dpucoll_common::line::Line;
 use dpucoll_common::memory::Window;
-use dpucoll_common::rdma::{Access, Capacity, Event, Shape};
+use dpucoll_common::rdma::{Access, Bond, Capacity, Event, Queues, RemoteCopy, Shape};
 use dpucoll_common::{Result, ensure};
 use rustix::net;
 use std::collections::VecDeque;
@@ -20,8 +20,43 @@ use std::sync::Arc;
 
 const MAX_LAST_WORDS_BYTES: usize = 1024;
 
+pub enum Work {
+    /// Of the arrival with this number.
+    Read(u64),
+    /// A send that must have arrived before the link hangs up.
+    Farewell,
+}
+
+/// Where a bulk frame's body is, with its key on each port, or zero.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Source {
+    address: u64,
+    keys: [u32; 2],
+}
+
+impl SharedQueue for Queues {
+    fn wakeup_file(&self) -> BorrowedFd<'_> {
+        self.hub.as_fd()
+    }
+
+    fn note_wakeup(&self) {
+        self.hub.answer();
+    }
+
+    fn arm(&self) {
+        self.registry.sweep();
+        self.hub.arm();
+    }
+
+    fn poll(&self, stirred: &mut dyn FnMut(usize)) {
+        self.hub.poll(stirred);
+    }
+}
+
 pub struct VerbsLink {
-    rails: Rails,
+    bond: Bond<Work>,
+    arrivals: Arrivals,
     control: Line,
     last_words: Vec<u8>,
     has_closed: bool,
@@ -53,13 +88,14 @@ impl VerbsLink {
     /// A shard sends only credits and bulk frames.
     pub fn capacity(shard: ShardId) -> Capacity {
         let message_bytes = if shard == ShardId::MAIN { 4096 } else { 512 };
-        Capacity { receives: 512, large_sends: 256, message_bytes }
+        Capacity { receives: 512, large_sends: 256, message_bytes, sends: 3584 }
     }
 
-    pub fn new(first: Rail, second: Option<Rail>, control: Line, counters: RdmaCounters) -> Self {
+    pub fn new(bond: Bond<Work>, control: Line, counters: RdmaCounters) -> Self {
         let (last_words, outgoing, unsent, offered, incoming) = Default::default();
         Self {
-            rails: Rails::new(first, second),
+            bond,
+            arrivals: Arrivals::default(),
             control,
             last_words,
             has_closed: false,
@@ -84,10 +120,14 @@ impl VerbsLink {
             let Some((body, after)) = after.split_at_checked(len) else { break };
             match kind {
                 FrameKind::Heartbeat => {}
-                FrameKind::Bulk => self.rails.expect(
-                    bytemuck::pod_read_unaligned(body),
-                    (inbound.destination_of)(inbound.peer, &header),
-                ),
+                FrameKind::Bulk => match (inbound.destination_of)(inbound.peer, &header) {
+                    Some((window, work)) => {
+                        let Source { address, keys } = bytemuck::pod_read_unaligned(body);
+                        let token = Work::Read(self.arrivals.expect(Some(work), window.len()));
+                        self.bond.read(RemoteCopy { window, address, keys, token });
+                    }
+                    None => _ = self.arrivals.expect(None, 0),
+                },
                 _ => inbound.messages.push(Message {
                     peer: inbound.peer.clone(),
                     kind,
@@ -102,6 +142,19 @@ impl VerbsLink {
         Ok(parsed)
     }
 
+    /// Lets the other end read `window`. One port will do.
+    fn offer(&self, window: &Window) -> Result<Source> {
+        let (mut source, mut refusal) =
+            (Source { address: window.as_ptr().addr() as u64, keys: [0; 2] }, None);
+        for (rail, way) in self.bond.ways() {
+            match way.queues.registry.local(window.clone()) {
+                Ok(local) => source.keys[rail] = local.remote().key,
+                Err(error) => refusal = Some(error),
+            }
+        }
+        refusal.filter(|_| source.keys == [0; 2]).map_or(Ok(source), Err)
+    }
+
     fn has_output(&self) -> bool {
         !self.outgoing.is_empty() || !self.unsent.is_empty() || self.unacknowledged > 0
     }
@@ -113,11 +166,11 @@ impl Link for VerbsLink {
     }
 
     fn shared_queues(&self) -> Vec<Arc<dyn SharedQueue>> {
-        self.rails.all().map(|rail| rail.port.clone() as _).collect()
+        self.bond.ways().map(|(_, way)| way.queues.clone() as _).collect()
     }
 
     fn set_number(&mut self, number: usize) {
-        self.rails.all().for_each(|rail| rail.pair.set_label(number));
+        self.bond.set_label(number);
     }
 
     fn note_wakeup(&mut self) {
@@ -134,7 +187,7 @@ impl Link for VerbsLink {
     }
 
     fn arm(&mut self) -> Readiness {
-        let can_send = self.rails.first.pair.can_send(true) && self.has_output();
+        let can_send = self.bond.can_send() && self.has_output();
         let has_news = self.has_closed || self.may_have_news;
         if has_news || can_send { Readiness::Busy } else { Readiness::Armed }
     }
@@ -143,7 +196,12 @@ impl Link for VerbsLink {
         !(self.has_output()
             || self.has_closed
             || self.may_have_news
-            || self.rails.has_unstarted_reads())
+            || self.bond.has_waiting_work())
+    }
+
+    fn tick(&mut self, now: std::time::Instant) -> bool {
+        self.may_have_news |= self.bond.tend(now);
+        self.may_have_news
     }
 
     fn send(&mut self, header: &Header, body: &[u8]) {
@@ -161,19 +219,22 @@ impl Link for VerbsLink {
         while let Some((header, window, work)) = self.unsent.pop_front() {
             self.offered.push_back((window.clone(), work));
             bytes += window.len();
-            let source = self.rails.offer(window)?;
+            let source = self.offer(&window)?;
             self.send(&header, bytemuck::bytes_of(&source));
         }
-        while self.has_output() && self.rails.first.pair.can_send(true) {
-            let note = self.unacknowledged.min(u16::MAX.into());
+        while self.has_output() && self.bond.can_send() {
+            let note = self.unacknowledged.min(u8::MAX.into());
             self.farewells = self.farewells.map(|left| left + 1);
             let (body, token) =
-                (self.outgoing.as_slices().0, self.farewells.map(|_| Work::Awaited));
-            let len = self.rails.first.pair.send(body, note as u16, token);
+                (self.outgoing.as_slices().0, self.farewells.map(|_| Work::Farewell));
+            let len = self.bond.send(body, note as u8, token);
             self.outgoing.drain(..len);
             (self.unacknowledged, bytes) = (self.unacknowledged - note, bytes + len);
         }
-        self.rails.ring()?.into_iter().for_each(|requests| self.counters.count(requests));
+        self.bond.ring()?.into_iter().for_each(|requests| self.counters.count(requests));
+        if let Some((_, cause)) = self.bond.refused.pop() {
+            return Err(cause);
+        }
         if self.farewells == Some(0) && self.outgoing.is_empty() {
             let _ = net::shutdown(&self.control, net::Shutdown::Write);
         }
@@ -183,15 +244,16 @@ impl Link for VerbsLink {
     fn receive(&mut self, inbound: &mut Inbound<'_>) -> Result<usize> {
         let mut taken = 0;
         self.may_have_news = false;
-        let health = self.rails.take_news(|event| match event {
-            Event::Finished(_) => self.farewells = self.farewells.map(|left| left - 1),
+        let health = self.bond.take_news(|event| match event {
+            Event::Finished(Work::Read(number)) => self.arrivals.note_read(number),
+            Event::Finished(Work::Farewell) => self.farewells = self.farewells.map(|left| left - 1),
             Event::Message { body, note } => {
                 self.incoming.extend_from_slice(body);
-                taken += usize::from(note);
+                taken += note as usize;
             }
         });
         let parsed = self.parse(inbound)?;
-        let (arrivals, bytes) = self.rails.finish(inbound.finished);
+        let (arrivals, bytes) = self.arrivals.finish(inbound.finished);
         self.unacknowledged += arrivals;
         ensure!(
             taken <= self.offered.len(),
@@ -203,7 +265,7 @@ impl Link for VerbsLink {
         if self.has_closed {
             return Err(closed_by_peer(&self.last_words));
         }
-        health.and_then(|()| self.rails.start_reads()).map(|()| parsed + bytes)
+        health.map(|()| parsed + bytes)
     }
 
     fn hang_up(&mut self) {
@@ -217,7 +279,8 @@ impl Link for VerbsLink {
         if !self.has_closed {
             let _ = self.control.send(why.as_bytes(), &[]).and_then(|_| self.control.flush());
         }
-        let arrivals = self.rails.close();
+        self.bond.close();
+        let arrivals = self.arrivals.into_unfinished();
         let offered = self.offered.into_iter().map(|(_, work)| work);
         offered.chain(arrivals).chain(self.unsent.into_iter().map(|(.., work)| work)).collect()
     }

@@ -68,7 +68,7 @@ impl HostLink for LocalLink {
     }
 
     fn resolve(&self, area: &Area) -> Result<Region> {
-        let Area { key, address, len, .. } = *area;
+        let (Area { key, address, .. }, len) = (*area, area.bytes());
         match area.space()? {
             Space::Shared => {
                 let buffer = self

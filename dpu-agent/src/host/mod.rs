@@ -4,11 +4,13 @@ mod late;
 mod local;
 #[cfg(feature = "verbs")]
 mod verbs;
+#[cfg(feature = "verbs")]
+mod verbs_mover;
 
 pub use late::LateLink;
 pub use local::LocalLink;
 #[cfg(feature = "verbs")]
-pub use verbs::VerbsLink;
+pub use {verbs::VerbsLink, verbs_mover::VerbsMover};
 
 use crate::transfer::{Finished, Readiness, WorkId};
 use dpucoll_common::board::Board;
@@ -62,6 +64,16 @@ impl ProcessCopy {
     }
 }
 
+/// A shard's own way to one host's memory, so that its transfers need not pass through the main thread.
+pub trait Mover {
+    fn start(&mut self, transfer: Transfer);
+    /// Sends what has been started, and reports what has finished. Returns false once it can do no more.
+    fn turn(&mut self, finished: &mut Vec<Finished>) -> bool;
+    fn is_busy(&self) -> bool;
+    /// Returns the transfers that it has not finished, for the session's link to make.
+    fn close(self: Box<Self>) -> Vec<Transfer>;
+}
+
 pub trait HostLink {
     /// Becomes readable when a sleeping driver must wake.
     fn wakeup_file(&self) -> Option<BorrowedFd<'_>>;
@@ -81,6 +93,11 @@ pub trait HostLink {
     fn complete(&mut self, slot: u32, completion: &Completion);
     /// Sends what has been started or completed, and wakes the host if it sleeps on that.
     fn flush(&mut self);
+    fn tick(&mut self, _now: std::time::Instant) {}
+    /// It has one at most for each shard. That stops by itself when the link is closed.
+    fn take_mover(&mut self, _shard: crate::wire::ShardId) -> Option<Box<dyn Mover>> {
+        None
+    }
     /// The session has ended, so transfers need not finish well.
     fn close(&mut self, _cause: &Error) {}
 

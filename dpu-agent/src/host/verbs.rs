@@ -2,13 +2,14 @@
 //!
 //! A completion is a message, since only a receive's completion promises that earlier writes have landed.
 
-use super::{Direction, HostLink, Region, Transfer};
+use super::{Direction, HostLink, Mover, Region, Transfer, VerbsMover};
 use crate::transfer::RdmaCounters;
 use crate::transfer::{Finished, Readiness, WorkId};
+use crate::wire::ShardId;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor, Space};
 use dpucoll_common::limits::MAX_IN_FLIGHT;
 use dpucoll_common::memory::Window;
-use dpucoll_common::rdma::{Access, Capacity, Connection, Event, Hub, Registry, Remote, Shape};
+use dpucoll_common::rdma::{Access, Bell, Bond, Capacity, Event, RemoteCopy, Shape};
 use dpucoll_common::{Error, ErrorKind, Result, ensure};
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -16,13 +17,12 @@ use std::sync::Arc;
 
 pub struct VerbsLink {
     /// Once it has ended, why.
-    pair: Result<Connection<WorkId>>,
-    hub: Arc<Hub>,
-    registry: Arc<Registry>,
+    bond: Result<Bond<WorkId>>,
+    bell: Bell,
+    /// By shard, until that takes it. They go on for as long as `permit` is held.
+    movers: Vec<Option<VerbsMover>>,
+    permit: Option<Arc<()>>,
     requests: VecDeque<Descriptor>,
-    /// Work that the send queue has had no room for.
-    reads: VecDeque<Transfer>,
-    writes: VecDeque<Transfer>,
     completions: VecDeque<(u32, Completion)>,
     message: Vec<u8>,
     finished: Vec<Finished>,
@@ -37,29 +37,46 @@ impl VerbsLink {
         has_credits: true,
         access: Access::Nothing,
     };
-    pub const CAPACITY: Capacity =
-        Capacity { receives: 256, large_sends: 0, message_bytes: size_of::<Descriptor>() };
+    pub const CAPACITY: Capacity = Capacity {
+        receives: 256,
+        large_sends: 0,
+        message_bytes: size_of::<Descriptor>(),
+        sends: Self::SHAPE.depth,
+    };
 
-    pub fn new(pair: Connection<WorkId>, registry: Arc<Registry>, counters: RdmaCounters) -> Self {
-        let (requests, reads, writes, completions, message, finished) = Default::default();
-        Self {
-            hub: pair.hub().clone(),
-            pair: Ok(pair),
-            registry,
+    pub fn new(
+        bond: Bond<WorkId>,
+        movers: impl Iterator<Item = VerbsMover>,
+        counters: RdmaCounters,
+    ) -> Result<Self> {
+        let (permit, requests, completions, message, finished) = Default::default();
+        let permitted = |mut mover: VerbsMover| {
+            mover.permit = Arc::downgrade(&permit);
+            Some(mover)
+        };
+        let (bell, movers) = (bond.bell()?, movers.map(permitted).collect());
+        Ok(Self {
+            bond: Ok(bond),
+            bell,
+            movers,
+            permit: Some(permit),
             requests,
-            reads,
-            writes,
             completions,
             message,
             finished,
             counters,
-        }
+        })
+    }
+
+    fn stop_movers(&mut self) {
+        self.permit = None;
+        self.movers.clear();
     }
 
     fn receive(&mut self) -> Result<()> {
-        let Ok(pair) = &mut self.pair else { return Ok(()) };
+        let Ok(bond) = &mut self.bond else { return Ok(()) };
         let mut is_whole = true;
-        pair.poll(|event| match event {
+        bond.poll(|event| match event {
             Event::Finished(work) => self.finished.push(Finished { work, outcome: Ok(()) }),
             Event::Message { body: [], .. } => {}
             Event::Message { body, .. } => match bytemuck::try_pod_read_unaligned(body) {
@@ -69,42 +86,35 @@ impl VerbsLink {
                 _ => is_whole = false,
             },
         })?;
+        if !bond.has_first_pair() {
+            self.stop_movers();
+        }
         ensure!(is_whole, Protocol, "it sent a broken descriptor, or far too many");
         Ok(())
     }
 
     fn send_completions(&mut self) {
-        let Ok(pair) = &mut self.pair else { return };
-        while !self.completions.is_empty() && pair.can_send(true) {
+        let Ok(bond) = &mut self.bond else { return };
+        while !self.completions.is_empty() && bond.can_send() {
             self.message.clear();
             while let Some((slot, completion)) = self.completions.pop_front_if(|(_, next)| {
                 self.message.len() + 4 + 8 * next.used_words() <= Completion::MESSAGE_BYTES
             }) {
                 completion.append_to(slot, &mut self.message);
             }
-            pair.send(&self.message, 0, None);
+            bond.send(&self.message, 0, None);
         }
     }
 
     fn transmit(&mut self) -> Result<()> {
         self.send_completions();
-        let Ok(pair) = &mut self.pair else { return Ok(()) };
-        while let Some(transfer) = self
-            .writes
-            .pop_front_if(|_| pair.has_room(1))
-            .or_else(|| self.reads.pop_front_if(|_| pair.can_read()))
-        {
-            let Transfer { direction, area, offset, window, work } = transfer;
-            let remote = Remote { address: area.address, key: area.key }.plus(offset);
-            match (self.registry.local(window), direction) {
-                (Ok(local), Direction::FromHost) => pair.read(local, remote, work),
-                (Ok(local), Direction::ToHost) => pair.write(local, remote, work),
-                (Err(error), _) => {
-                    self.finished.push(Finished { work, outcome: Err(error.within("its agent")) })
-                }
-            }
-        }
-        pair.ring().map(|requests| self.counters.count(requests))
+        let Ok(bond) = &mut self.bond else { return Ok(()) };
+        bond.ring()?.into_iter().for_each(|requests| self.counters.count(requests));
+        let refused = bond.refused.drain(..);
+        self.finished.extend(
+            refused.map(|(work, error)| Finished { work, outcome: Err(error.within("its agent")) }),
+        );
+        Ok(())
     }
 
     fn attempt(&mut self, step: fn(&mut Self) -> Result<()>) {
@@ -120,21 +130,26 @@ impl VerbsLink {
 
 impl HostLink for VerbsLink {
     fn wakeup_file(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.hub.as_fd())
+        Some(self.bell.as_fd())
     }
 
     /// The control connection shows when the host has gone.
     fn note_wakeup(&mut self) -> bool {
-        self.hub.answer();
+        match &self.bell {
+            Bell::One(hub) => hub.answer(),
+            Bell::Either(_) => self.bond.iter().for_each(Bond::answer_bell),
+        }
         true
     }
 
     fn arm(&mut self) -> Readiness {
-        self.registry.sweep();
-        self.hub.arm();
+        if let Ok(bond) = &self.bond {
+            bond.ways().for_each(|(_, way)| way.queues.registry.sweep());
+            bond.arm();
+        }
         self.attempt(Self::receive);
         self.attempt(Self::transmit);
-        if self.requests.is_empty() && self.finished.is_empty() && self.pair.is_ok() {
+        if self.requests.is_empty() && self.finished.is_empty() && self.bond.is_ok() {
             Readiness::Armed
         } else {
             Readiness::Busy
@@ -147,7 +162,7 @@ impl HostLink for VerbsLink {
         if self.requests.is_empty() {
             self.attempt(Self::receive);
         }
-        self.pair.as_ref().map(|_| self.requests.pop_front()).map_err(Error::clone)
+        self.bond.as_ref().map(|_| self.requests.pop_front()).map_err(Error::clone)
     }
 
     /// The host's own device checks every access against what it has registered.
@@ -157,12 +172,13 @@ impl HostLink for VerbsLink {
     }
 
     fn start(&mut self, transfer: Transfer) {
-        match (&self.pair, transfer.direction) {
-            (Err(error), _) => {
-                self.finished.push(Finished { work: transfer.work, outcome: Err(error.clone()) })
-            }
-            (_, Direction::FromHost) => self.reads.push_back(transfer),
-            (_, Direction::ToHost) => self.writes.push_back(transfer),
+        let Transfer { direction, area, offset, window, work } = transfer;
+        let (address, keys) = (area.address.wrapping_add(offset), [area.key, area.second_key]);
+        let copy = RemoteCopy { window, address, keys, token: work };
+        match (&mut self.bond, direction) {
+            (Err(error), _) => self.finished.push(Finished { work, outcome: Err(error.clone()) }),
+            (Ok(bond), Direction::FromHost) => bond.read(copy),
+            (Ok(bond), Direction::ToHost) => bond.write(copy),
         }
     }
 
@@ -181,14 +197,23 @@ impl HostLink for VerbsLink {
 
     fn share(&mut self, _: u32, _: Option<Window>) {}
 
+    fn tick(&mut self, now: std::time::Instant) {
+        if self.bond.as_mut().is_ok_and(|bond| bond.tend(now)) {
+            self.attempt(Self::receive);
+        }
+    }
+
+    fn take_mover(&mut self, shard: ShardId) -> Option<Box<dyn Mover>> {
+        Some(Box::new(self.movers.get_mut(shard.index())?.take()?))
+    }
+
     fn close(&mut self, cause: &Error) {
-        if self.pair.is_ok() {
-            let posted = std::mem::replace(&mut self.pair, Err(cause.clone()))
-                .map_or(Vec::new(), Connection::close);
-            let waiting =
-                self.reads.drain(..).chain(self.writes.drain(..)).map(|transfer| transfer.work);
+        self.stop_movers();
+        if self.bond.is_ok() {
+            let left = std::mem::replace(&mut self.bond, Err(cause.clone()))
+                .map_or(Vec::new(), Bond::close);
             self.finished.extend(
-                waiting.chain(posted).map(|work| Finished { work, outcome: Err(cause.clone()) }),
+                left.into_iter().map(|work| Finished { work, outcome: Err(cause.clone()) }),
             );
         }
     }

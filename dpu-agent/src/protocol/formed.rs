@@ -12,6 +12,7 @@ use super::shrinking::Shrinking;
 use super::stalls::Stalls;
 use crate::wire::{FrameKind, Message, NodeId, Notice, Peer};
 use dpucoll_common::descriptor::OperationId;
+use dpucoll_common::team::Formation;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, Result, error};
 use std::sync::Arc;
@@ -194,11 +195,19 @@ impl Formed {
         })
     }
 
-    /// The team's nodes, its serial, and its last algorithm's name.
-    pub fn describe(&self) -> Reply {
-        let Group { topology, serial, .. } = &*self.peers.group;
-        let (nodes, serial) = (topology.node_count().to_le_bytes(), serial.to_le_bytes());
-        Reply::Bytes([&nodes[..], &serial, self.operations.last_algorithm.as_bytes()].concat())
+    /// The team as `rank` sees it, and its last algorithm's name.
+    pub fn describe(&self, rank: Rank) -> Reply {
+        let Group { topology, serial, node, .. } = &*self.peers.group;
+        let formation = Formation {
+            serial: *serial,
+            nodes: topology.node_count(),
+            node: node.0,
+            local_rank: topology.local_index(rank) as u32,
+            local_size: topology.ranks_on(*node).len() as u32,
+        };
+        Reply::Bytes(
+            [bytemuck::bytes_of(&formation), self.operations.last_algorithm.as_bytes()].concat(),
+        )
     }
 
     pub fn probe(

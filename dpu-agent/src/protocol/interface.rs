@@ -61,6 +61,8 @@ pub struct Post {
     pub is_patient: bool,
     /// Its input is the sum of all the local ranks', and the others post nothing.
     pub is_for_node: bool,
+    /// It has no buffers, since another rank of the node posts their sum.
+    pub is_bystander: bool,
     /// When nothing on the host's side held it back any more.
     pub arrived: Instant,
 }

@@ -125,7 +125,10 @@ impl Operation {
         team: &mut Surroundings<'_>,
     ) -> Result<()> {
         let (Surroundings { peers, programs, cx }, group) = (&mut *team, &self.group);
-        let posts = self.posts().map(|(_, post)| post);
+        let posts = self.posts().map(|(_, post)| post).filter(|post| !post.is_bystander);
+        let is_whole =
+            posts.clone().count() == 1 || self.posts().all(|(_, post)| !post.is_bystander);
+        ensure!(is_whole, Protocol, "the node's ranks disagree on who posts their sum");
         let mut calls: SmallVec<[Call; 2]> = posts.clone().map(|post| post.call.clone()).collect();
         calls.extend(heard.map(|heard| heard.call_at_helper(group.topology.size())).transpose()?);
         let own = self.posts().next().map(|(rank, post)| Signature::new(*rank, &post.call));

@@ -312,8 +312,8 @@ impl Team {
                 cx.reply(request, Reply::Failed(fault.clone()));
                 return Err(fault);
             }
-            (Deferred::Ask(_, request, _), Phase::Formed(formed), _) => {
-                cx.reply(request, formed.describe())
+            (Deferred::Ask(rank, request, _), Phase::Formed(formed), _) => {
+                cx.reply(request, formed.describe(rank))
             }
             (Deferred::Frame(frame), Phase::Formed(formed), _) => {
                 return formed.hear_frame(frame, &mut self.core, cx);

@@ -46,8 +46,14 @@ pub fn operation(
         Protocol,
         "{kind} was posted on the wrong lane"
     );
-    let input = memory.buffer(descriptor, false, extent.input)?;
-    let output = memory.buffer(descriptor, true, extent.output)?;
+    let is_bystander = descriptor.flags & Descriptor::BYSTANDER != 0;
+    ensure!(
+        !is_bystander || kind == Kind::Allreduce,
+        Protocol,
+        "only an allreduce can be combined on the host"
+    );
+    let input = memory.buffer(descriptor, false, if is_bystander { 0 } else { extent.input })?;
+    let output = memory.buffer(descriptor, true, if is_bystander { 0 } else { extent.output })?;
     let inline_output = match &output {
         Region::Mapped(window) if descriptor.output.space()? == Space::Inline => {
             Some(window.clone())
@@ -68,6 +74,7 @@ pub fn operation(
         timeout: timeout(descriptor),
         is_patient: descriptor.hints & Descriptor::PATIENT != 0,
         is_for_node,
+        is_bystander,
         arrived: now,
     };
     let (session, float_modes) = (request.session, descriptor.float_modes);

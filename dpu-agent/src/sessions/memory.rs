@@ -36,7 +36,7 @@ pub struct Memory<'a> {
 impl Memory<'_> {
     /// Checks that `area` holds `needed` bytes.
     pub fn region(&self, what: &str, area: &Area, needed: u64) -> Result<Region> {
-        let len = area.len;
+        let len = area.bytes();
         ensure!(
             needed <= len,
             InvalidArgument,

@@ -143,6 +143,10 @@ impl Sessions {
         }
     }
 
+    pub fn tick(&mut self) {
+        self.all.iter_mut().for_each(|(_, session)| session.link.tick(self.intake.now));
+    }
+
     pub fn next_copy(&mut self) -> Option<ProcessCopy> {
         self.copies.pop()
     }

@@ -121,7 +121,7 @@ impl Session {
             return Ok(());
         }
         self.slots.take(descriptor.receipt)?;
-        if descriptor.side.len == 0 {
+        if descriptor.side.bytes() == 0 {
             self.dispatch(&descriptor, Ok(&[]), intake);
         } else if let Err(error) = self.fetch_side_area(&descriptor, staging, intake) {
             self.dispatch(&descriptor, Err(error), intake);
@@ -135,7 +135,7 @@ impl Session {
         staging: &mut Staging,
         intake: &mut Intake,
     ) -> Result<()> {
-        let len = descriptor.side.len;
+        let len = descriptor.side.bytes();
         ensure!(
             len <= MAX_SIDE_BYTES,
             LimitReached,
@@ -168,7 +168,7 @@ impl Session {
     ) {
         let Some((descriptor, lease)) = self.fetching.take() else { return };
         let mut side = Vec::new();
-        lease.window.part(0, descriptor.side.len as usize).append_to(&mut side);
+        lease.window.part(0, descriptor.side.bytes() as usize).append_to(&mut side);
         staging.release(lease);
         self.dispatch(&descriptor, outcome.map(|()| &side[..]), intake);
     }

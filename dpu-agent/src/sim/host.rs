@@ -51,7 +51,7 @@ impl Host {
     }
 
     fn window(&self, area: &Area) -> Window {
-        self.agenda.memory().part(area.address as usize, area.len as usize)
+        self.agenda.memory().part(area.address as usize, area.bytes() as usize)
     }
 
     pub fn store(&self, area: &Area, bytes: &[u8]) {
@@ -115,7 +115,7 @@ impl Host {
     }
 
     fn check_unreturned(&self, area: &Area, returned: &[Area]) {
-        let is_returned = returned.iter().any(|own| own.len > 0 && own.address == area.address);
+        let is_returned = returned.iter().any(|own| own.bytes() > 0 && own.address == area.address);
         self.agenda.check(!is_returned, || {
             format!("a buffer of rank {} was handed back while in use", self.rank)
         });
@@ -186,8 +186,8 @@ impl HostLink for SimulatedHostLink {
         host.window(&areas[1]).append_to(&mut output);
         *outcome = Some(completion.outcome().map(|payload| (payload.into(), output)));
         transfers.iter().for_each(|(_, transfer)| host.check_unreturned(&transfer.area, areas));
-        for area in areas.iter().filter(|area| area.len > 0) {
-            host.window(area).write(&vec![SPOILT; area.len as usize]);
+        for area in areas.iter().filter(|area| area.bytes() > 0) {
+            host.window(area).write(&vec![SPOILT; area.bytes() as usize]);
             returned.push(*area);
         }
         host.agenda.schedule(host.agenda.soon(), Due::Rank(host.rank));

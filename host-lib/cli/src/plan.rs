@@ -4,12 +4,13 @@ use crate::units;
 use crate::workload::Workload;
 use anyhow::{Result, ensure};
 use dpucoll::Block;
+use dpucoll::node::route::{Circumstances, combines_first};
 use dpucoll_agent::schedule::cost::{Prediction, predict};
 use dpucoll_agent::schedule::{Hardware, Helpers, Placement, Processor, Topology, Tree, Tuning};
 use dpucoll_agent::sim::timed::simulate;
 use dpucoll_common::call::Call;
 use dpucoll_common::limits::MAX_RANKS;
-use dpucoll_common::types::Rank;
+use dpucoll_common::types::{Kind, Rank};
 use serde_json::json;
 use std::io::Write;
 use std::time::Duration;
@@ -52,6 +53,9 @@ pub struct Arguments {
     /// The hosts run no agent, so the cards do all the work
     #[arg(long)]
     no_host_agent: bool,
+    /// The ranks wait in the call, so with no host agent they combine an allreduce themselves first
+    #[arg(long)]
+    blocking: bool,
     /// Run the real protocol and data path on a virtual clock. It is slower, and more exact.
     #[arg(long, conflicts_with = "aggregator")]
     simulate: bool,
@@ -83,13 +87,37 @@ impl Arguments {
     }
 
     fn predict(&self, call: &Call, placement: Placement) -> Result<Prediction> {
+        let Self { nodes, ranks_per_node, .. } = *self;
+        let own = Circumstances { blocks: self.blocking, is_at_hand: true, mapped_bytes: None };
+        if placement != Placement::Card
+            || nodes == 1
+            || ranks_per_node == 1
+            || !combines_first(call, nodes * ranks_per_node, own)
+        {
+            return self.predict_on(nodes, ranks_per_node, call, placement);
+        }
+        let mut prediction = self.predict_on(nodes, 1, call, placement)?;
+        for kind in [Kind::Reduce, Kind::Broadcast] {
+            let on_node = Call { op: call.op, ..Call::new(kind, call.dtype, call.count) };
+            prediction.seconds +=
+                self.predict_on(1, ranks_per_node, &on_node, Placement::Library)?.seconds;
+        }
+        Ok(prediction)
+    }
+
+    fn predict_on(
+        &self,
+        nodes: u32,
+        ranks_per_node: u32,
+        call: &Call,
+        placement: Placement,
+    ) -> Result<Prediction> {
         let helpers = match placement {
-            _ if self.aggregator => Helpers::Aggregators(Tree::single(self.nodes)),
+            _ if self.aggregator => Helpers::Aggregators(Tree::single(nodes)),
             Placement::HostAndCard => Helpers::Cards,
             _ => Helpers::None,
         };
-        let topology =
-            Topology::blocks(self.nodes * self.ranks_per_node, self.nodes).with_helpers(helpers);
+        let topology = Topology::blocks(nodes * ranks_per_node, nodes).with_helpers(helpers);
         let (algorithms, shards) =
             (self.workload.overrides(), if self.threads > 1 { self.threads } else { 0 });
         let tuning = Tuning {

@@ -27,12 +27,21 @@ pub trait Link: Send + Sync {
 
     /// Becomes readable on a completion that comes after `arm`.
     fn bell(&self) -> BorrowedFd<'_>;
+    /// It must be armed again this often, to look after its ports.
+    fn longest_sleep(&self) -> Option<std::time::Duration> {
+        None
+    }
     fn arm(&self);
     fn answer_bell(&self);
     /// After this the agent cannot touch this process's memory, or has stopped of its own accord.
     /// Returns why the link has ended, if it knows.
     fn sever(&self) -> Option<Error> {
         None
+    }
+
+    /// What its devices can do, in words.
+    fn rdma_paths(&self) -> Vec<String> {
+        Vec::new()
     }
 
     /// Makes new memory that stays within the agent's reach, and the area at its start.

@@ -1,4 +1,4 @@
-//! Who does the work of a collective whose ranks are all on one node. This only decides.
+//! Who does the work of a collective whose ranks are all on one node, and of a node's part in a larger one. This only decides.
 //!
 //! | The call | Done by |
 //! |---|---|
@@ -9,11 +9,16 @@
 use super::flags::Wish;
 use super::layout::POSTED_BYTES;
 use dpucoll_common::call::Call;
+use dpucoll_common::types::Kind;
+use dpucoll_reduce::Reducer;
 
 /// In library buffers of this size, the agent's one pass beats the two copies of a few ranks.
 const MAPPED_FROM_BYTES: usize = 2 << 20;
 /// As many as an agent has threads, by default.
 const FEW_RANKS: u32 = 4;
+
+/// Below this, two more meetings of the ranks cost more than the card's copies.
+const COMBINED_FROM_BYTES: u64 = 32 << 10;
 
 /// What one rank knows of its own call.
 #[derive(Clone, Copy)]
@@ -47,4 +52,21 @@ pub fn wish(call: &Call, size: u32, own: Circumstances) -> Wish {
         true => Wish::Here,
         false => Wish::Agent,
     }
+}
+
+/// For a team of `size` on several nodes with cards: whether this rank is for combining the node's ranks first.
+pub fn combines_first(call: &Call, size: u32, own: Circumstances) -> bool {
+    let reducer = Reducer {
+        dtype: call.dtype,
+        op: call.op,
+        ranks: size,
+        wide: true,
+        wire: Default::default(),
+    };
+    let is_large = call.count.saturating_mul(call.dtype.size() as u64) >= COMBINED_FROM_BYTES;
+    call.kind == Kind::Allreduce
+        && is_large
+        && own.blocks
+        && own.is_at_hand
+        && reducer.input_is_partial()
 }

@@ -86,7 +86,7 @@ impl Agent {
         } else {
             let own = &mut self.shards[shard.index()];
             own.finished.extend(done);
-            own.turn(now);
+            while own.turn(now) && !own.finished.is_empty() {}
             let (job, has_reported) = (own.jobs.pop_front(), std::mem::take(&mut own.has_reported));
             job.inspect(|job| {
                 thread.busy_until.set(self.start_job(job, shard, thread.busy_until.get()))

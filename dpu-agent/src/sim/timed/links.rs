@@ -2,10 +2,10 @@
 
 use super::machine::{Resource, carry};
 use crate::fabric::{Inbound, Link};
-use crate::host::{Direction, HostLink, Region, Transfer};
+use crate::host::{Direction, HostLink, Mover, Region, Transfer};
 use crate::sim::agenda::{Agenda, Due, Time};
 use crate::transfer::{Finished, Readiness, WorkId};
-use crate::wire::{FrameKind, Header, Message};
+use crate::wire::{FrameKind, Header, Message, ShardId};
 use dpucoll_common::Result;
 use dpucoll_common::descriptor::{Area, Completion, Descriptor};
 use dpucoll_common::memory::Window;
@@ -147,12 +147,49 @@ pub struct Host {
     pub completions: Vec<Result<Time>>,
 }
 
-pub struct TimedHostLink {
-    pub host: Rc<RefCell<Host>>,
+/// One thread's transfers with one host.
+pub struct TimedMover {
     pub thread: Rc<Thread>,
     /// For an agent on the card: the routes from the host and to it, and their latency.
     pub pcie: Option<([Vec<Rc<Resource>>; 2], Time)>,
+    pub is_shards: bool,
     pub transfers: [VecDeque<(Time, WorkId)>; 2],
+}
+
+impl Mover for TimedMover {
+    fn start(&mut self, Transfer { direction, window, work, .. }: Transfer) {
+        let (Some((routes, latency)), thread) = (&self.pcie, &self.thread) else { return };
+        let way = usize::from(direction == Direction::ToHost);
+        let carried = carry(&routes[way], window.len() as u64, &thread.agenda);
+        let mut at = thread.spend_request().max(carried) + 2 * latency;
+        if direction == Direction::ToHost && self.is_shards {
+            // The read that confirms it.
+            at = at.max(thread.spend_request() + 2 * latency);
+        }
+        self.transfers[way].push_back((at, work));
+        thread.agenda.schedule(at, Due::Turn(thread.index));
+    }
+
+    fn turn(&mut self, finished: &mut Vec<Finished>) -> bool {
+        let works = self.transfers.iter_mut().flat_map(|own| come(own, self.thread.agenda.now()));
+        finished.extend(works.map(|work| Finished { work, outcome: Ok(()) }));
+        true
+    }
+
+    fn is_busy(&self) -> bool {
+        self.transfers.iter().any(|own| !own.is_empty())
+    }
+
+    fn close(self: Box<Self>) -> Vec<Transfer> {
+        Vec::new()
+    }
+}
+
+pub struct TimedHostLink {
+    pub host: Rc<RefCell<Host>>,
+    pub own: TimedMover,
+    /// By shard, until that takes it.
+    pub movers: Vec<Option<TimedMover>>,
 }
 
 impl HostLink for TimedHostLink {
@@ -176,28 +213,27 @@ impl HostLink for TimedHostLink {
 
     /// Only a side area has a key, and only its bytes matter.
     fn resolve(&self, area: &Area) -> Result<Region> {
-        let window = || self.thread.agenda.memory().part(area.address as usize, area.len as usize);
-        let is_deferred = self.pcie.is_some() && area.key == 0;
+        let window =
+            || self.own.thread.agenda.memory().part(area.address as usize, area.bytes() as usize);
+        let is_deferred = self.own.pcie.is_some() && area.key == 0;
         Ok(if is_deferred { Region::Deferred(*area) } else { Region::Mapped(window()) })
     }
 
-    fn start(&mut self, Transfer { direction, window, work, .. }: Transfer) {
-        let (Some((routes, latency)), thread) = (&self.pcie, &self.thread) else { return };
-        let way = usize::from(direction == Direction::ToHost);
-        let carried = carry(&routes[way], window.len() as u64, &thread.agenda);
-        let at = thread.spend_request().max(carried) + 2 * latency;
-        self.transfers[way].push_back((at, work));
-        thread.agenda.schedule(at, Due::Turn(thread.index));
+    fn start(&mut self, transfer: Transfer) {
+        self.own.start(transfer);
     }
 
     fn poll(&mut self, finished: &mut Vec<Finished>) {
-        let works = self.transfers.iter_mut().flat_map(|own| come(own, self.thread.agenda.now()));
-        finished.extend(works.map(|work| Finished { work, outcome: Ok(()) }));
+        self.own.turn(finished);
+    }
+
+    fn take_mover(&mut self, shard: ShardId) -> Option<Box<dyn Mover>> {
+        Some(Box::new(self.movers.get_mut(shard.index())?.take()?))
     }
 
     fn complete(&mut self, _: u32, completion: &Completion) {
         // The descriptor crossed PCIe too.
-        let at = self.thread.agenda.now() + self.pcie.as_ref().map_or(0, |pcie| 2 * pcie.1);
+        let at = self.own.thread.agenda.now() + self.own.pcie.as_ref().map_or(0, |pcie| 2 * pcie.1);
         self.host.borrow_mut().completions.push(completion.outcome().map(|_| at));
     }
 

@@ -23,7 +23,7 @@ use dpucoll_common::memory::{Mapping, Window};
 use dpucoll_common::team::{JoinRequest, Origin, TeamId};
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Result, ensure, error};
-use links::{End, Host, Thread, TimedHostLink, TimedLink};
+use links::{End, Host, Thread, TimedHostLink, TimedLink, TimedMover};
 use machine::{Machine, Site, time};
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -163,8 +163,12 @@ impl World {
             let in_host = Site { is_on_card: false, ..site.clone() };
             let routes = [in_host.route_to(site), site.route_to(&in_host)];
             let pcie = site.is_on_card.then(|| (routes, time(hardware.pcie_latency)));
-            let (thread, transfers) = (threads[0].clone(), Default::default());
-            let link = TimedHostLink { host: host.clone(), thread, pcie, transfers };
+            let mover = |index: usize| {
+                let (thread, transfers) = (threads[index].clone(), Default::default());
+                TimedMover { thread, pcie: pcie.clone(), is_shards: index > 0, transfers }
+            };
+            let movers = (1..threads.len()).map(mover).map(Some).collect();
+            let link = TimedHostLink { host: host.clone(), own: mover(0), movers };
             own.parts.sessions.open(Box::new(link), String::new(), inline.clone());
             (node, host)
         };

@@ -78,7 +78,25 @@ impl Trial {
         self.check_collectives()?;
         let measured = self.measure_links(far)?;
         let seconds = self.time_allreduce(&measured)?;
-        self.freeze(Duration::from_secs_f64(1.0 + 2.0 * seconds))
+        self.freeze(Duration::from_secs_f64(1.0 + 2.0 * seconds))?;
+        self.describe_paths()
+    }
+
+    /// It comes last, since some are known only once they have been taken.
+    fn describe_paths(&mut self) -> Result<()> {
+        if self.team().rank() > 0 {
+            return Ok(());
+        }
+        let of_agent = Session::connect()?.welcome().rdma_paths.clone();
+        for (whose, paths) in
+            [("rank 0's host", self.session.rdma_paths()), ("its agent", of_agent)]
+        {
+            if !paths.is_empty() {
+                self.report
+                    .say(format_args!("\nThe RDMA paths of {whose}\n  {}", paths.join("\n  ")))?;
+            }
+        }
+        Ok(())
     }
 
     /// On how many ranks it holds.

@@ -15,6 +15,9 @@ const MIB: u64 = 1 << 20;
 /// More ranks, each on a core, move their own data faster than a few threads can move it for them.
 const RANKS_FOR_A_SMALL_AGENT: u32 = 8;
 
+/// Every rank's data in a posted call passes through a card's memory, and with more that takes four times the host's time.
+const RANKS_FOR_A_CARD: u32 = 3;
+
 /// With fewer, combining a node's ranks first saves less than the way through the agents costs.
 const RANKS_WORTH_COMBINING: u32 = 4;
 
@@ -161,6 +164,12 @@ impl Situation {
         match (self.layout.nodes, self.is_blocking) {
             _ if self.facts.has_small_agent
                 && self.layout.ranks_per_node > RANKS_FOR_A_SMALL_AGENT =>
+            {
+                None
+            }
+            _ if self.facts.has_dpu
+                && self.layout.ranks_per_node > RANKS_FOR_A_CARD
+                && !self.is_tiny_across_nodes() =>
             {
                 None
             }
