@@ -20,6 +20,7 @@ pub mod processor;
 pub mod rdma;
 pub mod rounds;
 pub mod signature;
+pub mod slots;
 pub mod team;
 pub mod tls;
 pub mod types;

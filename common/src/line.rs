@@ -109,7 +109,9 @@ impl Line {
             if !own.session.is_handshaking() {
                 return tls::binding(&own.session).map_err(io::Error::other);
             }
-            own.take_in(self.as_fd())?.then_some(()).ok_or(io::ErrorKind::UnexpectedEof)?;
+            if !own.take_in(self.as_fd())? {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
         }
     }
 

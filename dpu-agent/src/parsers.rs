@@ -53,7 +53,8 @@ pub fn descriptor(bytes: &[u8]) -> bool {
     }
     let program = Program::new(
         tuning.choose(&topology, &call),
-        (&topology, topology.node_of(Rank(0))),
+        &topology,
+        topology.node_of(Rank(0)),
         std::slice::from_ref(&call),
         |_, _| false,
     );

@@ -26,68 +26,41 @@
 
 #![deny(clippy::unwrap_used, clippy::expect_used, missing_docs)]
 
-mod allocator;
-mod buffer;
-mod chain;
-mod children;
-mod collective;
-mod combining;
-#[doc(hidden)]
-mod connection;
-mod copies;
-mod data;
+mod connecting;
 pub mod device;
 mod exchange;
-mod fork;
-mod grow;
-mod job;
-mod join_options;
 mod link;
+mod memory;
 #[doc(hidden)]
 pub mod node;
-mod node_request;
-mod notifier;
-mod operation;
-mod order;
-mod pending;
-mod persistent;
-mod prepare;
-mod queue;
+mod posting;
 pub mod raw;
-mod request;
-mod session;
-#[doc(hidden)]
-mod settings;
-mod shrink;
-mod starter;
-mod team;
-mod timer;
-mod triggered;
-mod valgrind;
+mod teams;
+mod waiting;
 
-pub use buffer::Buffer;
-pub use chain::{Chain, Part};
-pub use collective::Collective;
-pub use data::{Data, Element, Located, Owned};
+pub use connecting::session::Session;
 pub use dpucoll_common::call::Block;
 pub use dpucoll_common::team::TeamId;
 pub use dpucoll_common::types::{DataType, Op, Wire};
 pub use dpucoll_common::{Error, ErrorKind, Result};
 pub use float8::{F8E4M3, F8E5M2};
-pub use grow::Grown;
 pub use half::{bf16, f16};
-pub use join_options::JoinOptions;
-pub use persistent::Persistent;
-pub use request::{Failure, Request};
-pub use session::Session;
-pub use shrink::Shrunk;
-pub use team::Team;
-pub use triggered::Triggered;
+pub use memory::buffer::Buffer;
+pub use memory::data::{Data, Element, Located, Owned};
+pub use posting::chain::{Chain, Part};
+pub use posting::collective::Collective;
+pub use posting::persistent::Persistent;
+pub use posting::triggered::Triggered;
+pub use teams::grow::Grown;
+pub use teams::join_options::JoinOptions;
+pub use teams::shrink::Shrunk;
+pub use teams::team::Team;
+pub use waiting::request::{Failure, Request};
 
 /// For dpucoll's own tools. Not stable.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::connection::Connection;
-    pub use crate::settings::HostSettings;
-    pub use crate::starter::STARTER;
+    pub use crate::connecting::connection::Connection;
+    pub use crate::connecting::settings::HostSettings;
+    pub use crate::connecting::starter::STARTER;
 }

@@ -2,11 +2,12 @@
 
 #![allow(unsafe_code)]
 
+use crate::memory::vouched::{Lent, Vouched};
 use crate::node::Buffers;
-pub use crate::operation::Operation;
-use crate::pending::{Label, Pending};
-use crate::prepare::{Prepared, Timing};
-use crate::queue::Queue;
+pub use crate::posting::operation::Operation;
+use crate::posting::prepare::{Prepared, Timing};
+use crate::posting::queue::Queue;
+use crate::waiting::pending::{Label, Pending};
 use crate::{Collective, Request, Result, Session, Team};
 use dpucoll_common::call::{Call, Extent};
 use dpucoll_common::descriptor::Descriptor;
@@ -22,13 +23,14 @@ impl Operation {
     /// Its buffers and trigger must stay valid, its input unchanged from when it starts and its output
     /// untouched, until [`Request::wait`] has returned. If the request is dropped, that is for ever.
     pub unsafe fn post(&self, team: &Team) -> Result<Request<()>> {
-        team.submit(self)
+        // SAFETY: by this function's contract.
+        team.submit(unsafe { self.vouch() })
     }
 
     /// For the MPI layer: the checked call that `rank` of `size` makes, and the addresses of its input and output.
     #[doc(hidden)]
     pub fn interpret(&self, rank: u32, size: u32) -> Result<(Call, Extent, [usize; 2])> {
-        let (call, extent, slices) = crate::prepare::interpret(self, Rank(rank), size)?;
+        let (call, extent, slices) = crate::posting::prepare::interpret(self, Rank(rank), size)?;
         Ok((call, extent, slices.map(|slice| slice.address)))
     }
 
@@ -37,7 +39,7 @@ impl Operation {
     pub fn of_call(call: &Call, buffers: Buffers) -> Self {
         let blocks = [call.input_blocks.as_deref(), call.output_blocks.as_deref()];
         let collective =
-            Collective::from_parts(call.kind, call.op, (call.root.0, 0), blocks).wire(call.wire);
+            Collective::from_parts(call.kind, call.op, call.root.0, 0, blocks).wire(call.wire);
         let [input, output] = buffers
             .ranges()
             .map(|(start, bytes)| (with_exposed_provenance_mut(start), bytes / call.dtype.size()));
@@ -55,7 +57,8 @@ impl Operation {
     /// # Safety
     /// Its buffers and trigger must stay valid for as long as the result or its requests live.
     pub unsafe fn persistent(&self, team: &Team) -> Result<Persistent> {
-        Persistent::new(team, self)
+        // SAFETY: by this function's contract.
+        Persistent::new(team, unsafe { self.vouch() })
     }
 }
 
@@ -65,15 +68,18 @@ impl Operation {
 /// # Safety
 /// As for [`Operation::post`], except that the operations may share buffers.
 pub unsafe fn post_chain(operations: &[(&Team, Operation)]) -> Result<Request<()>> {
-    submit_chain(operations)
-}
-
-pub(crate) fn submit_chain(operations: &[(&Team, Operation)]) -> Result<Request<()>> {
-    submit_all(operations, true)
+    // SAFETY: by this function's contract.
+    unsafe { submit_all(operations, true) }
 }
 
 /// Posts all of them, or none.
-pub(crate) fn submit_all(operations: &[(&Team, Operation)], is_chain: bool) -> Result<Request<()>> {
+///
+/// # Safety
+/// As for [`post_chain`].
+pub(crate) unsafe fn submit_all(
+    operations: &[(&Team, Operation)],
+    is_chain: bool,
+) -> Result<Request<()>> {
     let Some((last, _)) = operations.last() else {
         return Err(dpucoll_common::error!(InvalidArgument, "the chain is empty"));
     };
@@ -85,7 +91,10 @@ pub(crate) fn submit_all(operations: &[(&Team, Operation)], is_chain: bool) -> R
     );
     let links = operations
         .iter()
-        .map(|(team, operation)| Prepared::new(&team.target(), operation, Timing::Later))
+        .map(|(team, operation)| {
+            // SAFETY: by this function's contract.
+            Prepared::new(&team.target(), unsafe { operation.vouch() }, Timing::Later)
+        })
         .collect::<Result<Vec<_>>>()?;
     let receipts = queue.reserve(links.len())?;
     let mut labels = Vec::new();
@@ -110,7 +119,7 @@ pub struct Persistent {
 }
 
 impl Persistent {
-    pub(crate) fn new(team: &Team, operation: &Operation) -> Result<Self> {
+    pub(crate) fn new(team: &Team, operation: Vouched<'_>) -> Result<Self> {
         let mut prepared = Prepared::new(&team.target(), operation, Timing::AtEachStart)?;
         if prepared.descriptor.id.lane == team.ordinary_lane() {
             prepared.descriptor.id.lane = team.new_lane();
@@ -152,7 +161,9 @@ impl Registration {
     /// The memory must stay mapped, and no operation on it may be pending, when this is dropped.
     pub unsafe fn new(session: &Session, start: *mut u8, bytes: usize) -> Result<Self> {
         let (queue, start) = (session.queue().clone(), start.expose_provenance());
-        queue.allocator.register(&*queue.link, start, bytes).map(|()| Self { queue, start })
+        // SAFETY: by this function's contract.
+        let memory = unsafe { Lent::new(start, bytes) };
+        queue.allocator.register(&*queue.link, memory).map(|()| Self { queue, start })
     }
 }
 

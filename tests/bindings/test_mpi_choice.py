@@ -4,7 +4,7 @@ import re
 import tomllib
 
 import pytest
-from harness.lab import DPUCOLL, Layout, attempt, in_lab, quoted
+from harness.lab import DPUCOLL, ROOT, Layout, attempt, in_lab, quoted
 from harness.mpi import OPEN_MPI_4
 
 TWO = Layout()
@@ -60,6 +60,11 @@ def test_a_bad_table_is_named(text, cause, tmp_path):
     assert done.returncode
     assert f"cannot use the table {tmp_path}/table" in done.stdout
     assert cause in done.stdout
+
+
+def test_a_table_of_version_1_is_read():
+    printed = in_lab(TWO, f"DPUCOLL_MPI_TABLE={quoted(ROOT)}/tests/stored/mpi-table-1.toml {job('auto')}")
+    assert re.search(r"1 MPI_Allreduce +by the waiting ranks\n +1 MPI_Iallreduce +left to MPI: too small", printed)
 
 
 def test_every_rank_goes_by_rank_0s_table(tmp_path):

@@ -171,3 +171,11 @@ def test_hugging_faces_trainer_is_served_with_no_edit(tools, tmp_path):
     for (_, backend, *losses), (_, gloo, *expected) in zip(ours, gloos, strict=True):
         assert (bool(re.fullmatch(OURS, backend)), gloo) == (True, "ProcessGroupGloo")
         assert [*map(float, losses)] == pytest.approx([*map(float, expected)], rel=1e-4)
+
+
+def test_a_failure_on_a_stream_reaches_the_future_or_else_ends_the_process(tools):
+    line = f"{tools} {torchrun(2)} {PROGRAMS}/torch_stream_work.py"
+    assert re.search(r"the future raised: .*rank 1 aborted", in_lab(Layout(), f"{line} future"), re.DOTALL)
+    done = attempt(Layout(), f"{line} wait")
+    assert done.returncode
+    assert "ending the process, since a collective on a stream failed" in done.stdout

@@ -73,7 +73,9 @@ fn steady(Rank { session, team }: &Rank, lens: &[&str]) -> Result<()> {
         values[0] += u64::from(word.as_ref().is_some_and(|word| word.is_finished()));
         let since = std::time::Instant::now();
         team.run(Collective::allreduce(Op::Sum), &mut *values)?;
-        times.extend((round >= 2 * lens.len() as u64).then(|| since.elapsed().as_micros()));
+        if round >= 2 * lens.len() as u64 {
+            times.push(since.elapsed().as_micros());
+        }
         let sum = round * u64::from(team.size());
         assert!(
             values[1..].iter().all(|value| *value == sum) && (sum..=sum + 1).contains(&values[0])

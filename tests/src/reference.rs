@@ -90,8 +90,8 @@ fn push_random(dtype: DataType, index: usize, rng: &mut Rng, bytes: &mut Vec<u8>
 
 /// Whether `got` is the reduction of one element of each rank.
 pub fn is_reduction(dtype: DataType, op: Op, operands: &[&[u8]], got: &[u8]) -> bool {
-    if let Some(types) = pair(dtype) {
-        return is_located(types, op, operands, got);
+    if let Some((value, index)) = pair(dtype) {
+        return is_located(value, index, op, operands, got);
     }
     match roundoff(dtype) {
         Some(roundoff) => is_float_reduction(dtype, roundoff, op, operands, got),
@@ -151,12 +151,7 @@ fn is_float_reduction(
     }
 }
 
-fn is_located(
-    (value, index): (DataType, DataType),
-    op: Op,
-    operands: &[&[u8]],
-    got: &[u8],
-) -> bool {
+fn is_located(value: DataType, index: DataType, op: Op, operands: &[&[u8]], got: &[u8]) -> bool {
     let (values, indices): (Vec<_>, Vec<_>) =
         operands.iter().map(|bytes| bytes.split_at(value.size())).unzip();
     let (best, place) = got.split_at(value.size());

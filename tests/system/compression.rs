@@ -28,7 +28,9 @@ fn awkward(len: usize, rank: u32, ranks: u32) -> Vec<f32> {
 /// The bound in docs/api.md. Returns how many results were rounded at all.
 fn check_bound(
     inputs: &[Vec<f32>],
-    (wire, op, roundings): (Wire, Op, i32),
+    wire: Wire,
+    op: Op,
+    roundings: i32,
     first: usize,
     got: &[f32],
 ) -> usize {
@@ -84,8 +86,10 @@ fn check_reductions(ranks: &[Rank], roundings: i32) {
             team.run(Collective::reduce(op, 1).wire(wire), &mut reduced).unwrap();
             team.set_wire(wire);
             team.run(Collective::allreduce(op), &mut all).unwrap();
-            check_bound(&inputs, (wire, op, roundings), team.rank() as usize * share, &own);
-            (team.rank() == 1).then(|| check_bound(&inputs, (wire, op, roundings), 0, &reduced));
+            check_bound(&inputs, wire, op, roundings, team.rank() as usize * share, &own);
+            if team.rank() == 1 {
+                check_bound(&inputs, wire, op, roundings, 0, &reduced);
+            }
             all.iter().map(|value| value.to_bits()).collect::<Vec<_>>()
         });
         assert!(
@@ -93,7 +97,7 @@ fn check_reductions(ranks: &[Rank], roundings: i32) {
             "ranks got different bits as {wire}"
         );
         assert!(
-            check_bound(&inputs, (wire, op, roundings), 0, bytemuck::cast_slice(&results[0]))
+            check_bound(&inputs, wire, op, roundings, 0, bytemuck::cast_slice(&results[0]))
                 > share / 2
         );
     }

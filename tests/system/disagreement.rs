@@ -6,14 +6,14 @@ use dpucoll_tests::process::{assert_says, eventually};
 use rustix::process::Signal;
 use std::time::Duration;
 
-type Call = fn(&Team, bool) -> Result<()>;
+type Attempt = fn(&Team, bool) -> Result<()>;
 
 fn sum() -> Collective {
     Collective::allreduce(Op::Sum)
 }
 
 /// The flag is set on the one rank that differs.
-const MISTAKES: [(Call, &[&str]); 11] = [
+const MISTAKES: [(Attempt, &[&str]); 11] = [
     (
         |team, odd| team.run(sum(), vec![0f32; if odd { 1024 } else { 2048 }]),
         &["1024 f32", "2048 f32"],

@@ -31,6 +31,7 @@ mod requests;
 mod scale;
 mod shape;
 mod shrink;
+mod stored;
 mod teams;
 mod tenants;
 mod upgrade;

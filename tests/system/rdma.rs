@@ -87,7 +87,9 @@ fn an_operation_takes_a_few_work_requests_for_each_chunk() {
             .collect::<Vec<_>>()
     };
     for (bytes, chunks) in [(8, 0.0), (4096, 1.0), (1 << 20, 4.0)] {
-        let before = counts();
+        let of_shards =
+            || cluster.agents[0].metric("rdma_work_requests_total{link=\"host-shards\"}");
+        let (before, shards_before) = (counts(), of_shards());
         each(&ranks, |rank| {
             (0..RUNS as usize).for_each(|_| {
                 rank.team.run(Collective::allreduce(Op::Sum), vec![0u8; bytes]).unwrap()
@@ -100,8 +102,11 @@ fn an_operation_takes_a_few_work_requests_for_each_chunk() {
             "\n{bytes} B: work requests to host and fabric, and their batches: {mean:?}"
         )
         .unwrap();
+        // A shard confirms its writes with a read.
+        let to_host = mean[0] + (of_shards() - shards_before) / RUNS;
         assert!(
-            (1.0 + 2.0 * chunks..2.0 + 2.0 * chunks).contains(&mean[0])
+            (1.0 + 2.0 * chunks..2.0 + if bytes > 4096 { 3.0 } else { 2.0 } * chunks)
+                .contains(&to_host)
                 && mean[1] <= 3.0 + 3.0 * chunks
         );
     }

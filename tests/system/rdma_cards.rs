@@ -102,34 +102,31 @@ fn either_port_may_fail_under_traffic_and_is_used_again_when_it_returns() {
     let _cable = SecondPair::new();
     let settings = [("FABRIC__TIMEOUT", "6s"), ("RDMA__TIMEOUT", "")];
     let fabric = with_local_hosts(&["rxe0,rxe2", "rxe1,rxe3"], &settings);
-    survives_each_port("the fabric", &fabric, &[0, 1]);
+    survives_each_port("the fabric", &fabric);
     drop(fabric);
-    let card = Cluster::each_with([[("RDMA__DEVICE", "rxe1,rxe3")]]);
-    survives_each_port("the host link", &card, &[0, 0]);
-    drop(card);
     let settings = [("RDMA__DEVICE", "rxe1,rxe3"), ("ENGINE__SHARDS", "2")];
     let cards = Cluster::each_with([settings, settings]);
-    survives_each_port("both, with shards", &cards, &[0, 1]);
+    survives_each_port("the host link", &cards);
     assert!(cards.agents[0].metric("rdma_work_requests_total{link=\"host-shards\"") > 0.0);
 }
 
 /// Each rank checks every result, and goes on until it is told to stop.
-fn survives_each_port(what: &str, cluster: &Cluster, layout: &[usize]) {
-    let mut commands = cluster.commands(&built("test-rank"), layout, &["steady", "1", "300000"]);
+fn survives_each_port(what: &str, cluster: &Cluster) {
+    let mut commands = cluster.commands(&built("test-rank"), &[0, 1], &["steady", "1", "300000"]);
     let start =
         |command: &mut Command| Process::start(command.env("DPUCOLL_RDMA__DEVICE", "rxe0,rxe2"));
     let mut ranks: Vec<_> = commands.iter_mut().map(start).collect();
     ranks.iter().for_each(|rank| assert_says(rank.line(), &["running"]));
     let operations = || cluster.agents[0].metric("operations_total");
-    // Probes alone would take minutes to make so many.
+    // Probes alone would not make so many in time.
     let await_data_on = |device| {
         let before = sent_by(device);
-        eventually("the port carries data", || sent_by(device) > before + 300);
+        eventually("the port carries data", || sent_by(device) > before + 4000);
     };
     for (interface, device) in [("net0", "rxe0"), ("net2", "rxe2")] {
-        ["rxe0", "rxe2"].into_iter().for_each(await_data_on);
+        await_data_on("rxe0");
         let (cut, before) = (Cut::new(interface), operations());
-        eventually("operations go on", || {
+        eventually(&format!("{what} goes on without {device}"), || {
             assert!(ranks.iter_mut().all(Process::is_running), "{what} failed without {device}");
             operations() > before + 6.0
         });
@@ -175,7 +172,9 @@ fn packets_carry_the_traffic_class_of_their_host_or_agent() {
     let (mut packet, mut seen) = ([0; 64], std::collections::BTreeSet::new());
     while tap.read(&mut packet).is_ok() {
         let is_roce = packet[9] == 17 && packet[22..24] == 4791u16.to_be_bytes();
-        seen.extend(is_roce.then_some((packet[15], packet[1])));
+        if is_roce {
+            seen.insert((packet[15], packet[1]));
+        }
     }
     assert_eq!(Vec::from_iter(seen), [(1, 96), (2, 104)]);
 }

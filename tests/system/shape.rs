@@ -23,7 +23,12 @@ const LAYERS: [&str; 13] = [
 
 fn sources(path: &Path) -> Vec<(PathBuf, String)> {
     if !path.is_dir() {
-        return vec![(path.to_owned(), std::fs::read_to_string(path).unwrap())];
+        let is_source = path.extension().is_some_and(|own| own == "rs" || own == "py");
+        return if is_source {
+            vec![(path.to_owned(), std::fs::read_to_string(path).unwrap())]
+        } else {
+            Vec::new()
+        };
     }
     std::fs::read_dir(path).unwrap().flat_map(|entry| sources(&entry.unwrap().path())).collect()
 }
@@ -71,8 +76,14 @@ fn imports(root: &Path, file: &Path, text: &str) -> BTreeSet<PathBuf> {
                     .iter()
                     .find(|export| path[0].is_empty() && !word.is_empty() && export.contains(word))
             };
-            let modules = path.iter().map(|word| exporter(word).map_or(word, |export| &export[0]));
-            files.extend(modules.map(|module| folder.join(format!("{module}.rs"))));
+            // An export is `module::Name` or `folder::module::Name`.
+            let exported = |export: &Vec<String>| {
+                [root.join(&export[0]), root.join(&export[0]).join(&export[2])]
+            };
+            let modules = path.iter().flat_map(|word| {
+                exporter(word).map_or_else(|| [(); 2].map(|()| folder.join(word)), exported)
+            });
+            files.extend(modules.map(|module| module.with_extension("rs")));
         }
     }
     files
@@ -80,19 +91,50 @@ fn imports(root: &Path, file: &Path, text: &str) -> BTreeSet<PathBuf> {
 
 #[test]
 fn files_import_each_other_in_no_circle() {
-    for root in ["dpu-agent/src", "host-lib/src", "host-lib/mpi/src"].map(source) {
-        let mut left: BTreeMap<_, _> = sources(&root)
-            .into_iter()
-            .map(|(file, text)| (file.clone(), imports(&root, &file, &text)))
-            .collect();
-        while let Some(file) = left
-            .keys()
-            .find(|file| left[*file].iter().all(|used| used == *file || !left.contains_key(used)))
-        {
-            left.remove(&file.clone());
-        }
-        assert!(left.is_empty(), "these are in a circle, or import one: {:?}", left.keys());
+    for root in [
+        "common/src",
+        "dpu-agent/src",
+        "host-lib/src",
+        "host-lib/c/src",
+        "host-lib/mpi/src",
+        "host-lib/python/src",
+    ]
+    .map(source)
+    {
+        let all = sources(&root).into_iter();
+        assert_no_circle(
+            all.map(|(file, text)| (file.clone(), imports(&root, &file, &text))).collect(),
+        );
     }
+}
+
+#[test]
+fn the_python_packages_modules_import_each_other_in_no_circle() {
+    let package = source("host-lib/python/package/dpucoll");
+    let imported = |(file, text): (PathBuf, String)| {
+        let module = |line: &str| {
+            let (name, items) = line.trim().strip_prefix("from .")?.split_once(" import ")?;
+            let (folder, name) =
+                name.strip_prefix('.').map_or((file.parent()?, name), |name| (&package, name));
+            let names = if name.is_empty() { items } else { name };
+            Some(
+                names.split(", ").map(|name| folder.join(format!("{name}.py"))).collect::<Vec<_>>(),
+            )
+        };
+        (file.clone(), text.lines().filter_map(module).flatten().collect())
+    };
+    assert_no_circle(sources(&package).into_iter().map(imported).collect());
+}
+
+fn assert_no_circle(mut left: BTreeMap<PathBuf, BTreeSet<PathBuf>>) {
+    assert!(left.values().flatten().any(|used| left.contains_key(used)));
+    while let Some(file) = left
+        .keys()
+        .find(|file| left[*file].iter().all(|used| used == *file || !left.contains_key(used)))
+    {
+        left.remove(&file.clone());
+    }
+    assert!(left.is_empty(), "these are in a circle, or import one: {:?}", left.keys());
 }
 
 #[test]
@@ -110,6 +152,7 @@ fn the_protocol_has_no_io_clock_thread_or_random_source() {
         "tracing",
     ];
     for (file, text) in ["wire", "protocol"].into_iter().flat_map(layer) {
+        let text = if file.ends_with("examples.rs") { "" } else { &text };
         assert_eq!(banned.iter().find(|word| text.contains(**word)), None, "in {}", file.display());
     }
 }

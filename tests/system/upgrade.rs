@@ -39,7 +39,9 @@ impl Successor {
 
 impl Drop for Successor {
     fn drop(&mut self) {
-        (!has_ended(self.pid)).then(|| signal(self.pid, Signal::KILL));
+        if !has_ended(self.pid) {
+            signal(self.pid, Signal::KILL);
+        }
     }
 }
 

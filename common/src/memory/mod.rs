@@ -1,6 +1,7 @@
 //! Memory that another process, or a device, may touch at any time.
 //!
-//! No Rust reference to its bytes is ever made: they move by raw copies, atomics and system calls.
+//! Its bytes move by raw copies, atomics and system calls. Whoever makes a Rust reference to them, as a host's buffer
+//! does, must promise that no window writes them meanwhile.
 //! A [`Window`] keeps its mapping alive, so a late access can be wrong but never wild.
 
 #![allow(unsafe_code)]
@@ -67,16 +68,14 @@ impl Window {
 
     /// Copies in as much of `bytes` as fits.
     pub fn write(&self, bytes: &[u8]) {
-        // SAFETY: both ranges are valid for this length, and no slice of a window exists.
-        unsafe { self.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len().min(self.len)) }
+        // SAFETY: both ranges are valid for this length, and they may overlap.
+        unsafe { self.as_ptr().copy_from(bytes.as_ptr(), bytes.len().min(self.len)) }
     }
 
     /// Copies out as much as fits in `bytes`.
     pub fn read(&self, bytes: &mut [u8]) {
         // SAFETY: as in `write`; any value is a valid byte.
-        unsafe {
-            self.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len().min(self.len))
-        }
+        unsafe { self.as_ptr().copy_to(bytes.as_mut_ptr(), bytes.len().min(self.len)) }
     }
 
     /// Copies as much as both hold.
@@ -121,4 +120,27 @@ pub fn low_half(word: &std::sync::atomic::AtomicU64) -> &std::sync::atomic::Atom
     const _: () = assert!(cfg!(target_endian = "little"));
     // SAFETY: it is aligned, and lives as long as the word. No word is written with both widths.
     unsafe { std::sync::atomic::AtomicU32::from_ptr(word.as_ptr().cast()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_never_reaches_outside_its_range() {
+        let whole = Window::from(Mapping::anonymous(64).unwrap());
+        let part = whole.part(8, 8);
+        part.write(&[1; 100]);
+        part.part(usize::MAX, usize::MAX).write(&[2; 100]);
+        whole.part(12, 8).copy_from(&part);
+        let mut bytes = [9; 70];
+        whole.read(&mut bytes);
+        assert_eq!(bytes[..], [&[0; 8][..], &[1; 12], &[0; 44], &[9; 6]].concat());
+        assert!(part.get(1, 8).is_none() && part.get(usize::MAX, 2).is_none());
+        assert!(
+            part.word().is_some()
+                && whole.part(4, 8).word().is_none()
+                && whole.part(60, 8).word().is_none()
+        );
+    }
 }

@@ -13,7 +13,9 @@
 
 use super::connection::Unfinished;
 use super::numbering::{Label, Numbering, is_numbered};
-use super::{Access, Connection, Endpoint, Endpoints, Event, Hub, Place, Registry, Remote, Shape};
+use super::{
+    Access, Connection, Endpoint, Endpoints, Event, Hub, OpenPort, Registry, Remote, Shape,
+};
 use crate::error::Context;
 use crate::memory::Window;
 use crate::{Error, ErrorKind, Result, ensure, error};
@@ -35,7 +37,7 @@ pub struct Queues {
 
 /// A port, and the queues to use on it.
 pub struct Way {
-    pub place: Place,
+    pub place: OpenPort,
     pub queues: Arc<Queues>,
 }
 

@@ -7,7 +7,7 @@
 use super::device::done;
 use super::hub::{Loan, News};
 use super::queue_pair::QueuePair;
-use super::{Access, Endpoint, Hub, Local, Place, Remote};
+use super::{Access, Endpoint, Hub, Local, OpenPort, Remote};
 use crate::error::Context;
 use crate::memory::Mapping;
 use crate::{Error, ErrorKind, Result, error};
@@ -78,7 +78,7 @@ pub struct Connection<T> {
 unsafe impl<T: Send> Send for Connection<T> {}
 
 impl<T> Connection<T> {
-    pub fn new(hub: &Arc<Hub>, place: &Place, mut shape: Shape) -> Result<Self> {
+    pub fn new(hub: &Arc<Hub>, place: &OpenPort, mut shape: Shape) -> Result<Self> {
         shape.depth = shape.depth.min(place.device.limits.max_qp_wr as u32);
         let memory = Mapping::anonymous(shape.depth as usize * shape.slot_bytes)?;
         Ok(Self {

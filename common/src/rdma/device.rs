@@ -50,7 +50,7 @@ unsafe impl Sync for Device {}
 
 /// One end of a connection: an open device, its port, and how packets leave it.
 #[derive(Clone)]
-pub struct Place {
+pub struct OpenPort {
     pub device: Arc<Device>,
     pub port: Port,
     pub gid: Gid,
@@ -82,7 +82,7 @@ pub fn hides_pages_from_children() -> bool {
 pub struct Devices(BTreeMap<String, Arc<Device>>);
 
 impl Devices {
-    pub fn open(&mut self, settings: &Settings, (port, gid): Candidate<'_>) -> Result<Place> {
+    pub fn open(&mut self, settings: &Settings, (port, gid): Candidate<'_>) -> Result<OpenPort> {
         let known = self.0.get(&port.device).cloned();
         let place =
             known.map_or_else(|| Device::open(&port.device), Ok)?.place(settings, port, gid)?;
@@ -96,7 +96,7 @@ impl Devices {
         settings: &Settings,
         candidates: &[Candidate<'_>],
         mut skipped: impl FnMut(&Error),
-    ) -> Result<Place> {
+    ) -> Result<OpenPort> {
         let mut errors = Vec::new();
         let mut attempts = candidates.iter().map(|candidate| self.open(settings, *candidate));
         let place = attempts.find_map(|attempt| attempt.map_err(|error| errors.push(error)).ok());
@@ -173,7 +173,7 @@ impl Device {
         Ok(Arc::new(device))
     }
 
-    fn place(self: Arc<Self>, settings: &Settings, port: &Port, gid: Gid) -> Result<Place> {
+    fn place(self: Arc<Self>, settings: &Settings, port: &Port, gid: Gid) -> Result<OpenPort> {
         let mut state = ffi::ibv_port_attr::default();
         // SAFETY: this call fills a prefix of the structure, which includes the flags.
         done(unsafe { ffi::ibv_query_port(self.context, port.number, (&raw mut state).cast()) })
@@ -193,7 +193,7 @@ impl Device {
                 )
             })
         })?;
-        Ok(Place {
+        Ok(OpenPort {
             device: self,
             port: port.clone(),
             gid,

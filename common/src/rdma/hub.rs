@@ -43,7 +43,7 @@ pub(super) struct News {
 struct Member {
     news: News,
     label: Option<usize>,
-    is_stirred: bool,
+    is_listed: bool,
     depth: u32,
 }
 
@@ -51,7 +51,7 @@ struct Member {
 struct State {
     /// By queue pair.
     members: HashMap<u32, Member>,
-    stirred: Vec<u32>,
+    with_news: Vec<u32>,
     free_slots: Vec<u32>,
     /// Completions of sends that could be waiting at once.
     demand: u32,
@@ -200,20 +200,20 @@ impl Hub {
         lock(&self.state).members.entry(number).and_modify(|member| member.label = Some(label));
     }
 
-    /// Sorts what has completed by connection. `stirred` gets the labels of those that have news.
-    pub fn poll(&self, stirred: impl FnMut(usize)) {
+    /// Sorts what has completed by connection. `with_news` gets the labels of those that have news.
+    pub fn poll(&self, with_news: impl FnMut(usize)) {
         let state = &mut *lock(&self.state);
         self.drain(state);
         if state.failure.is_some() {
-            return state.members.values().filter_map(|member| member.label).for_each(stirred);
+            return state.members.values().filter_map(|member| member.label).for_each(with_news);
         }
-        let State { members, stirred: numbers, .. } = state;
+        let State { members, with_news: numbers, .. } = state;
         let label = |number| {
             let member = members.get_mut(&number)?;
-            member.is_stirred = false;
+            member.is_listed = false;
             member.label
         };
-        numbers.drain(..).filter_map(label).for_each(stirred);
+        numbers.drain(..).filter_map(label).for_each(with_news);
     }
 
     /// Swaps a connection's news for an empty record.
@@ -250,9 +250,9 @@ impl Hub {
 
     fn file(&self, completion: &ffi::ibv_wc, state: &mut State) -> Result<()> {
         let slot = (completion.wr_id() & RECEIVE != 0).then_some(completion.wr_id() as u32);
-        if let Some(Member { news, is_stirred, .. }) = state.members.get_mut(&completion.qp_num) {
-            if !std::mem::replace(is_stirred, true) {
-                state.stirred.push(completion.qp_num);
+        if let Some(Member { news, is_listed, .. }) = state.members.get_mut(&completion.qp_num) {
+            if !std::mem::replace(is_listed, true) {
+                state.with_news.push(completion.qp_num);
             }
             match (completion.error(), slot) {
                 (Some((status, _)), _) => news.failure = news.failure.or(Some(status)),

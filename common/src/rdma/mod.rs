@@ -29,7 +29,7 @@ pub use settings::Settings;
 pub use {
     bond::{Bell, Bond, Queues, RemoteCopy, Way},
     connection::{Connection, Event, Shape},
-    device::{Device, Devices, Place, hides_pages_from_children},
+    device::{Device, Devices, OpenPort, hides_pages_from_children},
     hub::{Capacity, Hub},
     memory::{Access, Domain, Local, Region, Registry},
 };

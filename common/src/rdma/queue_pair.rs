@@ -3,7 +3,7 @@
 use super::device::{created, done};
 use super::hub::News;
 use super::memory::explain;
-use super::{Access, Endpoint, GidKind, Hub, Place};
+use super::{Access, Endpoint, GidKind, Hub, OpenPort};
 use crate::auth::Key;
 use crate::error::Context;
 use crate::{ErrorKind, Result, ensure};
@@ -22,7 +22,7 @@ pub(super) struct QueuePair {
     pub hub: Arc<Hub>,
     pub inline_bytes: usize,
     pub endpoint: Endpoint,
-    place: Place,
+    place: OpenPort,
     /// Its ends, for errors.
     pub name: String,
 }
@@ -34,11 +34,11 @@ impl QueuePair {
     /// `inline_bytes` is a wish.
     pub fn new(
         hub: &Arc<Hub>,
-        place: &Place,
+        place: &OpenPort,
         [depth, inline_bytes]: [u32; 2],
         access: Access,
     ) -> Result<Self> {
-        let Place { device, port, gid, .. } = place;
+        let OpenPort { device, port, gid, .. } = place;
         let refused =
             |cause| explain(format_args!("create a queue pair on {}", device.name), &cause);
         // A device does not report how much it takes inline, except by refusing more.
@@ -106,7 +106,7 @@ impl QueuePair {
     /// Returns how many reads this end may have outstanding.
     pub fn connect(&mut self, theirs: &Endpoint) -> Result<u8> {
         let (own, address) = (self.endpoint, theirs.gid.to_canonical());
-        let Place { device, port, gid, settings, .. } = &self.place;
+        let OpenPort { device, port, gid, settings, .. } = &self.place;
         let unreachable = format!(
             "{} cannot reach {address} ({}); check rdma.device and rdma.gid_index at both ends",
             self.name, theirs.kind

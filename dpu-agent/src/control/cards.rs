@@ -5,7 +5,7 @@ use crate::settings::Settings;
 use crate::wire::ShardId;
 use dpucoll_common::memory::Mapping;
 use dpucoll_common::rdma::{
-    self, Access, Devices, Domain, Gid, Hub, Place, Queues, Registry, Route,
+    self, Access, Devices, Domain, Gid, Hub, OpenPort, Queues, Registry, Route,
 };
 use dpucoll_common::{Error, Result, lock};
 use std::collections::HashMap;
@@ -66,7 +66,7 @@ impl Cards {
         all
     }
 
-    pub fn first(&self, route: Route<'_>) -> Result<Place> {
+    pub fn first(&self, route: Route<'_>) -> Result<OpenPort> {
         let mut state = lock(&self.state);
         let State { devices, ports, .. } = state.refresh();
         let skipped =
@@ -74,12 +74,12 @@ impl Cards {
         devices.open_first(&self.settings, &self.settings.candidates(ports, route)?, skipped)
     }
 
-    pub fn second(&self, first: &Place, theirs: &[Gid]) -> Option<Place> {
+    pub fn second(&self, first: &OpenPort, theirs: &[Gid]) -> Option<OpenPort> {
         let State { devices, ports, .. } = &mut *lock(&self.state);
         devices.open(&self.settings, self.settings.second(ports, &first.port, theirs)?).ok()
     }
 
-    pub fn registry(&self, place: &Place, shard: Option<ShardId>) -> Result<Arc<Registry>> {
+    pub fn registry(&self, place: &OpenPort, shard: Option<ShardId>) -> Result<Arc<Registry>> {
         let (key, registries) =
             ((place.device.name.clone(), shard), &mut lock(&self.state).registries);
         let access = if shard.is_some() { Access::Read } else { Access::Nothing };
@@ -89,7 +89,7 @@ impl Cards {
         Ok(registry)
     }
 
-    pub fn queues(&self, place: &Place, shard: ShardId) -> Result<Arc<Queues>> {
+    pub fn queues(&self, place: &OpenPort, shard: ShardId) -> Result<Arc<Queues>> {
         let (key, registry) =
             ((place.device.name.clone(), shard), self.registry(place, Some(shard))?);
         let shared = &mut lock(&self.state).shared;

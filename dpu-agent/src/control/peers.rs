@@ -159,7 +159,7 @@ async fn call(agent: &Agent, (peer, shard): &(Peer, ShardId), credential: &Key) 
     match channel.receive().await? {
         Answer::Accepted(proof, timeout) if handshake.accepts(Role::Callee, &proof) => {
             let terms = Terms { timeout, version, latency: latency::of(settings, &channel) };
-            Ok(Attempt::Connected(link(agent, channel, (*shard, Role::Caller)).await?, terms))
+            Ok(Attempt::Connected(link(agent, channel, *shard, Role::Caller).await?, terms))
         }
         other => put_off(other),
     }
@@ -183,7 +183,7 @@ pub async fn greeted(agent: Arc<Agent>, channel: Channel, hello: Hello) {
         };
         match admitted {
             Ok(Ok((claim, terms))) => {
-                let link = link(&agent, channel, (claim.end().1, Role::Callee)).await?;
+                let link = link(&agent, channel, claim.end().1, Role::Callee).await?;
                 hand_over(&agent, claim, link, terms)
             }
             Ok(Err(later)) => channel.send(&later, &[]).await?,
@@ -264,11 +264,12 @@ async fn admit(
 async fn link(
     agent: &Agent,
     channel: Channel,
-    end: (ShardId, Role),
+    shard: ShardId,
+    role: Role,
 ) -> Result<Box<dyn Link + Send>> {
     match agent.settings.fabric.transport {
         #[cfg(feature = "verbs")]
-        Transport::Verbs => super::rdma::fabric_link(agent, channel, end.0, end.1).await,
+        Transport::Verbs => super::rdma::fabric_link(agent, channel, shard, role).await,
         #[cfg(not(feature = "verbs"))]
         Transport::Verbs => Err(dpucoll_common::rdma::not_built()),
         Transport::Tcp => {

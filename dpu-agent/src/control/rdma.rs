@@ -7,7 +7,7 @@ use crate::wire::ShardId;
 use crate::{fabric, host};
 use dpucoll_common::auth::Role;
 use dpucoll_common::control::{RemoteEnds, Reply, Request};
-use dpucoll_common::rdma::{Bond, Endpoint, Endpoints, Gid, Hub, Place, Queues, Route, Way};
+use dpucoll_common::rdma::{Bond, Endpoint, Endpoints, Gid, Hub, OpenPort, Queues, Route, Way};
 use dpucoll_common::{Error, Result, ensure, error};
 use std::sync::{Arc, OnceLock};
 
@@ -16,7 +16,11 @@ fn cards(agent: &Agent) -> Result<&Cards> {
 }
 
 /// The ports that lead to those GIDs.
-fn places(agent: &Agent, channel: &Channel, theirs: [&[Gid]; 2]) -> Result<(Place, Option<Place>)> {
+fn places(
+    agent: &Agent,
+    channel: &Channel,
+    theirs: [&[Gid]; 2],
+) -> Result<(OpenPort, Option<OpenPort>)> {
     let first = cards(agent)?.first(Route { local: channel.local_address(), theirs: theirs[0] })?;
     let second = if theirs[1].is_empty() { None } else { cards(agent)?.second(&first, theirs[1]) };
     Ok((first, second))
@@ -26,7 +30,7 @@ fn places_for(
     agent: &Agent,
     channel: &Channel,
     (first, second): Endpoints,
-) -> Result<(Place, Option<Place>)> {
+) -> Result<(OpenPort, Option<OpenPort>)> {
     places(agent, channel, [&[first.as_gid()], second.as_ref().map(Endpoint::as_gid).as_slice()])
 }
 
@@ -37,7 +41,7 @@ pub async fn host_link(
     theirs: RemoteEnds,
 ) -> Result<(Box<dyn host::HostLink + Send>, Arc<OnceLock<Error>>)> {
     let (first, second) = places_for(agent, channel, theirs.main)?;
-    let way = |place: Place| {
+    let way = |place: OpenPort| {
         let registry = cards(agent)?.registry(&place, None)?;
         let hub =
             Hub::new(registry.domain.clone(), host::VerbsLink::CAPACITY, ShardId::MAIN.0.into())?;
@@ -84,8 +88,9 @@ pub async fn fabric_link(
         let theirs = channel.receive::<Result<Endpoints>>().await??;
         (places_for(agent, &channel, theirs), Some(theirs))
     };
-    let way =
-        |place: Place| Ok::<_, Error>(Way { queues: cards(agent)?.queues(&place, shard)?, place });
+    let way = |place: OpenPort| {
+        Ok::<_, Error>(Way { queues: cards(agent)?.queues(&place, shard)?, place })
+    };
     let made = places.and_then(|(first, second)| {
         let second = second.and_then(|place| way(place).ok());
         Bond::new(way(first)?, second, fabric::VerbsLink::SHAPE, chosen.is_none())

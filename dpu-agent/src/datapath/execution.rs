@@ -53,7 +53,7 @@ pub struct Execution {
     tasks: VecDeque<Task>,
     retired: u64,
     /// Tasks in which something may have become ready.
-    stirred: Vec<u64>,
+    to_drive: Vec<u64>,
     /// What more it may have in flight.
     room_bytes: isize,
     /// What its finished chunks have read and written of this machine's memory.
@@ -91,7 +91,7 @@ impl Execution {
             resumes_at: None,
             tasks: VecDeque::new(),
             retired: 0,
-            stirred: Vec::new(),
+            to_drive: Vec::new(),
             memory_bytes: 0,
             local_tasks: 0,
             outstanding: 0,
@@ -127,16 +127,18 @@ impl Execution {
 
     /// Starts whatever can start. Returns whether the operation has finished.
     pub fn advance(&mut self, io: &mut Io<'_>) -> Result<bool> {
-        self.stirred.extend(std::mem::take(&mut self.is_fenced_off).then_some(self.retired));
+        if std::mem::take(&mut self.is_fenced_off) {
+            self.to_drive.push(self.retired);
+        }
         loop {
             self.admit(io)?;
             self.place_chunks();
-            if self.stirred.is_empty() {
+            if self.to_drive.is_empty() {
                 break;
             }
             // Earliest first.
-            self.stirred.sort_unstable_by(|a, b| b.cmp(a));
-            while let Some(number) = self.stirred.pop() {
+            self.to_drive.sort_unstable_by(|a, b| b.cmp(a));
+            while let Some(number) = self.to_drive.pop() {
                 self.drive(number, io)?;
             }
         }
@@ -221,7 +223,7 @@ impl Execution {
         if index == 0 && task.is_finished() {
             self.tasks.pop_front();
             self.retired += 1;
-            self.stirred.push(self.retired);
+            self.to_drive.push(self.retired);
         }
         Ok(())
     }
@@ -265,7 +267,7 @@ impl Execution {
                 true => self.local_tasks += 1,
                 false => self.pipeline.start_chunk(),
             }
-            self.stirred.push(self.retired + self.tasks.len() as u64);
+            self.to_drive.push(self.retired + self.tasks.len() as u64);
             self.tasks.push_back(task);
             self.cursor.step(&self.binding.program);
         }
@@ -290,7 +292,7 @@ impl Execution {
         let before = self.credits.get(&node).copied();
         let first = self.tasks.partition_point(|task| Some(task.position) <= before);
         let end = self.tasks.partition_point(|task| task.position <= position);
-        self.stirred.extend((first..end).map(|index| self.retired + index as u64));
+        self.to_drive.extend((first..end).map(|index| self.retired + index as u64));
         self.credits.insert(node, position.max(before.unwrap_or(position)));
     }
 
@@ -306,7 +308,7 @@ impl Execution {
                 self.destination(&chunk.peer, &chunk.header)
             {
                 window.write(&chunk.body);
-                let _ = self.note_finished((task, instruction), Ok(()));
+                let _ = self.note_finished(task, instruction, Ok(()));
             }
         }
     }
@@ -332,14 +334,15 @@ impl Execution {
     /// `instruction` is the first of those that the work stood for.
     pub fn note_finished(
         &mut self,
-        (number, instruction): (u64, u32),
+        number: u64,
+        instruction: u32,
         outcome: Result<()>,
     ) -> Result<()> {
         self.outstanding -= 1;
         let task = &mut self.tasks[(number - self.retired) as usize];
         outcome.map_err(|error: Error| task.blame(&self.binding, instruction, error))?;
         task.finish(instruction);
-        self.stirred.push(number);
+        self.to_drive.push(number);
         Ok(())
     }
 

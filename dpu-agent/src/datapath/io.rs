@@ -4,14 +4,16 @@ use super::job::Job;
 use crate::fabric::Fabric;
 use crate::host::Transfer;
 use crate::protocol::SessionId;
-use crate::transfer::Staging;
+use crate::transfer::{Finished, Staging};
 use dpucoll_common::memory::Window;
 use std::collections::VecDeque;
 use std::time::Instant;
 
 pub struct Io<'a> {
     /// For the host links.
-    pub transfers: &'a mut Vec<(SessionId, Transfer)>,
+    pub transfers: &'a mut VecDeque<(SessionId, Transfer)>,
+    /// What links and other threads have done.
+    pub finished: &'a mut Vec<Finished>,
     pub fabric: &'a mut Fabric,
     pub staging: &'a mut Staging,
     /// For whichever thread takes them.

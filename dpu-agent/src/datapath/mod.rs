@@ -20,8 +20,10 @@ pub use shard::{Mailbox, Order, Shard};
 pub use striped::Striped;
 
 use crate::fabric::Destination;
-use crate::protocol::{OperationKey, Pace, Progress, Start};
+use crate::host::Transfer;
+use crate::protocol::{OperationKey, Pace, Progress, SessionId, Start};
 use crate::sessions::Sessions;
+use crate::transfer::{Finished, WorkId};
 use crate::wire::{Header, Message, Peer, TeamKey};
 use dpucoll_common::processor::caches;
 use dpucoll_common::{Error, Result};
@@ -48,6 +50,16 @@ struct Entry {
     execution: Execution,
     state: State,
     is_queued: bool,
+}
+
+/// What a step leaves to the thread that owns the data path.
+pub enum Step {
+    Progress(OperationKey, Progress),
+    Transfer(SessionId, Transfer),
+    /// Work that is not of its own operations.
+    Finished(Finished),
+    /// It needs nothing but another step.
+    Advanced,
 }
 
 #[derive(Default)]
@@ -87,8 +99,27 @@ impl DataPath {
         self.entries.is_empty()
     }
 
-    pub fn next_progress(&mut self) -> Option<(OperationKey, Progress)> {
-        self.progress.pop_front()
+    /// Does the next thing that is due. `None` if nothing is.
+    pub fn step(&mut self, io: &mut Io<'_>) -> Option<Step> {
+        if !io.fabric.new.finished.is_empty() {
+            io.finished.append(&mut io.fabric.new.finished);
+        }
+        if let Some((key, progress)) = self.progress.pop_front() {
+            return Some(Step::Progress(key, progress));
+        } else if let Some((session, transfer)) = io.transfers.pop_front() {
+            return Some(Step::Transfer(session, transfer));
+        }
+        match io.finished.pop() {
+            Some(Finished {
+                work: WorkId::Instruction { shard, execution, task, instruction },
+                outcome,
+            }) if shard == io.fabric.shard => {
+                self.note_finished(execution, task, instruction, outcome);
+                Some(Step::Advanced)
+            }
+            Some(finished) => Some(Step::Finished(finished)),
+            None => self.advance(io).then_some(Step::Advanced),
+        }
     }
 
     pub fn start(&mut self, run: Run, io: &mut Io<'_>) {
@@ -139,8 +170,8 @@ impl DataPath {
         }
     }
 
-    pub fn note_finished(&mut self, index: usize, instruction: (u64, u32), outcome: Result<()>) {
-        let noted = self.make_runnable(index).execution.note_finished(instruction, outcome);
+    fn note_finished(&mut self, index: usize, task: u64, instruction: u32, outcome: Result<()>) {
+        let noted = self.make_runnable(index).execution.note_finished(task, instruction, outcome);
         noted.unwrap_or_else(|cause| self.report_error(index, cause));
     }
 
@@ -173,7 +204,7 @@ impl DataPath {
     }
 
     /// Gives one operation its turn. Returns false if none needs one.
-    pub fn advance(&mut self, io: &mut Io<'_>) -> bool {
+    fn advance(&mut self, io: &mut Io<'_>) -> bool {
         if self.resumes_at.take_if(|due| *due <= io.now).is_some() {
             let held =
                 self.entries.iter().filter(|(_, entry)| entry.execution.resumes_at.is_some());

@@ -5,11 +5,11 @@
 use super::io::Io;
 use super::job::Job;
 use super::movers::{Handover, Movers};
-use super::{DataPath, Run};
+use super::{DataPath, Run, Step};
 use crate::fabric::{Fabric, Loss};
 use crate::host::Transfer;
 use crate::protocol::{Expectation, OperationKey, Pace, Progress, SessionId};
-use crate::transfer::{Finished, Staging, WorkId};
+use crate::transfer::{Finished, Staging};
 use crate::wire::{Credential, FrameKind, ShardId};
 use dpucoll_common::memory::Window;
 use dpucoll_common::{Error, ErrorKind};
@@ -48,7 +48,7 @@ pub struct Shard {
     pub staging: Staging,
     pub scratch: Window,
     pub datapath: DataPath,
-    transfers: Vec<(SessionId, Transfer)>,
+    transfers: VecDeque<(SessionId, Transfer)>,
     movers: Movers,
     /// Each with when it will be reported.
     losses: Vec<(Instant, OperationKey, Error)>,
@@ -82,8 +82,11 @@ impl Shard {
     }
 
     fn split(&mut self, now: Instant) -> (&mut DataPath, Io<'_>) {
-        let Self { fabric, staging, scratch, transfers, jobs, .. } = self;
-        (&mut self.datapath, Io { transfers, fabric, staging, jobs, job_depth: 2, scratch, now })
+        let Self { fabric, staging, scratch, transfers, finished, jobs, .. } = self;
+        (
+            &mut self.datapath,
+            Io { transfers, finished, fabric, staging, jobs, job_depth: 2, scratch, now },
+        )
     }
 
     fn report(&mut self, report: Report) {
@@ -167,32 +170,25 @@ impl Shard {
 
     fn advance(&mut self, now: Instant) -> bool {
         let mut worked = false;
-        loop {
-            self.finished.append(&mut self.fabric.new.finished);
-            if let Some(progress) = self.datapath.next_progress() {
-                match progress {
-                    (key, Progress::Broke(cause)) if cause.kind() == ErrorKind::NodeLost => {
-                        self.losses.push((now + WAIT_FOR_REASON, key, cause))
-                    }
-                    (key, progress) => self.report(Report::Progress(key, progress)),
+        while let (datapath, mut io) = self.split(now)
+            && let Some(step) = datapath.step(&mut io)
+        {
+            match step {
+                Step::Progress(key, Progress::Broke(cause))
+                    if cause.kind() == ErrorKind::NodeLost =>
+                {
+                    self.losses.push((now + WAIT_FOR_REASON, key, cause))
                 }
-            } else if !self.transfers.is_empty() {
-                self.transfers
-                    .drain(..)
-                    .for_each(|(session, transfer)| self.movers.start(session, transfer));
-            } else if let Some((session, transfer)) = self.movers.declined.pop() {
-                self.report(Report::Transfer(session, transfer));
-            } else if let Some(Finished { work, outcome }) = self.finished.pop() {
-                if let WorkId::Instruction { execution, task, instruction, .. } = work {
-                    self.datapath.note_finished(execution, (task, instruction), outcome);
-                }
-            } else if let (datapath, mut io) = self.split(now)
-                && !datapath.advance(&mut io)
-            {
-                return worked;
+                Step::Progress(key, progress) => self.report(Report::Progress(key, progress)),
+                Step::Transfer(session, transfer) => self.movers.start(session, transfer),
+                Step::Finished(_) | Step::Advanced => {}
             }
             worked = true;
         }
+        for (session, transfer) in std::mem::take(&mut self.movers.declined) {
+            self.report(Report::Transfer(session, transfer));
+        }
+        worked
     }
 
     pub fn tick(&mut self, now: Instant) {

@@ -23,13 +23,13 @@ pub struct Striped {
     /// Shards for the driver to start.
     pub new: Vec<Mailbox>,
     /// A bit for each shard that has orders, for the driver to wake.
-    pub stirred: u64,
+    pub to_wake: u64,
 }
 
 impl Default for Striped {
     fn default() -> Self {
         let (operations, orders, new) = Default::default();
-        Self { operations, orders, reports: channel(), new, stirred: 0 }
+        Self { operations, orders, reports: channel(), new, to_wake: 0 }
     }
 }
 
@@ -51,7 +51,7 @@ impl Striped {
     pub fn order(&mut self, shard: ShardId, order: Order) {
         self.need(shard);
         let _ = self.orders[shard.index()].send(order);
-        self.stirred |= 1 << shard.index();
+        self.to_wake |= 1 << shard.index();
     }
 
     pub fn start(&mut self, run: Run, credential: Credential) {
@@ -89,13 +89,13 @@ impl Striped {
     /// The next news of a whole operation. Transfers for the host link go into `transfers`.
     pub fn next_progress(
         &mut self,
-        transfers: &mut Vec<(SessionId, Transfer)>,
+        transfers: &mut std::collections::VecDeque<(SessionId, Transfer)>,
     ) -> Option<(OperationKey, Progress)> {
         while !self.operations.is_empty() {
             let (key, progress) = match self.reports.1.try_recv().ok()? {
                 Report::Progress(key, progress) => (key, progress),
                 Report::Transfer(session, transfer) => {
-                    transfers.push((session, transfer));
+                    transfers.push_back((session, transfer));
                     continue;
                 }
             };

@@ -256,7 +256,7 @@ impl Task {
         if let Some((direction, area, span, place)) = deferred(binding, action) {
             let (offset, window) = (chunk.offset(span), chunk.window(place, Form::Element)?);
             let transfer = Transfer { direction, area, offset, window, work: context.issue(index) };
-            io.transfers.push((binding.locals[span.local].session, transfer));
+            io.transfers.push_back((binding.locals[span.local].session, transfer));
         } else if let Action::Send { from, to, form } = action {
             is_finished = context.is_early;
             if !is_finished && context.credits.get(to) < Some(&self.position) {

@@ -42,7 +42,9 @@ impl Hosts {
             let is_drained = sessions.is_drained(*session);
             host.ended.take_if(|_| is_drained);
             let is_over = is_drained && host.is_released;
-            over.extend(is_over.then_some(*session));
+            if is_over {
+                over.push(*session);
+            }
             !is_over
         });
         over

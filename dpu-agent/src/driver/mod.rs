@@ -33,7 +33,7 @@ use inquiries::Inquiries;
 use poller::{Poller, Source, TICK};
 use relay::{Errand, Relay, Station};
 use reporter::{Gauges, Reporter};
-use shards::{Call, Shards};
+use shards::{Mail, Shards};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use tokio::sync::{mpsc::UnboundedSender, oneshot};
@@ -269,7 +269,7 @@ impl Driver {
 
     fn start_and_wake_shards(&mut self) {
         let striped = &mut self.node.striped;
-        if striped.stirred == 0 && striped.new.is_empty() {
+        if striped.to_wake == 0 && striped.new.is_empty() {
             return;
         }
         if let Err(cause) = striped.new.drain(..).try_for_each(|new| self.shards.start(new)) {
@@ -277,10 +277,10 @@ impl Driver {
             tracing::error!(cause = ?cause.to_string(), "lower engine.shards");
             std::process::exit(1);
         }
-        self.shards.wake(std::mem::take(&mut striped.stirred));
+        self.shards.wake(std::mem::take(&mut striped.to_wake));
     }
 
-    fn call_shard(&mut self, shard: ShardId, call: Call) {
+    fn call_shard(&mut self, shard: ShardId, call: Mail) {
         self.node.striped.need(shard);
         self.start_and_wake_shards();
         self.shards.call(shard, call);
@@ -352,7 +352,7 @@ impl Driver {
         let is_busy = self.workers.has_news()
             || !self.node.jobs.is_empty()
             || self.obey_commands()
-            || self.node.striped.stirred != 0
+            || self.node.striped.to_wake != 0
             || (!self.node.striped.is_empty() && self.node.settle())
             || self.node.parts.fabric.arm() == Readiness::Busy
             || self.node.parts.sessions.arm() == Readiness::Busy;
@@ -413,11 +413,11 @@ impl Driver {
                 }
             }
             Command::Linked(shard, link, terms) => {
-                self.call_shard(shard, Call::Linked(link, terms))
+                self.call_shard(shard, Mail::Linked(link, terms))
             }
             Command::Unreachable(dial, denied, cause) => match dial.shard {
                 ShardId::MAIN => node.parts.fabric.end_dial(dial, denied, cause),
-                shard => self.call_shard(shard, Call::Unreachable(dial, denied, cause)),
+                shard => self.call_shard(shard, Mail::Unreachable(dial, denied, cause)),
             },
             Command::Ping(reply) => _ = reply.send(!self.shards.is_stuck()),
             Command::Status(viewer, reply) => {

@@ -1,12 +1,10 @@
 //! One agent's layers, joined: what the links report becomes the protocol's events, and its effects become calls.
 //! It makes no system call of its own, so the simulator runs it too.
 
-use crate::datapath::{self, DataPath, Handover, Io, Job, Order, Striped};
+use crate::datapath::{self, DataPath, Handover, Io, Job, Order, Step, Striped};
 use crate::fabric::{Fabric, Link, Linked, Loss};
 use crate::host::Transfer;
-use crate::protocol::{
-    Effect, Effects, Event, News, OperationKey, Progress, Protocol, SessionId, Start, Usage,
-};
+use crate::protocol::{Effect, Effects, Event, News, Protocol, SessionId, Start, Usage};
 use crate::sessions::Sessions;
 use crate::transfer::{Finished, Staging, WorkId};
 use crate::wire::{FrameKind, ShardId};
@@ -29,7 +27,7 @@ pub struct Node {
     pub datapath: DataPath,
     pub striped: Striped,
     effects: Effects,
-    transfers: Vec<(SessionId, Transfer)>,
+    transfers: VecDeque<(SessionId, Transfer)>,
     now: Instant,
     /// For the driver to have done, and to report in `finished`.
     pub jobs: VecDeque<Job>,
@@ -53,7 +51,19 @@ impl Node {
         let Parts { fabric, staging, scratch, job_depth, .. } = &mut self.parts;
         let (transfers, jobs, job_depth, now) =
             (&mut self.transfers, &mut self.jobs, *job_depth, self.now);
-        (&mut self.datapath, Io { transfers, fabric, staging, jobs, job_depth, scratch, now })
+        (
+            &mut self.datapath,
+            Io {
+                transfers,
+                finished: &mut self.finished,
+                fabric,
+                staging,
+                jobs,
+                job_depth,
+                scratch,
+                now,
+            },
+        )
     }
 
     pub fn handle(&mut self, event: Event) {
@@ -96,15 +106,6 @@ impl Node {
         }
     }
 
-    fn next_progress(&mut self) -> Option<(OperationKey, Progress)> {
-        let own = self.datapath.next_progress();
-        if own.is_some() || self.striped.is_empty() {
-            own
-        } else {
-            self.striped.next_progress(&mut self.transfers)
-        }
-    }
-
     /// Reads every link once, and does all that follows. Returns whether anything happened.
     pub fn turn(&mut self) -> bool {
         // Lost connections come first, so that a new team is not failed by an old loss.
@@ -127,45 +128,42 @@ impl Node {
     fn follow_up(&mut self) -> bool {
         let mut worked = false;
         loop {
-            if !self.parts.fabric.new.finished.is_empty() {
-                self.finished.append(&mut self.parts.fabric.new.finished);
-            }
-            if let Some((key, progress)) = self.next_progress() {
+            if let Some((key, progress)) = self.striped.next_progress(&mut self.transfers) {
                 self.handle(Event::Progress(key, progress));
             } else if let Some(event) = self.parts.sessions.next_event() {
                 self.handle(event);
-            } else if !self.transfers.is_empty() {
-                self.start_transfers();
-            } else if let Some(finished) = self.finished.pop() {
-                self.report(finished);
-            } else if let (datapath, mut io) = self.split()
-                && !datapath.advance(&mut io)
-            {
-                return worked;
+            } else {
+                let (datapath, mut io) = self.split();
+                match datapath.step(&mut io) {
+                    Some(Step::Progress(key, progress)) => {
+                        self.handle(Event::Progress(key, progress))
+                    }
+                    Some(Step::Transfer(session, transfer)) => {
+                        self.start_transfer(session, transfer)
+                    }
+                    Some(Step::Finished(finished)) => self.report(finished),
+                    Some(Step::Advanced) => {}
+                    None => return worked,
+                }
             }
             worked = true;
         }
     }
 
     /// A shard gets its own way to a host's memory when it first needs one.
-    fn start_transfers(&mut self) {
-        for (session, transfer) in self.transfers.drain(..) {
-            if let WorkId::Instruction { shard: shard @ ShardId(1..), .. } = transfer.work
-                && let Some(mover) =
-                    self.parts.sessions.link(session).and_then(|link| link.take_mover(shard))
-            {
-                self.striped.order(shard, Order::Adopt(session, Handover(mover)));
-            }
-            self.parts.sessions.start(session, transfer);
+    fn start_transfer(&mut self, session: SessionId, transfer: Transfer) {
+        if let WorkId::Instruction { shard: shard @ ShardId(1..), .. } = transfer.work
+            && let Some(mover) =
+                self.parts.sessions.link(session).and_then(|link| link.take_mover(shard))
+        {
+            self.striped.order(shard, Order::Adopt(session, Handover(mover)));
         }
+        self.parts.sessions.start(session, transfer);
     }
 
     fn report(&mut self, Finished { work, outcome }: Finished) {
         let Parts { sessions, staging, .. } = &mut self.parts;
         match work {
-            WorkId::Instruction { shard: ShardId::MAIN, execution, task, instruction } => {
-                self.datapath.note_finished(execution, (task, instruction), outcome)
-            }
             WorkId::Instruction { shard, .. } => {
                 self.striped.order(shard, Order::Finished(Finished { work, outcome }))
             }

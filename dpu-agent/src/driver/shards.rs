@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 const STUCK_TICKS: u64 = 50;
 
 /// What other threads have for a shard.
-pub enum Call {
+pub enum Mail {
     Finished(Finished),
     Linked(Box<dyn Link + Send>, Linked),
     Unreachable(Dial, Vec<TeamKey>, Error),
@@ -33,7 +33,7 @@ struct Gauges {
 }
 
 struct Handle {
-    calls: mpsc::Sender<Call>,
+    mail: mpsc::Sender<Mail>,
     alarm: Arc<Alarm>,
     gauges: Arc<Gauges>,
 }
@@ -55,16 +55,16 @@ impl Shards {
         let (settings, name) = (&self.surroundings.settings, format!("shard-{}", mailbox.id.0));
         let pool_bytes = settings.engine.pool_size / 2;
         let (staging, scratch) = (Staging::new(pool_bytes)?, Staging::memory(SCRATCH_BYTES)?);
-        let (poller, (sender, calls), gauges) =
+        let (poller, (sender, mail), gauges) =
             (Poller::new()?, mpsc::channel(), Arc::<Gauges>::default());
         let alarm = poller.alarm.clone();
         self.all.push(Handle {
-            calls: sender.clone(),
+            mail: sender.clone(),
             alarm: alarm.clone(),
             gauges: gauges.clone(),
         });
         let late = move |finished| {
-            let _ = sender.send(Call::Finished(finished));
+            let _ = sender.send(Mail::Finished(finished));
             alarm.ring();
         };
         let (surroundings, main, now) =
@@ -73,7 +73,7 @@ impl Shards {
         let thread = Thread {
             shard,
             poller,
-            calls,
+            mail,
             gauges,
             surroundings,
             main,
@@ -84,21 +84,21 @@ impl Shards {
         self.relay.add(name, thread, Arc::new(late))
     }
 
-    /// `stirred` has a bit for each.
-    pub fn wake(&self, stirred: u64) {
-        let is_stirred = |(index, _): &(usize, _)| stirred >> index & 1 == 1;
-        self.all.iter().enumerate().filter(is_stirred).for_each(|(_, shard)| shard.alarm.ring());
+    /// `to_wake` has a bit for each.
+    pub fn wake(&self, to_wake: u64) {
+        let is_wanted = |(index, _): &(usize, _)| to_wake >> index & 1 == 1;
+        self.all.iter().enumerate().filter(is_wanted).for_each(|(_, shard)| shard.alarm.ring());
     }
 
-    pub fn call(&self, shard: ShardId, call: Call) {
-        if let Some(Handle { calls, alarm, .. }) = self.all.get(shard.index()) {
-            let _ = calls.send(call);
+    pub fn call(&self, shard: ShardId, call: Mail) {
+        if let Some(Handle { mail, alarm, .. }) = self.all.get(shard.index()) {
+            let _ = mail.send(call);
             alarm.ring();
         }
     }
 
     pub fn hang_up(&self) {
-        (1..=self.all.len()).for_each(|shard| self.call(ShardId(shard as u8), Call::HangUp));
+        (1..=self.all.len()).for_each(|shard| self.call(ShardId(shard as u8), Mail::HangUp));
     }
 
     pub fn are_connected(&self) -> bool {
@@ -121,7 +121,7 @@ impl Shards {
 struct Thread {
     shard: Shard,
     poller: Poller,
-    calls: mpsc::Receiver<Call>,
+    mail: mpsc::Receiver<Mail>,
     gauges: Arc<Gauges>,
     surroundings: Arc<Surroundings>,
     main: Arc<Alarm>,
@@ -134,7 +134,7 @@ impl Station for Thread {
     fn next(&mut self) -> Option<Errand> {
         loop {
             let now = Instant::now();
-            let worked = self.take_calls(now) | self.turn(now);
+            let worked = self.take_mail(now) | self.turn(now);
             self.pause(worked, now);
             if let Some(job) = self.shard.jobs.pop_front() {
                 return Some(Errand::Job(job));
@@ -164,9 +164,8 @@ impl Thread {
             self.listen(Duration::ZERO);
         } else {
             self.poller.alarm.set();
-            let is_busy = self.take_calls(now)
-                || self.turn(now)
-                || self.shard.fabric.arm() == Readiness::Busy;
+            let is_busy =
+                self.take_mail(now) || self.turn(now) || self.shard.fabric.arm() == Readiness::Busy;
             let longest =
                 if self.shard.must_poll { idle / 8 + Duration::from_micros(20) } else { TICK };
             let due = self.shard.datapath.resumes_at.unwrap_or(self.next_tick).min(self.next_tick);
@@ -197,21 +196,21 @@ impl Thread {
         }
     }
 
-    fn take_calls(&mut self, now: Instant) -> bool {
+    fn take_mail(&mut self, now: Instant) -> bool {
         let mut worked = false;
-        while let Ok(call) = self.calls.try_recv() {
+        while let Ok(call) = self.mail.try_recv() {
             self.shard.hear_losses(now);
             let fabric = &mut self.shard.fabric;
             match call {
-                Call::Linked(link, terms) => {
+                Mail::Linked(link, terms) => {
                     match self.poller.watch_link(&*link, fabric.next_index()) {
                         Ok(()) => fabric.adopt(link, terms, now),
                         Err(cause) => fabric.lose(&terms.peer, cause),
                     }
                 }
-                Call::Unreachable(dial, denied, cause) => fabric.end_dial(dial, denied, cause),
-                Call::Finished(finished) => self.shard.finished.push(finished),
-                Call::HangUp => self.is_hanging_up = true,
+                Mail::Unreachable(dial, denied, cause) => fabric.end_dial(dial, denied, cause),
+                Mail::Finished(finished) => self.shard.finished.push(finished),
+                Mail::HangUp => self.is_hanging_up = true,
             }
             if self.is_hanging_up {
                 self.shard.fabric.hang_up();

@@ -26,7 +26,7 @@ pub trait SharedQueue {
     /// The file becomes ready on any news after the next `poll`.
     fn arm(&self);
     /// Gives the number of each link that has news.
-    fn poll(&self, stirred: &mut dyn FnMut(usize));
+    fn poll(&self, with_news: &mut dyn FnMut(usize));
 }
 
 /// Messages arrive in order and overtake bulk frames, so that a large operation never starves a small one

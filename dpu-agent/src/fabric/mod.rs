@@ -108,7 +108,9 @@ impl Fabric {
 
     fn activate(&mut self, index: usize) -> &mut dyn Link {
         let Connection { link, is_active, .. } = &mut self.connections[index];
-        self.active.extend((!std::mem::replace(is_active, true)).then_some(index));
+        if !std::mem::replace(is_active, true) {
+            self.active.push(index);
+        }
         &mut **link
     }
 
@@ -211,7 +213,9 @@ impl Fabric {
                 diallers: Some(denied),
                 unfinished,
             });
-            self.new.dials.extend(is_current(self).then_some(dial.clone()));
+            if is_current(self) {
+                self.new.dials.push(dial.clone());
+            }
         }
     }
 
@@ -257,8 +261,9 @@ impl Fabric {
         for (queue, _) in queues {
             queue.poll(&mut |index| {
                 let Some(connection) = connections.get_mut(index) else { return };
-                active
-                    .extend((!std::mem::replace(&mut connection.is_active, true)).then_some(index));
+                if !std::mem::replace(&mut connection.is_active, true) {
+                    active.push(index);
+                }
                 has_news = true;
             });
         }

@@ -138,7 +138,8 @@ impl TcpLink {
             let (taken, left) = match &mut self.reading {
                 Reading::Header => {
                     let Some(header) = bytes.first_chunk() else { return Ok(()) };
-                    self.reading = Reading::body_of(Header::parse(header)?, inbound);
+                    let (header, kind) = Header::parse(header)?;
+                    self.reading = Reading::body_of(header, kind, inbound);
                     self.unread.start += HEADER_BYTES;
                     continue;
                 }
@@ -180,7 +181,7 @@ impl TcpLink {
 }
 
 impl Reading {
-    fn body_of((header, kind): (Header, FrameKind), inbound: &mut Inbound<'_>) -> Self {
+    fn body_of(header: Header, kind: FrameKind, inbound: &mut Inbound<'_>) -> Self {
         let left = header.len as usize;
         match kind {
             FrameKind::Heartbeat => Self::Discarding { left },

@@ -49,8 +49,8 @@ impl SharedQueue for Queues {
         self.hub.arm();
     }
 
-    fn poll(&self, stirred: &mut dyn FnMut(usize)) {
-        self.hub.poll(stirred);
+    fn poll(&self, with_news: &mut dyn FnMut(usize)) {
+        self.hub.poll(with_news);
     }
 }
 

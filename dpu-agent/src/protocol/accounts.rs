@@ -18,7 +18,7 @@ pub struct Membership {
 }
 
 /// A team, and the agent where it meets.
-pub type Meeting = (TeamKey, Peer);
+pub type MeetingPoint = (TeamKey, Peer);
 
 #[derive(Default)]
 pub struct Account {
@@ -32,11 +32,12 @@ pub struct Account {
     pub memberships: BTreeSet<Membership>,
     /// By slot: whose operation waits for its trigger or its chain.
     pub held: HashMap<u32, Result<Membership>>,
-    refusals: VecDeque<(Instant, Meeting)>,
+    refusals: VecDeque<(Instant, MeetingPoint)>,
     early_bytes: u64,
 }
 
 impl Account {
+    /// The team behind one of its handles, or why its join was refused.
     pub fn membership(&self, handle: TeamHandle) -> Result<Membership> {
         let unknown = || Err(error!(InvalidArgument, "this session is in no team {handle}"));
         self.handles.get(&handle).cloned().unwrap_or_else(unknown)
@@ -56,7 +57,11 @@ impl Account {
     }
 
     /// `None` if it is refused too often for the meeting to be told. Otherwise, an old refusal to give up.
-    pub fn note_refusal(&mut self, now: Instant, meeting: Meeting) -> Option<Option<Meeting>> {
+    pub fn note_refusal(
+        &mut self,
+        now: Instant,
+        meeting: MeetingPoint,
+    ) -> Option<Option<MeetingPoint>> {
         let mut oldest = None;
         if self.refusals.len() == REFUSALS {
             oldest = self.refusals.pop_front_if(|(at, _)| now - *at > Duration::from_secs(1));
@@ -67,7 +72,7 @@ impl Account {
     }
 
     /// Returns its memberships, and the meetings that may have yet to hear of its refusals.
-    pub fn close(&mut self) -> (BTreeSet<Membership>, Vec<Meeting>) {
+    pub fn close(&mut self) -> (BTreeSet<Membership>, Vec<MeetingPoint>) {
         self.handles = HashMap::default();
         let refusals = self.refusals.drain(..).map(|(_, meeting)| meeting).collect();
         (std::mem::take(&mut self.memberships), refusals)
@@ -84,10 +89,12 @@ pub struct Accounts {
 }
 
 impl Accounts {
+    /// Starts afresh, since a session's number is used again.
     pub fn open(&mut self, session: SessionId, host: String) {
         *self.of(session) = Account { host, ..Account::default() };
     }
 
+    /// An empty one if the session has none yet.
     pub fn of(&mut self, session: SessionId) -> &mut Account {
         if self.sessions.len() <= session.0 {
             self.sessions.resize_with(session.0 + 1, Account::default);
@@ -95,14 +102,17 @@ impl Accounts {
         &mut self.sessions[session.0]
     }
 
+    /// Like `of`, without making one.
     pub fn get(&self, session: SessionId) -> Option<&Account> {
         self.sessions.get(session.0)
     }
 
+    /// Of the session that is in the most.
     pub fn most_teams(&self) -> usize {
         self.sessions.iter().map(|account| account.handles.len()).max().unwrap_or(0)
     }
 
+    /// The team of an operation that no longer waits for its trigger or its chain.
     pub fn take_held(&mut self, request: RequestId) -> Result<Membership> {
         let held = self.of(request.session).held.remove(&request.slot);
         held.unwrap_or_else(|| Err(error!(Protocol, "an operation was released twice")))
@@ -123,7 +133,23 @@ impl Accounts {
         fits
     }
 
+    /// Undoes `charge_early`, once the operation has ended.
     pub fn refund_early(&mut self, payer: Payer, bytes: u64) {
         *self.early_bytes(payer) -= bytes;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_sessions_early_operations_do_not_use_up_anothers_allowance() {
+        let (mut accounts, [first, second]) =
+            (Accounts::default(), [0, 1].map(|own| Some(SessionId(own))));
+        assert!(accounts.charge_early(first, 60, 100) && !accounts.charge_early(first, 60, 100));
+        assert!(accounts.charge_early(second, 60, 100));
+        accounts.refund_early(first, 60);
+        assert!(accounts.charge_early(first, 100, 100));
     }
 }

@@ -19,25 +19,36 @@ pub struct Context {
 }
 
 impl Context {
+    /// Queues an effect for the driver.
     pub fn emit(&mut self, effect: Effect) {
         self.effects.push_back(effect);
     }
 
+    /// Answers a host's request.
     pub fn reply(&mut self, request: RequestId, reply: Reply) {
         self.emit(Effect::Reply(request, reply));
     }
 
-    pub fn connect(&mut self, peer: &Peer, team: TeamKey, wish: (&Credential, Expectation)) {
+    /// Asks for a connection for the team, unless the peer is this agent.
+    pub fn connect(
+        &mut self,
+        peer: &Peer,
+        team: TeamKey,
+        credential: &Credential,
+        expectation: Expectation,
+    ) {
         if *peer != self.config.address {
-            let (peer, credential, expectation) = (peer.clone(), wish.0.clone(), wish.1);
+            let (peer, credential) = (peer.clone(), credential.clone());
             self.emit(Effect::Connect { peer, team, credential, expectation });
         }
     }
 
+    /// Sends a notice about a team. The peer may be this agent.
     pub fn notify(&mut self, peer: &Peer, team: TeamKey, notice: &Notice) {
         self.notify_all([peer], team, notice);
     }
 
+    /// Like `notify`, and encodes it once.
     pub fn notify_all<'a>(
         &mut self,
         peers: impl IntoIterator<Item = &'a Peer>,

@@ -27,6 +27,7 @@ pub struct Group {
 }
 
 impl Group {
+    /// Checks a roster, which has come from another agent. `own` is this agent's name in it.
     pub fn of_team(team: TeamKey, roster: Roster, own: &Peer) -> Result<Self> {
         let Roster { mut agents, agent_of, racks, helpers, parents, tuning, serial } = roster;
         let damaged = || error!(Protocol, "the team's roster is damaged");
@@ -53,7 +54,7 @@ impl Group {
             tuning.shards
         );
         agents.extend(helpers);
-        Self::new((team, serial), tuning, (topology.in_racks(racks), agents), own)
+        Self::new(team, serial, tuning, topology.in_racks(racks), agents, own)
     }
 
     /// The group for operations on a send's lane.
@@ -78,14 +79,15 @@ impl Group {
         let topology =
             topology.in_racks(nodes.iter().map(|node| self.topology.levels().rack_of(*node)));
         let peers = nodes.into_iter().map(|node| self.peer(node).clone()).collect();
-        let (names, own) = ((team, self.serial), self.peer(self.node));
-        Self::new(names, self.tuning.clone(), (topology, peers), own)
+        Self::new(team, self.serial, self.tuning.clone(), topology, peers, self.peer(self.node))
     }
 
     fn new(
-        (team, serial): (TeamKey, u64),
+        team: TeamKey,
+        serial: u64,
         tuning: Tuning,
-        (topology, peers): (Topology, Vec<Peer>),
+        topology: Topology,
+        peers: Vec<Peer>,
         own: &Peer,
     ) -> Result<Self> {
         let (mut table, hasher) = (HashTable::with_capacity(peers.len()), RandomState::default());
@@ -103,10 +105,12 @@ impl Group {
         Ok(Self { team, topology, node, tuning, serial, rounds, peers, nodes, ends: None })
     }
 
+    /// The agent of a node or a helper.
     pub fn peer(&self, node: NodeId) -> &Peer {
         &self.peers[node.index()]
     }
 
+    /// The other way round.
     pub fn node_at(&self, peer: &Peer) -> Option<NodeId> {
         let (table, hasher) = &self.nodes;
         table.find(hasher.hash_one(peer), |node| self.peer(*node) == peer).copied()
@@ -123,6 +127,7 @@ impl Group {
         self.topology.ranks_on(node).iter().map(in_team)
     }
 
+    /// Those with ranks, but for this one.
     pub fn other_nodes(&self) -> impl Iterator<Item = NodeId> {
         self.topology.nodes().filter(|node| *node != self.node)
     }
@@ -148,10 +153,12 @@ impl Group {
         self.topology.children(self.node).chain(self.topology.parent(self.node).filter(|_| is_card))
     }
 
+    /// Whether this agent works for the group without having a rank in it.
     pub fn is_helper(&self) -> bool {
         self.topology.is_helper(self.node)
     }
 
+    /// For a frame of one of its operations.
     pub fn header(&self, kind: FrameKind, operation: OperationId) -> Header {
         let mut header = Header::new(kind, self.team);
         header.operation = operation;

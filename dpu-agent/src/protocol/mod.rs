@@ -4,52 +4,35 @@
 //! gives effects for a driver to carry out, in order. `docs/protocol.md` describes what it says to its peers.
 
 mod accounts;
-mod admission;
-mod agreement;
-mod causes;
 mod context;
-mod deaths;
-mod disowning;
-mod election;
-mod formed;
+#[cfg(test)]
+mod examples;
+mod failing;
 mod forming;
 mod group;
 mod interface;
-mod joining;
-mod meetings;
-mod members;
-mod operation;
-mod operations;
-mod peers;
-mod probes;
-mod programs;
-mod reservation;
-mod roll_call;
+mod membership;
+mod running;
 mod session_id;
-mod shrinking;
-mod stalls;
 mod status;
-mod team;
-mod teams;
-mod uplink;
 
-pub use causes::agent_lost;
+pub use failing::causes::agent_lost;
 pub use group::Group;
 pub use interface::*;
 pub use status::{JobStatus, MemberStatus, OperationStatus, Record, Status, TeamStatus};
 
 use crate::wire::{FrameKind, Notice, Offer, Peer, Roster, TeamKey};
-use accounts::{Meeting, Membership};
+use accounts::{MeetingPoint, Membership};
 use context::Context;
 use dpucoll_common::types::Rank;
 use dpucoll_common::{Error, ErrorKind, error};
-use joining::{Joining, give_up};
-use meetings::Meetings;
+use forming::joining::{Joining, give_up};
+use forming::meetings::Meetings;
+use forming::uplink::Uplink;
+use membership::team::{Identity, Input, Team};
+use membership::teams::Teams;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
-use team::{Identity, Input, Team};
-use teams::Teams;
-use uplink::Uplink;
 
 /// A rank may join a team and end before it has formed. This many such teams of one session go on forming.
 const ORPHANS_PER_SESSION: usize = 64;
@@ -62,7 +45,7 @@ pub struct Protocol {
     meetings: Meetings,
     uplink: Uplink,
     /// Meetings that have yet to answer, and that no session is charged for.
-    orphans: VecDeque<Meeting>,
+    orphans: VecDeque<MeetingPoint>,
     is_draining: bool,
 }
 
@@ -80,6 +63,7 @@ pub struct Usage {
 }
 
 impl Protocol {
+    /// An agent with no sessions and no teams.
     pub fn new(config: Config, now: Instant) -> Self {
         let (accounts, effects, latencies, own_notices) = Default::default();
         let cx = Context { now, config, accounts, effects, latencies, own_notices };
@@ -87,6 +71,7 @@ impl Protocol {
         Self { cx, teams, meetings, uplink, orphans, is_draining: false }
     }
 
+    /// Takes one event, and appends all that follows from it to `effects`.
     pub fn handle(&mut self, now: Instant, event: Event, effects: &mut Effects) {
         self.cx.now = now;
         std::mem::swap(&mut self.cx.effects, effects);
@@ -155,7 +140,7 @@ impl Protocol {
             }
             Event::Tell(team, peer, notice) => {
                 if let Some(known) = teams.get(team) {
-                    cx.connect(&peer, team, (&known.identity().credential, Expectation::Member));
+                    cx.connect(&peer, team, &known.identity().credential, Expectation::Member);
                     cx.notify(&peer, team, &notice);
                 }
             }
@@ -182,7 +167,7 @@ impl Protocol {
     fn hear(&mut self, peer: Peer, team: TeamKey, notice: Notice) {
         let Self { cx, teams, meetings, .. } = self;
         match notice {
-            Notice::Enrol(enrolment) => meetings.enrol((team, &peer), enrolment, cx),
+            Notice::Enrol(enrolment) => meetings.enrol(team, &peer, enrolment, cx),
             Notice::Abandon(cause) => meetings.fail(team, cause, cx),
             Notice::AskParent => {
                 let parent = cx.config.offer.clone().and_then(Offer::into_aggregator);
@@ -248,7 +233,9 @@ impl Protocol {
                 Input::PeerLost(peer.clone(), cause.clone(), was_connected),
                 &mut self.cx,
             );
-            will_redial.then(|| self.add_orphan((key, peer.clone())));
+            if will_redial {
+                self.add_orphan((key, peer.clone()));
+            }
         }
     }
 
@@ -272,7 +259,7 @@ impl Protocol {
         }
     }
 
-    fn add_orphan(&mut self, meeting: Meeting) {
+    fn add_orphan(&mut self, meeting: MeetingPoint) {
         self.orphans.push_back(meeting);
         if self.orphans.len() > ORPHANS
             && let Some(oldest) = self.orphans.pop_front()
@@ -281,6 +268,7 @@ impl Protocol {
         }
     }
 
+    /// Every team here, by name.
     pub fn status(&self) -> Vec<TeamStatus> {
         self.teams.status(&self.cx)
     }
@@ -307,6 +295,7 @@ impl Protocol {
             .collect()
     }
 
+    /// For the metrics, and for the simulator's bounds.
     pub fn usage(&self) -> Usage {
         let formed = || self.teams.iter().filter_map(Team::formed);
         let arrivals = formed().flat_map(|formed| {

@@ -60,7 +60,7 @@ pub fn check(topology: &Topology, calls: &[Call], programs: &[Program]) -> Resul
         }
         _ => {}
     }
-    check_results((topology, &order), calls, &trace)?;
+    check_results(topology, &order, calls, &trace)?;
     check_hazards(&trace)
 }
 
@@ -90,7 +90,9 @@ fn part(runs: &Runs, mut start: u64, mut count: u64) -> Runs {
         let (skipped, taken) = (start.min(*length), length.saturating_sub(start).min(count));
         (start, count) = (start - skipped, count - taken);
         let moved_on = || terms.iter().map(|(rank, at)| (*rank, at + skipped)).collect();
-        part.extend((taken > 0).then(|| (taken, moved_on())));
+        if taken > 0 {
+            part.push((taken, moved_on()));
+        }
     }
     part
 }
@@ -184,13 +186,13 @@ impl Run<'_> {
                 }
                 Place::Mapped(mut span) => {
                     for (count, terms) in &runs {
-                        self.record((span, *count), event, routine, Some(terms.clone()));
+                        self.record(span, *count, event, routine, Some(terms.clone()));
                         span.offset += count;
                     }
                 }
                 Place::Packed(start) => {
                     let end = start + count_of(&runs) as usize * self.reducer.width(form);
-                    self.check_room((node, routine), start..end)?;
+                    self.check_room(node, routine, start..end)?;
                 }
                 Place::Slot(_) => {}
             }
@@ -202,7 +204,8 @@ impl Run<'_> {
 
     fn check_room(
         &self,
-        (node, routine): (NodeId, &Routine),
+        node: NodeId,
+        routine: &Routine,
         bytes: std::ops::Range<usize>,
     ) -> Result<(), String> {
         let events = (0..routine.instructions.len()).filter_map(|at| self.held.get(&(node, at)));
@@ -258,7 +261,7 @@ impl Run<'_> {
             }
         }
         if let (Place::Mapped(span), true) = (place, runs.is_empty()) {
-            let rank = self.record((span, count), event, routine, None);
+            let rank = self.record(span, count, event, routine, None);
             runs.push((count, vec![(rank, span.offset)]));
         }
         if count_of(&runs) != count {
@@ -274,7 +277,8 @@ impl Run<'_> {
 
     fn record(
         &mut self,
-        (span, count): (Span, u64),
+        span: Span,
+        count: u64,
         event: Event,
         routine: &Routine,
         terms: Option<Terms>,
@@ -296,7 +300,8 @@ impl Run<'_> {
 }
 
 fn check_results(
-    (topology, order): (&Topology, &[NodeId]),
+    topology: &Topology,
+    order: &[NodeId],
     calls: &[Call],
     trace: &Trace,
 ) -> Result<(), String> {
@@ -310,8 +315,7 @@ fn check_results(
             .extend(access.terms.clone().map(|terms| (access.span.offset, access.count, terms)));
     }
     for (rank, written) in topology.ranks().zip(written) {
-        let (got, wanted) =
-            (joined(written), joined(specification((topology, order), calls, rank)));
+        let (got, wanted) = (joined(written), joined(specification(topology, order, calls, rank)));
         if got != wanted {
             return Err(format!("wrong result: {rank} gets {got:?}, not {wanted:?}"));
         }

@@ -38,7 +38,9 @@ pub fn compress(mut flow: Flow<'_>) -> Flow<'_> {
             Step::Send(value, to, _) => Step::Send(new.packed(value), to, Form::Packed),
             Step::Receive(from, _) => Step::Receive(from, Form::Packed),
             Step::Write(value, spans) => {
-                is_shared.then(|| new.packed(value));
+                if is_shared {
+                    new.packed(value);
+                }
                 Step::Write(new.plain(value), spans)
             }
         };

@@ -59,7 +59,7 @@ struct Model<'a> {
 impl Model<'_> {
     fn describe(&self, node: NodeId, only: Option<u64>, consume: &mut dyn FnMut(Flow<'_>)) {
         let calls = &self.calls[..self.topology.ranks_on(node).len().max(1)];
-        self.choice.describe((self.topology, node), calls, only, &mut |flow| consume(flow));
+        self.choice.describe(self.topology, node, calls, only, &mut |flow| consume(flow));
     }
 
     fn is_switch(&self, member: NodeId) -> bool {
@@ -241,7 +241,8 @@ impl Model<'_> {
 
 /// Predicts `call`, made alike by every rank.
 pub fn predict(
-    (topology, tuning): (&Topology, &Tuning),
+    topology: &Topology,
+    tuning: &Tuning,
     call: &Call,
     hardware: Hardware,
     placement: Placement,

@@ -15,12 +15,13 @@ use std::ops::Range;
 impl Program {
     pub fn new(
         choice: Choice,
-        site: (&Topology, NodeId),
+        topology: &Topology,
+        node: NodeId,
         calls: &[Call],
         is_mapped: impl Fn(usize, Side) -> bool,
     ) -> Self {
         let mut routines = Vec::new();
-        choice.describe(site, calls, None, &mut |flow| {
+        choice.describe(topology, node, calls, None, &mut |flow| {
             routines.push(Routine::new(&flow, &is_mapped))
         });
         routines.retain(|routine| !routine.instructions.is_empty());

@@ -117,7 +117,7 @@ impl Tuning {
         let shards =
             if eager || is_alone || family == Family::Aggregators { 0 } else { self.shards };
         let is_in_levels = matches!(family, Family::AtScale | Family::Cards);
-        let work = (kind, bytes / self.chunk_bytes as u64);
+        let chunks = bytes / self.chunk_bytes as u64;
         // What is compressed is rounded each time that it is sent, so its rounds must not depend on a measurement.
         let is_exact = reducer.wire == Wire::Exact;
         let latency = if is_exact { self.latency.for_bytes(bytes) } else { Latency(0) };
@@ -131,7 +131,7 @@ impl Tuning {
             eager,
             bytes,
             uses_helpers: matches!(family, Family::Aggregators | Family::Cards),
-            striping: Striping::new(topology, work, shards, is_in_levels),
+            striping: Striping::new(topology, kind, chunks, shards, is_in_levels),
         }
     }
 
@@ -238,7 +238,8 @@ impl Choice {
     /// Describes one node's flows, or `only` one of them, given its ranks' calls in rank order.
     pub(super) fn describe<'a>(
         &self,
-        (topology, node): (&'a Topology, NodeId),
+        topology: &'a Topology,
+        node: NodeId,
         calls: &'a [Call],
         only: Option<u64>,
         consume: &mut dyn FnMut(Flow<'a>),

@@ -9,7 +9,8 @@ pub type Terms = Vec<(Rank, u64)>;
 
 /// What MPI defines that `rank` gets: runs of output, each with its count and its first terms.
 pub fn specification(
-    (topology, order): (&Topology, &[NodeId]),
+    topology: &Topology,
+    order: &[NodeId],
     calls: &[Call],
     rank: Rank,
 ) -> Vec<(u64, u64, Terms)> {

@@ -24,7 +24,8 @@ impl Striping {
     /// `chunks` is about how many pass through the busiest node.
     pub fn new(
         topology: &Topology,
-        (kind, chunks): (Kind, u64),
+        kind: Kind,
+        chunks: u64,
         shards: u8,
         is_in_levels: bool,
     ) -> Self {

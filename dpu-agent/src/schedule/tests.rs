@@ -79,7 +79,7 @@ fn programs(
         let mut local: Vec<_> =
             topology.ranks_on(node).iter().map(|rank| calls[rank.index()].clone()).collect();
         local.resize(local.len().max(1), calls[0].clone());
-        Program::new(tuning.choose(topology, &local[0]), (topology, node), &local, &mapped)
+        Program::new(tuning.choose(topology, &local[0]), topology, node, &local, &mapped)
     };
     (0..topology.node_count() + topology.helper_count()).map(NodeId).map(program).collect()
 }
@@ -170,8 +170,7 @@ fn sends(topology: &Topology, node: NodeId, call: &Call) -> (Program, Vec<(NodeI
         latency: Latency(64),
     };
     let (choice, calls) = (tuning.choose(topology, call), vec![call.clone(); topology.widest()]);
-    let (program, mut sends) =
-        (Program::new(choice, (topology, node), &calls, |_, _| true), vec![]);
+    let (program, mut sends) = (Program::new(choice, topology, node, &calls, |_, _| true), vec![]);
     for routine in &program.routines {
         for start in (0..routine.count).step_by(choice.chunk as usize) {
             for Instruction { action, count, .. } in &routine.instructions {
@@ -305,7 +304,7 @@ fn every_stripe_gets_its_part_of_a_cards_work() {
     for nodes in [4, 16, 40, 512] {
         let topology = Topology::blocks(nodes, nodes).with_helpers(Helpers::Cards);
         let (choice, card) = (tuning.choose(&topology, &calls[0]), topology.card_of(NodeId(1)));
-        let program = Program::new(choice, (&topology, card), &calls, |_, _| true);
+        let program = Program::new(choice, &topology, card, &calls, |_, _| true);
         let chunks = [0, 1, 2, 3].map(|index| {
             let first = |routine: &Routine| choice.striping.first_chunk(routine.id, index);
             let of = |own| {

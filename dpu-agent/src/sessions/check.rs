@@ -17,7 +17,7 @@ const MOST_FOR_NODE_BYTES: u64 = 1 << 10;
 
 /// What a host said of its place when it joined a team. The protocol holds it to that.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Seat {
     pub rank: Rank,
     pub size: u32,
 }
@@ -33,8 +33,10 @@ pub struct Checked {
 }
 
 pub fn operation(
-    (descriptor, side): (&Descriptor, &[u8]),
-    (request, Place { rank, size }): (RequestId, Place),
+    descriptor: &Descriptor,
+    side: &[u8],
+    request: RequestId,
+    Seat { rank, size }: Seat,
     memory: &Memory<'_>,
     now: Instant,
 ) -> Result<Checked> {

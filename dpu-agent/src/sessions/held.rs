@@ -116,7 +116,9 @@ impl Held {
         let rank = waiting.rank;
         let outcome =
             outcome.map_err(|error| error.within(format_args!("{rank}'s trigger")).blaming(rank.0));
-        (outcome.is_err() || waiting.has_fired()).then_some(())?;
+        if !(outcome.is_err() || waiting.has_fired()) {
+            return None;
+        }
         self.triggered.remove(&slot).map(|waiting| waiting.release(outcome, now))
     }
 }

@@ -1,6 +1,6 @@
 //! One host: its descriptors become the protocol's events, and the protocol's replies its completions.
 
-use super::check::{self, Checked, Place};
+use super::check::{self, Checked, Seat};
 use super::held::{Held, Waiting};
 use super::memory::{Buffers, INLINE_BYTES_PER_SLOT, Memory, Word};
 use super::slots::Slots;
@@ -48,7 +48,7 @@ pub struct Session {
     pub throttle: Option<Arc<Throttle>>,
     inline: Window,
     /// `None` for a join that could not be read.
-    places: HashMap<TeamHandle, Option<Place>>,
+    places: HashMap<TeamHandle, Option<Seat>>,
     slots: Slots,
     held: Held,
     /// A descriptor whose side area is being read. Later ones wait behind it.
@@ -237,7 +237,7 @@ impl Session {
         let place = request
             .as_deref()
             .ok()
-            .map(|(request, _)| Place { rank: request.rank, size: request.size });
+            .map(|(request, _)| Seat { rank: request.rank, size: request.size });
         self.places.insert(handle, place);
         intake.events.push_back(Event::Join { session: self.id, handle, request });
     }
@@ -266,7 +266,7 @@ impl Session {
         );
         let memory = self.memory(slot);
         let Checked { post, buffers, inline_output, trigger, signal } =
-            check::operation((descriptor, side), (request, place), &memory, intake.now)?;
+            check::operation(descriptor, side, request, place, &memory, intake.now)?;
         let trigger = trigger.map(|word| (word, memory.trigger_copy()));
         self.slots.charge_lists(slot, side.len());
         if let Some(pending) = self.slots.get(slot) {

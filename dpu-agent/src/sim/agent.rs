@@ -40,7 +40,8 @@ impl Agent {
         index: usize,
         scenario: &Scenario,
         agenda: &Agenda,
-        (scratch, now): (Window, Instant),
+        scratch: Window,
+        now: Instant,
     ) -> Self {
         let helper = scenario.helper_of[index].map(address);
         let config = Config {
@@ -94,12 +95,7 @@ impl Agent {
         }
     }
 
-    pub fn adopt(
-        &mut self,
-        (shard, link): (ShardId, Box<dyn Link>),
-        terms: Linked,
-        agenda: &Agenda,
-    ) {
+    pub fn adopt(&mut self, shard: ShardId, link: Box<dyn Link>, terms: Linked, agenda: &Agenda) {
         if shard == ShardId::MAIN {
             return self.node.adopt(link, terms);
         }
@@ -132,13 +128,20 @@ impl Agent {
             // A thread may be kept from its core while the others run.
             has_more |= agenda.one_in(4) || shard.turn(self.now) | shard.fabric.has_news();
             has_more |= std::mem::take(&mut shard.has_reported);
-            shard.must_poll.then(|| {
+            if shard.must_poll {
                 agenda.schedule(
                     agenda.now().next_multiple_of(MILLISECOND) + MILLISECOND,
                     Due::Turn(self.index),
-                )
-            });
+                );
+            }
             jobs.extend(shard.jobs.drain(..).map(|job| (shard.fabric.shard, job)));
+        }
+        let paths = self.shards.iter().map(|shard| &shard.datapath).chain([&self.node.datapath]);
+        if let Some(due) = paths.filter_map(|datapath| datapath.resumes_at).min() {
+            agenda.schedule(
+                agenda.soon() + (due - self.now).as_nanos() as Time,
+                Due::Turn(self.index),
+            );
         }
         if has_more {
             agenda.schedule(agenda.soon(), Due::Turn(self.index));

@@ -64,7 +64,9 @@ impl Network {
     pub fn link(self: &Rc<Self>, [a, b]: [usize; 2], shard: ShardId) -> Option<[SimulatedLink; 2]> {
         let mut links = self.links.borrow_mut();
         let known = links.entry(([a.min(b), a.max(b)], shard)).or_default();
-        (known.strong_count() == 0).then_some(())?;
+        if known.strong_count() != 0 {
+            return None;
+        }
         let pipes: [Rc<RefCell<Pipe>>; 2] = Default::default();
         *known = Rc::downgrade(&pipes[0]);
         Some([(a, b, 0), (b, a, 1)].map(|(own, other, side)| SimulatedLink {

@@ -55,7 +55,7 @@ fn name_of(parts: impl std::hash::Hash) -> u64 {
 impl Program {
     pub async fn run(mut self, everyone: Rc<[u32]>) {
         let origin = Origin::Id(TeamId { token: Key::default(), agent: self.meeting.clone() });
-        let mut team = self.join(origin, (self.host.rank, everyone), self.scenario.seed).await;
+        let mut team = self.join(origin, self.host.rank, everyone, self.scenario.seed).await;
         for generation in 0..GENERATIONS {
             let Err(error) = self.take_steps(&mut team, generation).await else {
                 // Once its team has formed, a program may also end without freeing it.
@@ -68,10 +68,9 @@ impl Program {
                 }
                 return;
             };
-            self.history
-                .borrow_mut()
-                .errors
-                .extend((generation == 0).then_some((self.host.rank, error)));
+            if generation == 0 {
+                self.history.borrow_mut().errors.push((self.host.rank, error));
+            }
             let Some(survivors) = self.shrink(&team).await else { break };
             self.leave(&std::mem::replace(&mut team, survivors));
         }
@@ -83,12 +82,7 @@ impl Program {
         Ok(self.host.wait(self.host.post(descriptor)).await?.0)
     }
 
-    async fn join(
-        &mut self,
-        origin: Origin,
-        (rank, members): (usize, Rc<[u32]>),
-        name: u64,
-    ) -> Team {
+    async fn join(&mut self, origin: Origin, rank: usize, members: Rc<[u32]>, name: u64) -> Team {
         let (own, size) = (Rank(rank as u32), members.len() as u32);
         let request = JoinRequest {
             is_lazy: matches!(origin, Origin::Child { .. }) && self.host.agenda.one_in(2),
@@ -151,7 +145,7 @@ impl Program {
         let mut descriptor = Descriptor::operate(team.handle, &call);
         descriptor.id = id.unwrap_or(OperationId { lane: Lane::ORDINARY, sequence: team.posted });
         team.posted += u64::from(id.is_none());
-        let input = host.buffer(bytemuck::cast_slice(&operation.input(team.rank, &team.members)));
+        let input = host.buffer(&operation.input(team.rank, &team.members));
         let extent = call.check(Rank(team.rank as u32), team.members.len() as u32);
         (descriptor.input, descriptor.output) = match operation.in_place {
             true => (Area::default(), input),
@@ -170,19 +164,20 @@ impl Program {
         Posted { slot: host.post(descriptor), operation, id: descriptor.id, trigger }
     }
 
-    /// Fires their triggers, waits for them all, and returns the first error.
-    async fn finish(&self, team: &mut Team, all: Vec<Posted>) -> Result<()> {
-        for trigger in all.iter().filter_map(|posted| posted.trigger) {
+    async fn fire(&self, all: &mut [Posted]) {
+        for trigger in all.iter_mut().filter_map(|posted| posted.trigger.take()) {
             self.host.pause(self.host.agenda.soon() - self.host.agenda.now()).await;
             self.host.store(&trigger, &1u64.to_le_bytes());
         }
+    }
+
+    /// Fires their triggers, waits for them all, and returns the first error.
+    async fn finish(&self, team: &mut Team, mut all: Vec<Posted>) -> Result<()> {
+        self.fire(&mut all).await;
         let mut first = Ok(());
         for Posted { slot, operation, id, .. } in all {
             let outcome = self.host.wait(slot).await.map(|(_, output)| {
-                let wanted = operation.output(team.rank, &team.members);
-                let result =
-                    output.get(..if operation.in_place { 4 * wanted.len() } else { output.len() });
-                let is_right = result == Some(bytemuck::cast_slice(&wanted));
+                let is_right = operation.is_right(team.rank, &team.members, &output);
                 let wrong = || format!("rank {} got a wrong {}", self.host.rank, operation.kind);
                 self.host.agenda.check(is_right, wrong);
                 self.history.borrow_mut().operations += 1;
@@ -224,7 +219,8 @@ impl Program {
         team: &mut Team,
         shared: Operation,
         [from, to]: [usize; 2],
-        (tag, sequence): (u64, u64),
+        tag: u64,
+        sequence: u64,
     ) -> Posted {
         let lane = Lane { tag, sender: Rank(from as u32), receiver: Rank(to as u32) };
         let (kind, root) = if team.rank == from { (Kind::Send, to) } else { (Kind::Receive, from) };
@@ -242,13 +238,29 @@ impl Program {
         let count = if rng.u8(..12) == 0 { 17_000 } else { rng.usize(..300) };
         let (shared, distance) =
             (Operation::new(Kind::Send, count, rng.u32(..)), rng.usize(1..size.max(2)));
-        let ends = [[own, (own + distance) % size], [(own + size - distance) % size, own]];
-        let all = ends
-            .into_iter()
-            .filter(|_| size > 1)
-            .map(|ends| self.transfer(team, shared, ends, (step, 0)))
-            .collect();
+        let (target, source) = ((own + distance) % size, (own + size - distance) % size);
+        if size == 1 {
+            return Ok(());
+        }
+        let mut all = vec![self.transfer(team, shared, [own, target], step, 0)];
+        if self.host.agenda.one_in(3) {
+            self.fire(&mut all).await;
+            self.probe(team, step, source).await;
+        }
+        all.push(self.transfer(team, shared, [source, own], step, 0));
         self.finish(team, all).await
+    }
+
+    /// A probe waits for any sender, so where that may have gone, the rank stops waiting.
+    async fn probe(&self, team: &Team, tag: u64, sender: usize) {
+        let (host, mut descriptor) = (&self.host, Descriptor::new(Verb::Probe, team.handle));
+        descriptor.id.lane.tag = tag;
+        let is_sure = self.scenario.faults.is_empty() && self.scenario.mismatch.is_none();
+        let until = if is_sure { NEVER } else { host.agenda.now() + 20 * MILLISECOND };
+        if let Some(Ok((answer, _))) = host.wait_until(Some(host.post(descriptor)), until).await {
+            let wrong = || format!("rank {}'s probe named the wrong sender", host.rank);
+            host.agenda.check(answer == (sender as u64).to_le_bytes(), wrong);
+        }
     }
 
     /// The last rank sends the first many small messages, and one of the two is late.
@@ -264,7 +276,8 @@ impl Program {
                 team,
                 Operation::new(Kind::Send, 300, sequence as u32),
                 ends,
-                (step, sequence),
+                step,
+                sequence,
             )
         };
         let all = (0..FLOOD).map(send).collect();
@@ -276,7 +289,7 @@ impl Program {
         let (leader, name) = (Rank(rng.u32(..team.members.len() as u32)), rng.u64(..));
         let salt = Key(u128::from(name).to_le_bytes());
         let origin = Origin::Child { parent: team.handle, leader, salt, members: Vec::new() };
-        let mut child = self.join(origin, (team.rank, team.members.clone()), name).await;
+        let mut child = self.join(origin, team.rank, team.members.clone(), name).await;
         let outcome = self.collectives(&mut child, rng).await;
         self.history.borrow_mut().has_child_failed |= outcome.is_err();
         self.leave(&child);
@@ -317,6 +330,6 @@ impl Program {
             outcome,
             size: ranks.len(),
         });
-        Some(self.join(Origin::Survivors { parent: team.handle }, (rank, members), outcome).await)
+        Some(self.join(Origin::Survivors { parent: team.handle }, rank, members, outcome).await)
     }
 }

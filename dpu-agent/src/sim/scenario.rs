@@ -123,6 +123,11 @@ impl Scenario {
         Latency([6, 0, 64][(self.seed % 3) as usize])
     }
 
+    /// In bytes a second, for all its ranks together. It would make an operation with a timeout late.
+    pub fn fabric_rate(&self) -> Option<f64> {
+        (self.seed % 7 == 3 && self.timeout_ms == 0).then_some(20e6)
+    }
+
     pub fn random(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let is_of_large_cluster = matches!(seed % 5, 0 | 2);
@@ -136,7 +141,9 @@ impl Scenario {
         let (ranks, steps, has_aggregator) = (node_of.len(), rng.u64(1..4), rng.u8(..6) == 0);
         let (mut has_cards, mut racks, mut algorithms) = (false, 1, "");
         let mut helper_of = vec![has_aggregator.then_some(nodes); nodes];
-        helper_of.extend(has_aggregator.then_some(None));
+        if has_aggregator {
+            helper_of.push(None);
+        }
         match is_of_large_cluster.then(|| rng.u8(..4)) {
             Some(0) => helper_of = random_tree(rng, nodes),
             Some(1) => (helper_of, has_cards) = (cards(nodes), true),

@@ -1,17 +1,30 @@
 //! One collective's arguments on each rank, and what it must give, worked out with none of the agent's code.
 
 use dpucoll_common::call::{Block, Call};
-use dpucoll_common::types::{DataType, Kind, Rank};
+use dpucoll_common::types::{DataType, Kind, Op, Rank, Wire};
 use fastrand::Rng;
 use std::ops::Range;
 use strum::VariantArray;
+
+/// An operation's seed picks one. But for the first, values are so small that any order of combining is exact.
+const FLAVOURS: [(DataType, Op, Wire); 8] = [
+    (DataType::U32, Op::Sum, Wire::Exact),
+    (DataType::U32, Op::BitXor, Wire::Exact),
+    (DataType::U8, Op::Sum, Wire::Exact),
+    (DataType::I64, Op::Max, Wire::Exact),
+    (DataType::F64, Op::Sum, Wire::Exact),
+    (DataType::Bf16, Op::Sum, Wire::Exact),
+    (DataType::F32, Op::Sum, Wire::Bf16),
+    (DataType::F32, Op::Sum, Wire::Fp8),
+];
+const SMALL_VALUES: u32 = 8;
 
 #[derive(Clone, Copy)]
 pub struct Operation {
     pub kind: Kind,
     /// Or the other end of a send.
     pub root: usize,
-    /// Of `u32`s, in a block.
+    /// Of elements, in a block.
     pub count: usize,
     pub in_place: bool,
     pub seed: u32,
@@ -71,12 +84,54 @@ impl Operation {
 
     fn values(&self, owner: u32, places: Range<usize>) -> impl Iterator<Item = u32> + use<> {
         let first = (self.seed ^ owner).wrapping_mul(0x9e37_79b9).rotate_left(13);
-        places.map(move |place| first.wrapping_add(place as u32 * (2 * owner + 1)))
+        let is_small = self.flavour().0 != DataType::U32;
+        places.map(move |place| {
+            let value = first.wrapping_add(place as u32 * (2 * owner + 1));
+            if is_small { (value.wrapping_mul(0x9e37_79b9) >> 16) % SMALL_VALUES } else { value }
+        })
+    }
+
+    fn flavour(&self) -> (DataType, Op, Wire) {
+        FLAVOURS[self.seed as usize / 4 % FLAVOURS.len()]
+    }
+
+    fn encode(&self, values: impl IntoIterator<Item = u32>) -> Vec<u8> {
+        let dtype = self.flavour().0;
+        let bits = |value: u32| match dtype {
+            DataType::F64 => f64::from(value).to_bits(),
+            DataType::F32 => (value as f32).to_bits().into(),
+            DataType::Bf16 => u64::from((value as f32).to_bits() >> 16),
+            _ => value.into(),
+        };
+        let mut bytes = Vec::new();
+        values
+            .into_iter()
+            .for_each(|value| bytes.extend(&bits(value).to_le_bytes()[..dtype.size()]));
+        bytes
+    }
+
+    /// `got` is the whole output buffer, which in place may be longer than the result.
+    pub fn is_right(&self, rank: usize, members: &[u32], got: &[u8]) -> bool {
+        let wanted = self.encode(self.output(rank, members));
+        let Some(got) = got.get(..if self.in_place { wanted.len() } else { got.len() }) else {
+            return false;
+        };
+        if self.call(rank, members.len()).wire != Wire::Fp8 {
+            return got == wanted;
+        }
+        // Each rank's part may be rounded once on its way, to four bits.
+        let most = members.len().pow(2) as f32 * SMALL_VALUES as f32 / 16.0;
+        let [got, wanted] = [got, &wanted].map(bytemuck::pod_collect_to_vec::<u8, f32>);
+        got.len() == wanted.len()
+            && got.iter().zip(wanted).all(|(got, wanted)| (got - wanted).abs() <= most)
     }
 
     pub fn call(&self, rank: usize, size: usize) -> Call {
         let own = if self.kind == Kind::Alltoallv { 0 } else { self.block(rank, rank) };
-        let mut call = Call::new(self.kind, DataType::U32, own as u64);
+        let (dtype, op, wire) = self.flavour();
+        let mut call = Call::new(self.kind, dtype, own as u64);
+        call.op = if self.kind.reduces() { op } else { call.op };
+        call.wire = if call.is_compressible() { wire } else { Wire::Exact };
         (call.root, call.in_place) = (Rank(self.root as u32), self.in_place);
         let list = |count: &dyn Fn(usize) -> usize| {
             Block::packed((0..size).map(|peer| count(peer) as u64)).into()
@@ -88,15 +143,19 @@ impl Operation {
     }
 
     /// `members` are the team's ranks in the first team, on which their data depends.
-    pub fn input(&self, rank: usize, members: &[u32]) -> Vec<u32> {
-        self.values(
+    pub fn input(&self, rank: usize, members: &[u32]) -> Vec<u8> {
+        self.encode(self.values(
             members[rank],
             0..self.part(rank, members.len() - 1).end.max(self.block(rank, rank)),
-        )
-        .collect()
+        ))
     }
 
-    pub fn output(&self, rank: usize, members: &[u32]) -> Vec<u32> {
+    fn output(&self, rank: usize, members: &[u32]) -> Vec<u32> {
+        let combine = match self.flavour().1 {
+            Op::Max => u32::max,
+            Op::BitXor => std::ops::BitXor::bitxor,
+            _ => u32::wrapping_add,
+        };
         let sources = match self.kind {
             Kind::Send => 0..0,
             Kind::Reduce | Kind::Gather | Kind::Gatherv if rank != self.root => 0..0,
@@ -114,7 +173,7 @@ impl Operation {
                 true => output
                     .iter_mut()
                     .zip(values)
-                    .for_each(|(sum, value): (&mut u32, _)| *sum = sum.wrapping_add(value)),
+                    .for_each(|(sum, value): (&mut u32, _)| *sum = combine(*sum, value)),
                 false => output.extend(values),
             }
         }

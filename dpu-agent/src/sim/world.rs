@@ -11,6 +11,7 @@ use crate::datapath::SCRATCH_BYTES;
 use crate::fabric::{Dial, Linked};
 use crate::protocol::SessionId;
 use crate::sessions::INLINE_BYTES_PER_SLOT;
+use crate::transfer::Throttle;
 use crate::wire::{Peer, VERSIONS};
 use dpucoll_common::memory::Window;
 use dpucoll_common::variables::complain;
@@ -19,6 +20,7 @@ use slab::Slab;
 use std::cell::RefCell;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
@@ -82,16 +84,24 @@ impl World {
             (Rc::<RefCell<History>>::default(), agenda.allocate(SCRATCH_BYTES).1);
         let agent = |index| {
             agenda.schedule(TICK + agenda.soon(), Due::Tick(index));
-            Box::new(Agent::new(index, &scenario, &agenda, (scratch.clone(), start)))
+            Box::new(Agent::new(index, &scenario, &agenda, scratch.clone(), start))
         };
         let mut agents: Vec<_> = (0..scenario.helper_of.len()).map(agent).collect();
+        let throttle = scenario.fabric_rate().map(|rate| Arc::new(Throttle::new(rate, start)));
         let everyone: Rc<[u32]> = (0..scenario.node_of.len() as u32).collect();
         let rank = |(rank, node): (usize, &usize)| {
-            let host = Host::new(agenda.clone(), (rank, *node), !agenda.one_in(3));
+            let host = Host::new(agenda.clone(), rank, *node, !agenda.one_in(3));
             let inline = agenda.allocate(SLOTS as usize * INLINE_BYTES_PER_SLOT).1;
             let link = Box::new(SimulatedHostLink(host.clone()));
             let session =
                 agents[*node].node.parts.sessions.open(link, format!("process {rank}"), inline);
+            agents[*node]
+                .node
+                .parts
+                .sessions
+                .throttle(session)
+                .into_iter()
+                .for_each(|own| own.clone_from(&throttle));
             let (meeting, scenario) = (address(scenario.node_of[0]).to_string(), scenario.clone());
             let program = Program {
                 host: host.clone(),
@@ -224,7 +234,7 @@ impl World {
                 let latency = world.scenario.latency();
                 let terms =
                     Linked { peer: address(peer), timeout, version, latency, claim: Box::new(()) };
-                agent.adopt((link.shard, Box::new(link)), terms, &world.agenda);
+                agent.adopt(link.shard, Box::new(link), terms, &world.agenda);
             }),
             Due::Fault(_) => self.strike(),
         }
@@ -307,7 +317,9 @@ impl World {
             self.notices_before_faults = self.network.notices.take();
         }
         self.faults += 1;
-        self.traces.then(|| complain(format_args!("{now} {fault:?}")));
+        if self.traces {
+            complain(format_args!("{now} {fault:?}"));
+        }
         match *fault {
             Fault::KillRank(rank) => self.end_rank(rank, true),
             Fault::KillAgent(node) | Fault::KillMachine(node) => {
@@ -325,7 +337,9 @@ impl World {
             }
             Fault::Cut { ref near, ref far, is_one_way, time } => {
                 self.cut(near, far, now.saturating_add(time));
-                (!is_one_way).then(|| self.cut(far, near, now.saturating_add(time)));
+                if !is_one_way {
+                    self.cut(far, near, now.saturating_add(time));
+                }
             }
         }
     }

@@ -146,7 +146,7 @@ impl Metrics {
         ErrorKind::VARIANTS
             .iter()
             .for_each(|kind| metrics.errors.with_label_values(&[<&str>::from(kind)]).reset());
-        ["host", "fabric"].iter().for_each(|link| metrics.rdma(link).count(0));
+        ["host", "host-shards", "fabric"].iter().for_each(|link| metrics.rdma(link).count(0));
         Ok(metrics)
     }
 

@@ -93,7 +93,8 @@ unsafe fn collective(team: &Team, args: &Args) -> Result<(Collective, DataType)>
     let mut collective = Collective::from_parts(
         kind,
         named(args.op, Op::from_repr, "operator")?,
-        (args.root, args.tag),
+        args.root,
+        args.tag,
         lists,
     );
     if args.timeout_ms > 0 {

@@ -126,10 +126,10 @@ impl Arguments {
             shards,
             latency: self.hardware().latency(),
         };
-        let mut prediction = predict((&topology, &tuning), call, self.hardware(), placement);
+        let mut prediction = predict(&topology, &tuning, call, self.hardware(), placement);
         if self.simulate && placement != Placement::Library {
             let timing =
-                simulate((&topology, &tuning), (call, &algorithms), self.hardware(), placement)?;
+                simulate(&topology, &tuning, call, &algorithms, self.hardware(), placement)?;
             (prediction.seconds, prediction.connections) = (timing.seconds, timing.connections);
         }
         Ok(prediction)

@@ -25,7 +25,9 @@ pub struct Arguments {
 
 pub fn main(Arguments { layout, mpi, gloo, keep_going, command }: Arguments) -> Result<ExitCode> {
     let mut variables = if mpi { preload::variables()? } else { Vec::new() };
-    variables.extend(gloo.then(|| ("DPUCOLL_SERVE_GLOO", "1".into())));
+    if gloo {
+        variables.push(("DPUCOLL_SERVE_GLOO", "1".into()));
+    }
     let program = || {
         let mut program = Command::new(&command[0]);
         program.args(&command[1..]).envs(variables.iter().cloned());

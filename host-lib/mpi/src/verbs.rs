@@ -18,7 +18,8 @@ macro_rules! functions {
         #[unsafe(export_name = concat!("__wrap_", stringify!($name)))]
         extern "C" fn $name(a: Word, b: Word, c: Word, d: Word, e: Word) -> Word {
             static FUNCTION: LazyLock<Option<Word>> = LazyLock::new(|| find(stringify!($name)));
-            FUNCTION.map_or(0, |function| call(function, [a, b, c, d, e]))
+// SAFETY: it is the function that the caller meant, and none takes more arguments.
+FUNCTION.map_or(0, |function| unsafe { call(function, [a, b, c, d, e]) })
         }
     )*};
 }

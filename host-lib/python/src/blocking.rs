@@ -129,7 +129,7 @@ impl Blocking {
         let side = self.side(&tensors, &mut None)?.unwrap_or_default();
         let [Piece { address, bytes }] = side.0[..] else { return Ok(None) };
         let collective =
-            Collective::from_parts(named("collective", kind)?, Op::Sum, (peer, tag), [None; 2]);
+            Collective::from_parts(named("collective", kind)?, Op::Sum, peer, tag, [None; 2]);
         let operation = Operation::new(collective, DataType::U8).in_place(pointer(address), bytes);
         let storage =
             tensors.get_item(0)?.call_method0(intern!(tensors.py(), "untyped_storage"))?;
@@ -141,7 +141,7 @@ impl Blocking {
     #[pyo3(signature = (call, inputs, outputs, patience, splits = None))]
     fn run(
         &self,
-        call: Call<'_>,
+        call: Names<'_>,
         inputs: Bound<'_, PyAny>,
         outputs: Bound<'_, PyAny>,
         patience: Option<f64>,
@@ -178,7 +178,7 @@ impl Blocking {
         ];
         let op = named("op", &call.1.to_cow()?)?;
         let collective =
-            Collective::from_parts(kind, op, (call.2, 0), lists.each_ref().map(Option::as_deref));
+            Collective::from_parts(kind, op, call.2, 0, lists.each_ref().map(Option::as_deref));
         let collective =
             duration(patience).into_iter().fold(collective.patient(true), Collective::timeout);
         let operation = Operation::new(collective, dtype).awaited(true);
@@ -222,4 +222,4 @@ impl Blocking {
 
 /// The collective, the op and the root.
 #[derive(FromPyObject)]
-struct Call<'py>(Bound<'py, pyo3::types::PyString>, Bound<'py, pyo3::types::PyString>, u32);
+struct Names<'py>(Bound<'py, pyo3::types::PyString>, Bound<'py, pyo3::types::PyString>, u32);

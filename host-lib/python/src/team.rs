@@ -117,7 +117,8 @@ impl Team {
         let collective = Collective::from_parts(
             named("collective", &kind)?,
             named("op", &op)?,
-            (root, tag),
+            root,
+            tag,
             [inputs.as_deref(), outputs.as_deref()],
         );
         let wire = wire.map(|wire| named("wire", &wire)).transpose()?;

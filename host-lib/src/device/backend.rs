@@ -3,7 +3,7 @@
 
 use super::pieces::Memory;
 use crate::link::Guard;
-use crate::queue::Queue;
+use crate::posting::queue::Queue;
 use crate::{Result, Team};
 use dpucoll_common::descriptor::Receipt;
 use dpucoll_common::memory::Window;

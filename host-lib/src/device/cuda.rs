@@ -7,7 +7,7 @@ use super::backend::{Backend, Replay, SLOTS, Trigger};
 use super::pieces::Memory;
 use crate::Result;
 use crate::link::Guard;
-use crate::queue::Queue;
+use crate::posting::queue::Queue;
 use cudarc::driver::sys::{self, CUcontext, CUdeviceptr, CUevent, CUresult, CUstream};
 use dpucoll_common::descriptor::Receipt;
 use dpucoll_common::launcher::variable;

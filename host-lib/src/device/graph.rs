@@ -5,8 +5,8 @@
 //! resets that word.
 
 use super::backend::Replay;
-use crate::allocator::Allocation;
 use crate::link::Guard;
+use crate::memory::allocator::Allocation;
 use crate::raw::Persistent;
 use crate::{ErrorKind, Result};
 use dpucoll_common::error::Context;

@@ -4,7 +4,7 @@
 use super::backend::{Backend, SLOTS, Trigger};
 use super::pieces::Memory;
 use crate::link::Guard;
-use crate::queue::Queue;
+use crate::posting::queue::Queue;
 use crate::{Error, Result};
 use cl3::command_queue::{self as commands, CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE};
 use cl3::event::{self, CL_COMPLETE};

@@ -1,6 +1,6 @@
 //! Cuts a collective into smaller ones, which every rank does alike. Each takes the same columns of every block.
 
-use crate::operation::Operation;
+use crate::posting::operation::Operation;
 use crate::{Block, Collective, DataType, Result};
 use dpucoll_common::call::Call;
 use dpucoll_common::types::{Kind, Rank};
@@ -54,7 +54,8 @@ impl Plan {
         mut collective: Collective,
         dtype: DataType,
         [input, output]: [Memory; 2],
-        (rank, size): (Rank, u32),
+        rank: Rank,
+        size: u32,
     ) -> Result<Self> {
         let (kind, root) = (collective.kind, Rank(collective.root));
         let mut call = Call { op: collective.op, root, ..Call::new(kind, dtype, 0) };

@@ -4,11 +4,11 @@ use super::backend::{Backend, SLOTS, Trigger};
 use super::graph::Graph;
 use super::pieces::{Memory, Plan};
 use super::{cuda, opencl};
-use crate::allocator::Allocation;
-use crate::fork::Owner;
+use crate::connecting::fork::Owner;
 use crate::link::Guard;
-use crate::queue::Queue;
-use crate::raw::{Persistent, submit_all};
+use crate::memory::allocator::Allocation;
+use crate::posting::queue::Queue;
+use crate::raw::submit_all;
 use crate::{Collective, DataType, ErrorKind, Request, Result, Team};
 use dpucoll_common::descriptor::Receipt;
 use dpucoll_common::error::Context;
@@ -97,7 +97,7 @@ impl Stream {
         self.owner.check()?;
         let kind = collective.kind;
         let outcome = (|| {
-            let plan = Plan::new(collective, dtype, sides, (Rank(team.rank()), team.size()))?;
+            let plan = Plan::new(collective, dtype, sides, Rank(team.rank()), team.size())?;
             for (memory, bytes) in sides.iter().zip(plan.extents()).filter(|(_, bytes)| *bytes > 0)
             {
                 self.backend.check(memory, bytes)?;
@@ -118,7 +118,8 @@ impl Stream {
             (team, operation.trigger(word.as_ptr().cast(), u64::from(first) + index as u64))
         };
         let operations: Vec<_> = plan.pieces.iter().enumerate().map(operation).collect();
-        let mut request = submit_all(&operations, false)?;
+        // SAFETY: they name only the staging, which the request keeps.
+        let mut request = unsafe { submit_all(&operations, false) }?;
         request.guard(Box::new(memory.clone()));
         let exchange = |backend: &mut dyn Backend, index: usize| {
             let (value, receipt) = (first + index as u32, request.receipts()[index]);
@@ -158,7 +159,8 @@ impl Stream {
             let operation =
                 plan.operation(&plan.pieces[index], slot(&memory, plan, index).as_ptr());
             let done = memory.window.part(8 * (index % SLOTS), 8);
-            backend.record(graph.add(Persistent::new(team, &operation)?, done))
+            // SAFETY: it names only the staging, which the graph keeps.
+            backend.record(graph.add(unsafe { operation.persistent(team) }?, done))
         };
         // The other ranks have counted all its pieces.
         feed(&mut *self.backend, plan, sides, &memory, exchange)

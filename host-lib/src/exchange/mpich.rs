@@ -49,7 +49,9 @@ impl Running {
     pub fn exchange(&self, own: &str) -> Option<(String, u32)> {
         let (mut text, mut size, mut has_ended) = (own.as_bytes().to_vec(), 0u32, 0i32);
         self.call(c"PMPI_Finalized", [(&raw mut has_ended).expose_provenance(), 0, 0, 0, 0])?;
-        (has_ended == 0).then_some(())?;
+        if has_ended != 0 {
+            return None;
+        }
         text.resize(33 + MAX_ADDRESS_BYTES, b' ');
         self.call(
             c"PMPI_Bcast",

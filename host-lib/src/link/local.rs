@@ -1,8 +1,9 @@
 //! The link to an agent on this machine.
 
 use super::{Guard, Link};
-use crate::connection::Connection;
-use crate::valgrind;
+use crate::connecting::connection::Connection;
+use crate::memory::valgrind;
+use crate::memory::vouched::Lent;
 use dpucoll_common::auth::Key;
 use dpucoll_common::board::{Board, Geometry, Sleeper};
 use dpucoll_common::control::{Reply, Request, bell};
@@ -103,7 +104,7 @@ impl Link for LocalLink {
         Ok((area, Box::new(Shared(self.connection.clone(), key))))
     }
 
-    fn expose(&self, address: usize, bytes: usize, _: bool) -> Result<(Area, Option<Guard>)> {
-        Ok((Area::new(Space::Process, 0, address as u64, bytes as u64), None))
+    fn expose(&self, memory: Lent, _: bool) -> Result<(Area, Option<Guard>)> {
+        Ok((Area::new(Space::Process, 0, memory.address() as u64, memory.bytes() as u64), None))
     }
 }

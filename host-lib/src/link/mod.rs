@@ -4,8 +4,9 @@ mod local;
 #[cfg(feature = "verbs")]
 mod verbs;
 
-use crate::connection::Connection;
-use crate::settings::HostSettings;
+use crate::connecting::connection::Connection;
+use crate::connecting::settings::HostSettings;
+use crate::memory::vouched::Lent;
 use dpucoll_common::board::Board;
 use dpucoll_common::descriptor::{Area, Descriptor};
 use dpucoll_common::memory::{Mapping, Window, Words};
@@ -53,12 +54,7 @@ pub trait Link: Send + Sync {
         0
     }
     /// Puts ordinary memory within the agent's reach.
-    fn expose(
-        &self,
-        address: usize,
-        bytes: usize,
-        is_written: bool,
-    ) -> Result<(Area, Option<Guard>)>;
+    fn expose(&self, memory: Lent, is_written: bool) -> Result<(Area, Option<Guard>)>;
 }
 
 #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]

@@ -2,15 +2,16 @@
 #![allow(unsafe_code)]
 
 use super::{Guard, Link};
-use crate::connection::Connection;
-use crate::fork::Withheld;
-use crate::settings::HostSettings;
+use crate::connecting::connection::Connection;
+use crate::connecting::fork::Withheld;
+use crate::connecting::settings::HostSettings;
+use crate::memory::vouched::Lent;
 use dpucoll_common::board::{Board, Geometry};
 use dpucoll_common::control::{self, RemoteEnds, Reply, Request};
 use dpucoll_common::descriptor::{Area, Completion, Descriptor, Space};
 use dpucoll_common::memory::{Mapping, Window, Words};
 use dpucoll_common::rdma::{
-    self, Access, Bell, Bond, Capacity, Devices, Domain, Event, Hub, Place, Queues, Region,
+    self, Access, Bell, Bond, Capacity, Devices, Domain, Event, Hub, OpenPort, Queues, Region,
     Registry, Route, Shape, Way,
 };
 use dpucoll_common::{Error, Result, error, lock};
@@ -92,7 +93,7 @@ fn ways(control: &Connection, settings: &rdma::Settings) -> Result<(Way, Option<
     // `dpucoll doctor` names the ports that are skipped.
     let first = devices.open_first(settings, &candidates, |_| ())?;
     let second = settings.second(&ports, &first.port, theirs).filter(|_| theirs.len() > 1);
-    let way = |place: Place| {
+    let way = |place: OpenPort| {
         let registry = Registry::new(place.device.clone(), Access::Nothing)?;
         let hub = Hub::new(registry.domain.clone(), CAPACITY, rustix::thread::sched_getcpu())?;
         Ok(Way { place, queues: Arc::new(Queues { hub, registry }) })
@@ -191,15 +192,13 @@ impl VerbsLink {
 
     fn lend(&self, memory: Lent, access: Access) -> Result<(Area, Guard)> {
         let withheld = self.hides_pages.then(Withheld::new);
-        let (area, regions) = self.on_each_port(memory.1, |domain| {
-            // SAFETY: the caller lends this memory to the agent for as long as it keeps the guard.
-            unsafe { domain.register(memory.0, memory.1, access) }
+        let (area, regions) = self.on_each_port(memory.bytes(), |domain| {
+            // SAFETY: the memory has been lent for as long as the guard is kept.
+            unsafe { domain.register(memory.address(), memory.bytes(), access) }
         })?;
         Ok((area, Box::new((regions, withheld))))
     }
 }
-
-type Lent = (usize, usize);
 
 impl Link for VerbsLink {
     fn board(&self) -> &Board<Words> {
@@ -274,18 +273,14 @@ impl Link for VerbsLink {
     }
 
     fn share(&self, _: BorrowedFd<'_>, part: &Window) -> Result<(Area, Guard)> {
-        let (area, guard) =
-            self.lend((part.as_ptr().expose_provenance(), part.len()), Access::Signals)?;
+        // SAFETY: the guard keeps the window.
+        let memory = unsafe { Lent::new(part.as_ptr().expose_provenance(), part.len()) };
+        let (area, guard) = self.lend(memory, Access::Signals)?;
         Ok((area, Box::new((guard, part.clone()))))
     }
 
-    fn expose(
-        &self,
-        address: usize,
-        bytes: usize,
-        is_written: bool,
-    ) -> Result<(Area, Option<Guard>)> {
+    fn expose(&self, memory: Lent, is_written: bool) -> Result<(Area, Option<Guard>)> {
         let access = if is_written { Access::ReadWrite } else { Access::ReadConstant };
-        self.lend((address, bytes), access).map(|(area, guard)| (area, Some(guard)))
+        self.lend(memory, access).map(|(area, guard)| (area, Some(guard)))
     }
 }

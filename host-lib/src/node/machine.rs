@@ -14,19 +14,19 @@ pub trait Words {
 
 /// An offset in bytes. In place, the input is the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum Location {
     Input(usize),
     Output(usize),
     Segment(usize),
 }
 
 pub trait Machine: Words {
-    fn copy(&self, from: Place, to: Place, bytes: usize);
+    fn copy(&self, from: Location, to: Location, bytes: usize);
     /// Combines the operands in order.
     fn reduce(
         &self,
-        from: impl Iterator<Item = Place>,
-        to: &[Place],
+        from: impl Iterator<Item = Location>,
+        to: &[Location],
         bytes: usize,
         modes: FloatModes,
     );

@@ -7,7 +7,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `layout`, `tree`, `flags`, `gate`, `plan`, `exchange` | The protocol. It acts only through a `Machine`, so loom and the simulator run it too. |
-//! | `meeting`, `segment`, `rooms`, `mover`, `distance`, `reach` | The real memory |
+//! | `sharing`, `segment`, `rooms`, `mover`, `distance`, `reach` | The real memory |
 //! | `local_team`, `work`, `watch` | A rank's place in a team, one operation of its, and deaths and timeouts |
 //! | `pool` | A small posted allreduce across nodes |
 //! | `route` | Who does the work |
@@ -21,7 +21,6 @@ mod gate;
 mod layout;
 mod local_team;
 mod machine;
-mod meeting;
 mod mover;
 mod plan;
 mod pool;
@@ -29,6 +28,7 @@ mod reach;
 mod rooms;
 pub mod route;
 mod segment;
+mod sharing;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -38,11 +38,11 @@ mod work;
 pub use flags::Wish;
 pub use layout::MAX_RANKS;
 pub use local_team::{Entrance, LocalTeam, Ticket};
-pub use meeting::Meeting;
 pub use mover::Buffers;
 pub use plan::Plan;
 pub use pool::Pool;
 pub use reach::is_host_memory;
 pub use segment::{Segment, pull_from};
+pub use sharing::Sharing;
 pub use watch::{SharedName, Timeout, Witness};
 pub use work::{Outcome, Task, Work};

@@ -4,10 +4,10 @@
 
 use super::exchange::Seating;
 use super::layout::owner;
-use super::machine::{Machine, Place, Words};
+use super::machine::{Location, Machine, Words};
 use super::plan::Plan;
 use super::segment::Segment;
-use crate::valgrind;
+use crate::memory::valgrind;
 use dpucoll_common::call::Extent;
 use dpucoll_common::processor::caches;
 use dpucoll_reduce::{FloatModes, Operands};
@@ -76,21 +76,21 @@ pub struct Mover<'a> {
 impl Mover<'_> {
     /// `None` if the range does not lie inside, which only a broken rank's flag can cause.
     #[inline(always)]
-    fn address(&self, place: Place, bytes: usize) -> Option<*mut u8> {
+    fn address(&self, place: Location, bytes: usize) -> Option<*mut u8> {
         let within = |(start, len): (usize, usize), at: usize| {
             (at.checked_add(bytes)? <= len).then(|| with_exposed_provenance_mut(start + at))
         };
         match place {
-            Place::Input(at) => within(self.buffers.input, at),
-            Place::Output(at) => within(self.buffers.output, at),
-            Place::Segment(at) => self.segment.address(at, bytes),
+            Location::Input(at) => within(self.buffers.input, at),
+            Location::Output(at) => within(self.buffers.output, at),
+            Location::Segment(at) => self.segment.address(at, bytes),
         }
     }
 
     /// An output that cannot stay in the cache anyway is written past it, which saves reading it first.
     #[inline]
-    fn streams(&self, to: Place) -> bool {
-        if let Place::Segment(_) = to {
+    fn streams(&self, to: Location) -> bool {
+        if let Location::Segment(_) = to {
             self.streams
         } else {
             self.buffers.output.1 >= *STREAMED_FROM_BYTES
@@ -122,7 +122,7 @@ impl Words for Mover<'_> {
 
 impl Machine for Mover<'_> {
     #[inline(always)]
-    fn copy(&self, from: Place, to: Place, bytes: usize) {
+    fn copy(&self, from: Location, to: Location, bytes: usize) {
         let Some((source, target)) = self.address(from, bytes).zip(self.address(to, bytes)) else {
             return;
         };
@@ -133,8 +133,8 @@ impl Machine for Mover<'_> {
     #[inline]
     fn reduce(
         &self,
-        from: impl Iterator<Item = Place>,
-        to: &[Place],
+        from: impl Iterator<Item = Location>,
+        to: &[Location],
         bytes: usize,
         modes: FloatModes,
     ) {
@@ -170,7 +170,7 @@ impl Machine for Mover<'_> {
 
     /// Each call also reads the rank's proof, since in another PID namespace its id is some other process.
     fn pull(&self, rank: u32, address: u64, offset: usize, bytes: usize) -> bool {
-        let Some(target) = self.address(Place::Output(offset), bytes) else { return false };
+        let Some(target) = self.address(Location::Output(offset), bytes) else { return false };
         let of_owner = |word| self.load(self.seating.areas[rank as usize] + word);
         let (mut done, mut proof) = (0, 0u64);
         while done < bytes {

@@ -3,8 +3,8 @@
 
 use super::flags::{PULLS, Terms};
 use super::layout::{INLINE_BYTES, LINE};
+use super::machine::Location::{self, Input, Output, Segment};
 use super::machine::Machine;
-use super::machine::Place::{self, Input, Output, Segment};
 use super::tree::GROUP_SIZE;
 use dpucoll_common::auth::Key;
 use dpucoll_common::call::{Block, Call};
@@ -447,7 +447,7 @@ impl Plan {
     fn scan_in_place(
         &self,
         machine: &impl Machine,
-        staged: impl Fn(u32) -> Place,
+        staged: impl Fn(u32) -> Location,
         bytes: usize,
         modes: FloatModes,
     ) {

@@ -9,7 +9,7 @@ use super::local_team::{LocalTeam, Ticket};
 use super::machine::Words;
 use super::mover::Buffers;
 use super::watch::Watch;
-use crate::operation::Operation;
+use crate::posting::operation::Operation;
 use dpucoll_common::call::{Call, Extent};
 use dpucoll_common::signature::Signature;
 use dpucoll_common::types::{Rank, Wire};

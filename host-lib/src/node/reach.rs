@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use crate::valgrind;
+use crate::memory::valgrind;
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::sync::LazyLock;

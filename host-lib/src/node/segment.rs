@@ -3,7 +3,7 @@
 use super::layout::{self, GATES, NAMES, PIECE_BYTES, TEAMS, entry, header, owner};
 use super::machine::Words;
 use super::rooms::Rooms;
-use crate::fork::Owner;
+use crate::connecting::fork::Owner;
 use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::variable;
 use dpucoll_common::memory::{self, Mapping, Window};

@@ -1,7 +1,7 @@
 //! Deaths and timeouts. A rank that has waited for a while tells its agent for whom, and the agent says if one has gone.
 
-use crate::allocator::Allocation;
-use crate::queue::{Queue, Receipts};
+use crate::memory::allocator::Allocation;
+use crate::posting::queue::{Queue, Receipts};
 use dpucoll_common::descriptor::{Descriptor, INLINE_BYTES, Verb};
 use dpucoll_common::types::Kind;
 use dpucoll_common::{Error, Result, lock};

@@ -25,7 +25,7 @@ pub fn chain(builder: &mut Builder<'_, '_>) {
                 .map(|node| flow.receive(node, form_for(site, run[0])));
             let after = Rank(run[run.len() - 1].0 + 1);
             let next = home(Some(after.0));
-            let total = extend(flow, earlier, (run, next.is_some()), &mut results);
+            let total = extend(flow, earlier, run, next.is_some(), &mut results);
             next.zip(total)
                 .into_iter()
                 .for_each(|(node, total)| flow.send(total, node, form_for(site, after)));
@@ -59,7 +59,7 @@ pub fn doubling(builder: &mut Builder<'_, '_>) {
             }
         }
         let mut results = Vec::new();
-        extend(flow, earlier, (site.local_ranks(), false), &mut results);
+        extend(flow, earlier, site.local_ranks(), false, &mut results);
         write(flow, results);
     });
 }
@@ -68,7 +68,8 @@ pub fn doubling(builder: &mut Builder<'_, '_>) {
 fn extend(
     flow: &mut Flow<'_>,
     mut total: Option<Value>,
-    (ranks, is_passed_on): (&[Rank], bool),
+    ranks: &[Rank],
+    is_passed_on: bool,
     results: &mut Vec<(Rank, Value)>,
 ) -> Option<Value> {
     let is_inclusive = flow.site.shared().kind == Kind::Scan;

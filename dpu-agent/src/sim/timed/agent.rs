@@ -74,9 +74,9 @@ impl Agent {
             self.node.turn();
             self.node.news.clear();
             self.start_shards();
-            let stirred = std::mem::take(&mut self.node.striped.stirred);
+            let to_wake = std::mem::take(&mut self.node.striped.to_wake);
             (0..self.shards.len())
-                .filter(|at| stirred >> at & 1 == 1)
+                .filter(|at| to_wake >> at & 1 == 1)
                 .for_each(|at| self.wake(at + 1));
             while let Some(job) = self.node.jobs.pop_front() {
                 let first_free =
@@ -91,7 +91,9 @@ impl Agent {
             job.inspect(|job| {
                 thread.busy_until.set(self.start_job(job, shard, thread.busy_until.get()))
             });
-            has_reported.then(|| self.wake(0));
+            if has_reported {
+                self.wake(0);
+            }
         }
         std::mem::take(&mut self.fabric(shard).new.dials)
     }

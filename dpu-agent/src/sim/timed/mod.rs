@@ -52,15 +52,17 @@ struct World {
 
 /// `algorithms` is as in `DPUCOLL_ALGORITHM`. Every rank makes the same `call`.
 pub fn simulate(
-    (topology, tuning): (&Topology, &Tuning),
-    (call, algorithms): (&Call, &str),
+    topology: &Topology,
+    tuning: &Tuning,
+    call: &Call,
+    algorithms: &str,
     hardware: Hardware,
     placement: Placement,
 ) -> Result<Timing> {
     let extent = call.check(Rank(0), topology.size())?;
     let buffer_bytes = extent.input.max(extent.output) as usize;
     let memory = Mapping::anonymous(MEMORY_BYTES + buffer_bytes)?.into();
-    let mut world = World::new((topology, tuning), hardware, placement, memory);
+    let mut world = World::new(topology, tuning, hardware, placement, memory);
     let (agenda, size) = (world.agenda.clone(), topology.size());
     let side_area = |bytes: &[u8]| {
         let (address, window) = agenda.allocate(bytes.len());
@@ -105,7 +107,8 @@ pub fn simulate(
 
 impl World {
     fn new(
-        (topology, tuning): (&Topology, &Tuning),
+        topology: &Topology,
+        tuning: &Tuning,
         hardware: Hardware,
         placement: Placement,
         memory: Window,

@@ -198,7 +198,9 @@ impl Trial {
         let nodes = self.team().nodes().unwrap_or(1);
         let each = self.team().size().div_ceil(nodes);
         let mut words = vec![format!("--nodes={nodes}"), format!("--ranks-per-node={each}")];
-        words.extend(self.session.is_remote().then(|| "--no-host-agent".into()));
+        if self.session.is_remote() {
+            words.push("--no-host-agent".into());
+        }
         words
     }
 

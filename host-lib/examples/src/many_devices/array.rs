@@ -49,28 +49,35 @@ impl Array<'_, '_> {
             Role::Value(_) | Role::Gather(_) => return Ok(None),
         };
         device.write(&mut self.buffer, 0, if team.rank() == 0 { first } else { &[] })?;
-        let broadcast = (Collective::broadcast(0), DataType::U8);
-        is_shared.then(|| lane.enqueue(team, broadcast, [self.whole(), self.whole()])).transpose()
+        is_shared
+            .then(|| {
+                lane.enqueue(
+                    team,
+                    Collective::broadcast(0),
+                    DataType::U8,
+                    [self.whole(), self.whole()],
+                )
+            })
+            .transpose()
     }
 
     pub fn scatter(&self, team: &Team, lane: &mut Lane, parts: &[Range<usize>]) -> Journey {
         let Role::Scatter(_) = self.role else { return Ok(None) };
         let (blocks, own) = self.layout(team, parts);
-        lane.enqueue(team, (Collective::scatterv(0, &blocks), DataType::U8), [own.clone(), own])
+        lane.enqueue(team, Collective::scatterv(0, &blocks), DataType::U8, [own.clone(), own])
             .map(Some)
     }
 
     pub fn gather(&self, team: &Team, lane: &mut Lane, parts: &[Range<usize>]) -> Journey {
         let Role::Gather(_) = self.role else { return Ok(None) };
         let (blocks, own) = self.layout(team, parts);
-        lane.enqueue(team, (Collective::gatherv(0, &blocks), DataType::U8), [own.clone(), own])
+        lane.enqueue(team, Collective::gatherv(0, &blocks), DataType::U8, [own.clone(), own])
             .map(Some)
     }
 
     pub fn reduce(&self, team: &Team, lane: &mut Lane) -> Journey {
         let Role::Reduce(_, op, dtype) = *self.role else { return Ok(None) };
-        lane.enqueue(team, (Collective::reduce(op, 0), dtype), [self.whole(), self.whole()])
-            .map(Some)
+        lane.enqueue(team, Collective::reduce(op, 0), dtype, [self.whole(), self.whole()]).map(Some)
     }
 
     /// On rank 0, once every journey has ended.

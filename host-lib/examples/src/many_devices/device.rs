@@ -34,7 +34,8 @@ impl Lane {
     pub fn enqueue(
         &mut self,
         team: &Team,
-        (collective, dtype): (Collective, DataType),
+        collective: Collective,
+        dtype: DataType,
         sides: [(&Buffer<u8>, Range<usize>); 2],
     ) -> Result<Request<()>> {
         let sides = sides.map(|(buffer, bytes)| {

@@ -1,7 +1,7 @@
 //! One call's arguments, and which of them count on this rank. No other is ever read.
 
 use super::{Name, Reason, datatypes};
-use crate::host::{ABI, Word, load};
+use crate::host::{ABI, Array, Handles, Word};
 use dpucoll::DataType;
 use dpucoll_common::call::Call;
 use dpucoll_common::types::{Kind, Rank};
@@ -22,12 +22,35 @@ impl Width {
             Self::Large => argument as i64,
         }
     }
+}
+
+/// A list of the program's, with an entry for each peer.
+#[derive(Clone, Copy)]
+pub enum List {
+    Ints(Array<i32>),
+    Large(Array<i64>),
+}
+
+impl List {
+    /// # Safety
+    /// The program must have passed it to the MPI call that is under way, on a communicator with so many peers.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub unsafe fn new(width: Width, start: Word, peers: usize) -> Self {
+        // SAFETY: by this function's contract.
+        unsafe {
+            match width {
+                Width::Int => Self::Ints(Array::new(start, peers)),
+                Width::Large => Self::Large(Array::new(start, peers)),
+            }
+        }
+    }
 
     #[inline(always)]
-    pub fn at(self, array: Word, index: usize) -> i64 {
+    pub fn at(self, peer: usize) -> i64 {
         match self {
-            Self::Int => load::<i32>(array, index).into(),
-            Self::Large => load(array, index),
+            Self::Ints(ints) => ints.get(peer).unwrap_or(0).into(),
+            Self::Large(large) => large.get(peer).unwrap_or(0),
         }
     }
 }
@@ -142,6 +165,12 @@ impl Arguments {
             Ok(Piece { address: buffer.wrapping_add_signed(offset as isize), ..unplaced })
         };
         let (width, is_to_neighbours) = (self.width, self.name.kind().is_none());
+        #[allow(unsafe_code)]
+        // SAFETY: a side is as the program has passed it to MPI, so its lists have an entry for each peer.
+        let (list, datatypes) = unsafe {
+            let list = |width, start| List::new(width, start, peers);
+            (list, Handles::new(if let Shape::Typed(..) = shape { datatype } else { 0 }, peers))
+        };
         match shape {
             Shape::One(count) => Ok(smallvec![piece(0, width.value(count), datatype)?]),
             _ if peers == 0 => Ok(Pieces::new()),
@@ -159,19 +188,19 @@ impl Arguments {
                 Ok(smallvec![piece(0, width.value(each).saturating_mul(peers as i64), datatype)?])
             }
             Shape::Own(counts) => {
-                Ok(smallvec![piece(0, width.at(counts, rank as usize), datatype)?])
+                Ok(smallvec![piece(0, list(width, counts).at(rank as usize), datatype)?])
             }
             Shape::Listed(counts, places) => (0..peers)
-                .map(|peer| placed(width.at(places, peer), width.at(counts, peer)))
+                .map(|peer| placed(list(width, places).at(peer), list(width, counts).at(peer)))
                 .collect(),
             Shape::Typed(..) if datatype == 0 => Err(Reason::Invalid),
             Shape::Typed(counts, places) => {
                 let of_places = if is_to_neighbours { Width::Large } else { width };
                 let typed = |peer| {
                     piece(
-                        of_places.at(places, peer),
-                        width.at(counts, peer),
-                        ABI.handle_at(datatype, peer),
+                        list(of_places, places).at(peer),
+                        list(width, counts).at(peer),
+                        datatypes.at(peer),
                     )
                 };
                 (0..peers).map(typed).collect()
@@ -183,7 +212,7 @@ impl Arguments {
                     end = end.saturating_add(own);
                     placed(start, own)
                 };
-                (0..peers).map(|peer| width.at(counts, peer)).map(next).collect()
+                (0..peers).map(|peer| list(width, counts).at(peer)).map(next).collect()
             }
         }
     }
@@ -208,7 +237,10 @@ impl Arguments {
             Shape::One(count) => self.width.value(count),
             Shape::Each(each) => self.width.value(each).saturating_mul(peers as i64),
             Shape::Listed(counts @ 1.., _) | Shape::Packed(counts @ 1..) => {
-                (0..peers).map(|peer| self.width.at(counts, peer)).fold(0, i64::saturating_add)
+                #[allow(unsafe_code)]
+                // SAFETY: a side is as the program has passed it to MPI.
+                let counts = unsafe { List::new(self.width, counts, peers) };
+                (0..peers).map(|peer| counts.at(peer)).fold(0, i64::saturating_add)
             }
             _ => {
                 let pieces = self.pieces(side, rank, peers)?;

@@ -110,10 +110,13 @@ impl Contents {
             ),
             false => host!("Type_get_contents", datatype, i, a, t, numbers, addresses, types),
         };
+        #[allow(unsafe_code)]
+        // SAFETY: `handles` has room for so many of any MPI's.
+        let types = unsafe { crate::host::Handles::new(types, t) };
         Self {
             combiner,
             numbers: ints.into_iter().map(i64::from).chain(wide).collect(),
-            types: (0..t).map(|index| ABI.handle_at(types, index)).collect(),
+            types: (0..t).map(|index| types.at(index)).collect(),
         }
     }
 
@@ -161,9 +164,11 @@ impl Walk {
         Some(Contents::of(datatype))
     }
 
-    fn run(&mut self, (datatype, count): (Word, u64), depth: u32) -> Option<i64> {
+    fn run(&mut self, datatype: Word, count: u64, depth: u32) -> Option<i64> {
         let (bytes, (start, reach)) = (size(datatype).ok()? as i64, true_extent(datatype));
-        (reach == bytes && (count <= 1 || extent(datatype) == bytes)).then_some(())?;
+        if !(reach == bytes && (count <= 1 || extent(datatype) == bytes)) {
+            return None;
+        }
         if elements::class_of(datatype).is_some() {
             return Some(start);
         }
@@ -173,8 +178,10 @@ impl Walk {
         for (place, count, part) in blocks {
             let bytes = (size(part).ok()? as i64).checked_mul(count)?;
             if bytes > 0 {
-                let from = place.checked_add(self.run((part, count as u64), depth + 1)?)?;
-                end.replace(from.checked_add(bytes)?).is_none_or(|end| end == from).then_some(())?;
+                let from = place.checked_add(self.run(part, count as u64, depth + 1)?)?;
+                if end.replace(from.checked_add(bytes)?).is_some_and(|end| end != from) {
+                    return None;
+                }
             }
         }
         Some(start)
@@ -205,7 +212,7 @@ impl Walk {
 
 /// If `count` of them are one run of bytes, in order: where that starts.
 pub fn run(datatype: Word, count: u64) -> Option<i64> {
-    plain_size(datatype).map(|_| 0).or_else(|| Walk(MAX_PARTS).run((datatype, count), 0))
+    plain_size(datatype).map(|_| 0).or_else(|| Walk(MAX_PARTS).run(datatype, count, 0))
 }
 
 pub fn reduction(datatype: Word, op: Word) -> Result<Reduction, Reason> {

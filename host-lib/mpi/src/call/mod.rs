@@ -6,7 +6,7 @@ pub mod elements;
 pub mod narrowing;
 pub mod neighbours;
 
-use crate::host::Word;
+use crate::host::Handles;
 use dpucoll_common::types::Kind;
 use serde::{Deserialize, Serialize};
 
@@ -85,15 +85,15 @@ impl Name {
 }
 
 /// With the place for the request.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Blocking,
-    Immediate(Word),
-    Persistent(Word),
+    Immediate(Handles),
+    Persistent(Handles),
 }
 
 impl Form {
-    pub fn request(self) -> Option<Word> {
+    pub fn request(self) -> Option<Handles> {
         match self {
             Self::Blocking => None,
             Self::Immediate(place) | Self::Persistent(place) => Some(place),

@@ -3,7 +3,7 @@
 
 use super::arguments::{Arguments, Shape, Side, Width};
 use super::{Form, Name, neighbours};
-use crate::host::{self, ABI, Code, SUCCESS, Word, errors, library, load, out};
+use crate::host::{self, ABI, Code, SUCCESS, Word, errors, library, out};
 use dpucoll_common::{error, lock};
 use std::collections::BTreeMap;
 use std::sync::{LazyLock, Mutex};
@@ -42,7 +42,7 @@ pub fn pass(
             .map_or(word, |list| list.1.as_ptr().expose_provenance())
     });
     if let (SUCCESS, Some(place)) = (code, form.request()) {
-        lock(&IN_USE).insert(ABI.handle_at(place, 0), lists);
+        lock(&IN_USE).insert(place.at(0), lists);
     }
     code
 }
@@ -100,11 +100,12 @@ fn narrow(arguments: &Arguments, communicator: Word) -> Option<Lists> {
     // One array may serve both sides, of which the longer must be found first.
     arrays.sort_by_key(|(_, peers)| std::cmp::Reverse(*peers));
     let ints = |(array, peers): (Word, usize)| {
+        #[allow(unsafe_code)]
+        // SAFETY: the program has passed it to MPI, with an entry for each peer.
+        let large = unsafe { host::Array::<i64>::new(array, peers) };
         Some((
             array,
-            (0..peers)
-                .map(|peer| load::<i64>(array, peer).try_into().ok())
-                .collect::<Option<_>>()?,
+            (0..peers).map(|peer| large.get(peer)?.try_into().ok()).collect::<Option<_>>()?,
         ))
     };
     arrays.into_iter().filter(|(array, _)| *array != 0).map(ints).collect()

@@ -7,7 +7,7 @@ use crate::call::{Form, Reason, Runner};
 use crate::host::{ABI, Word, out};
 use crate::job::Job;
 use crate::job::communicators::{self, Communicator};
-use crate::run::valid_call::Call;
+use crate::run::valid_call::ValidCall;
 use dpucoll::node::{Wish, route};
 use dpucoll_common::types::Kind;
 use dpucoll_reduce::Reducer;
@@ -43,7 +43,7 @@ pub enum Choice {
 fn read<'a>(
     arguments: &'a Arguments,
     communicator: &Arc<Communicator>,
-) -> Result<(Call<'a>, u64), Reason> {
+) -> Result<(ValidCall<'a>, u64), Reason> {
     let (rank, size) = (communicator.rank, communicator.size());
     let peers = match arguments.name.kind() {
         Some(_) => [size as usize; 2],
@@ -51,10 +51,10 @@ fn read<'a>(
     };
     let sides = arguments.significant(rank, size)?;
     let bytes = arguments.bytes(sides, rank, peers)?;
-    Ok((Call::new(arguments, communicator.clone(), (sides, peers))?, bytes))
+    Ok((ValidCall::new(arguments, communicator.clone(), sides, peers)?, bytes))
 }
 
-fn situation(job: &Job, call: &Call<'_>, form: Form, bytes: u64) -> Situation {
+fn situation(job: &Job, call: &ValidCall<'_>, form: Form, bytes: u64) -> Situation {
     let (name, communicator, reduction) = (call.arguments.name, &call.communicator, call.reduction);
     let (dtype, op, ranks) = (reduction.dtype, reduction.op, communicator.size());
     let fits = |kind: Kind| {
@@ -132,8 +132,8 @@ impl Policy {
         arguments: &'a Arguments,
         form: Form,
         communicator: &Arc<Communicator>,
-    ) -> Result<(Call<'a>, Choice), Reason> {
-        if form.request() == Some(0) {
+    ) -> Result<(ValidCall<'a>, Choice), Reason> {
+        if form.request().is_some_and(|place| place.len() == 0) {
             return Err(Reason::Invalid);
         } else if self.mode == Mode::Always {
             return Ok((read(arguments, communicator)?.0, Choice::Run(Runner::Agent)));

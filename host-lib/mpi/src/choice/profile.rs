@@ -143,7 +143,7 @@ impl Profile {
             exposed: (!is_persistent).then_some(exposed),
             time_on_agent: Duration::ZERO,
         };
-        self.pending.insert(ABI.handle_at(place, 0), pending);
+        self.pending.insert(place.at(0), pending);
     }
 
     pub fn note_start(&mut self, request: Word, time: Duration) {

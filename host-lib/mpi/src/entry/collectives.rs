@@ -13,16 +13,16 @@ macro_rules! collectives {
             Arguments { name: Name::$name, width: Width::Large, sides: $sides.into(), op: $op, root: $root });
     )*};
     (@forms $blocking:literal $immediate:literal $suffix:literal ($($argument:ident),*) $call:expr) => {
-        collectives!(@one "MPI_", $blocking, $suffix, ($($argument,)* communicator), Form::Blocking, communicator, $call);
+        collectives!(@one "MPI_", $blocking, $suffix, ($($argument,)* communicator), Form::Blocking, communicator, $call,);
         collectives!(@one "MPI_", $immediate, $suffix, ($($argument,)* communicator, request),
-            Form::Immediate(request), communicator, $call);
+            Form::Immediate(place), communicator, $call, place = request);
         collectives!(@one "MPI_", concat!($blocking, "_init"), $suffix, ($($argument,)* communicator, info, request),
-            Form::Persistent(request), communicator, $call);
+            Form::Persistent(place), communicator, $call, place = request);
         collectives!(@one "MPIX_", concat!($blocking, "_init"), $suffix, ($($argument,)* communicator, info, request),
-            Form::Persistent(request), communicator, $call);
+            Form::Persistent(place), communicator, $call, place = request);
     };
-    (@one $prefix:literal, $name:expr, $suffix:literal, ($($argument:ident),*), $form:expr, $communicator:ident, $call:expr) => {
-        wrap!($prefix, concat!($name, $suffix), ($($argument),*), |host| {
+    (@one $prefix:literal, $name:expr, $suffix:literal, ($($argument:ident),*), $form:expr, $communicator:ident, $call:expr, $($place:ident = $request:ident)?) => {
+        wrap!($prefix, concat!($name, $suffix), ($($argument),*), |host $(, $place = Handles[$request; 1])?| {
             let (call, with_ints) = ($call, |map: &dyn Fn(Word) -> Word| host!($name $(, map($argument))*));
             route($name, $form, $communicator, &call, &|| narrowing::pass(&call, $form, $communicator, &host, &with_ints))
         });

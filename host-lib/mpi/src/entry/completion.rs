@@ -1,7 +1,7 @@
 //! MPI's start, wait and test calls, on any mix of our requests and its own.
 
 use crate::choice::profile;
-use crate::host::{ABI, Code, SUCCESS, Word, load, out, store};
+use crate::host::{ABI, Code, Handles, Ints, SUCCESS, Word, out};
 use crate::run::requests::{Taken, any_active};
 use crate::run::waiting;
 use std::time::{Duration, Instant};
@@ -16,56 +16,64 @@ fn is_watching() -> bool {
 #[derive(Clone, Copy)]
 enum Outcome {
     One,
-    Any { index: Word },
-    All { statuses: Word },
-    Some { count: Word, indices: Word, statuses: Word },
+    Any { index: Ints },
+    All { statuses: Ints },
+    Some { count: Ints, indices: Ints, statuses: Ints },
 }
 
 impl Outcome {
     /// `flag` is `None` for a wait.
-    fn has_come(self, flag: Option<Word>) -> bool {
-        let flag = if let Self::Some { count, .. } = self { Some(count) } else { flag };
-        flag.is_none_or(|flag| load::<i32>(flag, 0) != 0)
+    fn has_come(self, flag: Option<i32>) -> bool {
+        let flag = if let Self::Some { count, .. } = self { count.get(0) } else { flag };
+        flag != Some(0)
     }
 
     /// If the call completed this request, its place among the statuses.
     fn position(self, request: usize) -> Option<usize> {
-        let is_it = |array, position| load::<i32>(array, position) as usize == request;
+        let is_it = |array: Ints, position| array.get(position) == Some(request as i32);
         match self {
             Self::One => Some(0),
             Self::Any { index } => is_it(index, 0).then_some(0),
             Self::All { .. } => Some(request),
-            Self::Some { count, indices, .. } => (0..load::<i32>(count, 0).max(0) as usize)
-                .find(|position| is_it(indices, *position)),
+            Self::Some { count, indices, .. } => {
+                (0..count.get(0)?.max(0) as usize).find(|position| is_it(indices, *position))
+            }
         }
     }
 }
 
-/// An array of requests, and its length as a C `int`.
+/// How many `int`s the statuses of so many requests have.
+#[inline(always)]
+fn status_ints(statuses: Word, requests: Word) -> i32 {
+    if statuses == ABI.no_status {
+        0
+    } else {
+        (requests as i32).saturating_mul(ABI.status_layout.0 as i32)
+    }
+}
+
 #[derive(Clone, Copy)]
-struct Requests(Word, Word);
+struct Requests(Handles);
 
 impl Requests {
     fn len(self) -> usize {
-        if self.0 == 0 { 0 } else { (self.1 as i32).max(0) as usize }
+        self.0.len()
     }
 
     fn handles(self) -> impl Iterator<Item = Word> {
-        (0..self.len()).map(move |index| ABI.handle_at(self.0, index))
+        (0..self.len()).map(move |index| self.0.at(index))
     }
 
     fn take(self) -> Taken {
-        Taken::from(self.0, self.len())
+        Taken::from(self.0)
     }
 
     /// Returns the first of ours that is still running.
     fn advance(self, ours: &mut Taken) -> Option<usize> {
         let running = ours.advance();
         if let Some(mut profile) = profile::get() {
-            let times = ours
-                .0
-                .iter()
-                .map(|(index, entry)| (ABI.handle_at(self.0, *index), entry.time_on_agent));
+            let times =
+                ours.0.iter().map(|(index, entry)| (self.0.at(*index), entry.time_on_agent));
             times.for_each(|(request, time)| profile.note_time_on_agent(request, time));
         }
         running
@@ -85,7 +93,7 @@ impl Requests {
 
     /// Shares the call's time among the collectives that it was for.
     #[inline(always)]
-    fn profiled(self, outcome: Outcome, flag: Option<Word>, call: impl FnOnce() -> Code) -> Code {
+    fn profiled(self, outcome: Outcome, flag: Option<Ints>, call: impl FnOnce() -> Code) -> Code {
         let Some(profile) = profile::get() else { return call() };
         let known: Vec<_> = self
             .handles()
@@ -102,7 +110,8 @@ impl Requests {
         {
             for (index, request) in known {
                 let has_completed = code != SUCCESS
-                    || (outcome.has_come(flag) && outcome.position(index).is_some());
+                    || (outcome.has_come(flag.and_then(|flag| flag.get(0)))
+                        && outcome.position(index).is_some());
                 profile.note_wait(request, each, has_completed);
             }
         }
@@ -142,7 +151,7 @@ impl Requests {
                 if !needs_all {
                     let mut flag = 0i32;
                     code = Some(test(out(&mut flag)))
-                        .filter(|code| *code != SUCCESS || outcome.has_come(Some(out(&mut flag))));
+                        .filter(|code| *code != SUCCESS || outcome.has_come(Some(flag)));
                     is_done = code.is_some();
                 }
                 // The host MPI's own requests move only while it is polled, so they get no pause.
@@ -158,7 +167,7 @@ impl Requests {
     }
 
     #[inline(always)]
-    fn test(self, outcome: Outcome, flag: Word, host: impl FnOnce() -> Code) -> Code {
+    fn test(self, outcome: Outcome, flag: Ints, host: impl FnOnce() -> Code) -> Code {
         self.profiled(outcome, Some(flag), || {
             if !any_active() {
                 return host();
@@ -166,7 +175,9 @@ impl Requests {
             let mut ours = self.take();
             self.advance(&mut ours);
             match host() {
-                SUCCESS if outcome.has_come(Some(flag)) => self.report(SUCCESS, outcome, &mut ours),
+                SUCCESS if outcome.has_come(flag.get(0)) => {
+                    self.report(SUCCESS, outcome, &mut ours)
+                }
                 code => code,
             }
         })
@@ -178,7 +189,7 @@ impl Requests {
             Outcome::One | Outcome::Any { .. } => None,
             Outcome::All { statuses } => Some((statuses, self.len())),
             Outcome::Some { count, statuses, .. } => {
-                Some((statuses, load::<i32>(count, 0).max(0) as usize))
+                Some((statuses, count.get(0).unwrap_or(0).max(0) as usize))
             }
         };
         for (index, entry) in ours.0.iter_mut().filter(|(_, entry)| entry.has_failed()) {
@@ -187,14 +198,12 @@ impl Requests {
             else {
                 continue;
             };
-            if let Some((statuses, count)) =
-                statuses.filter(|(statuses, _)| *statuses != ABI.no_status)
-            {
+            if let Some((statuses, count)) = statuses {
                 let (stride, field) = ABI.status_layout;
                 (0..count)
                     .filter(|_| code == SUCCESS)
-                    .for_each(|other| store(statuses, other * stride + field, SUCCESS));
-                store(statuses, position * stride + field, error);
+                    .for_each(|other| statuses.set(other * stride + field, SUCCESS));
+                statuses.set(position * stride + field, error);
             }
             code = if statuses.is_some() { ABI.error_in_status } else { error };
         }
@@ -234,41 +243,44 @@ impl Requests {
     }
 }
 
-wrap!("Start", (request), |host| Requests(request, 1).start(host));
-wrap!("Startall", (n, array), |host| Requests(array, n).start(host));
-wrap!("Request_free", (request), |host| Requests(request, 1).free(host));
-wrap!("Wait", (request, status) if is_watching(), |host| {
-    Requests(request, 1).wait(Outcome::One, host, |flag| host!("Test", request, flag, status))
+wrap!("Start", (request), |host, own = Handles[request; 1]| Requests(own).start(host));
+wrap!("Startall", (n, array), |host, all = Handles[array; n]| Requests(all).start(host));
+wrap!("Request_free", (request), |host, own = Handles[request; 1]| Requests(own).free(host));
+wrap!("Wait", (request, status) if is_watching(), |host, own = Handles[request; 1]| {
+    Requests(own).wait(Outcome::One, host, |flag| host!("Test", request, flag, status))
 });
-wrap!("Waitany", (n, array, index, status) if is_watching(), |host| {
-    Requests(array, n)
-        .wait(Outcome::Any { index }, host, |flag| host!("Testany", n, array, index, flag, status))
+wrap!("Waitany", (n, array, index, status) if is_watching(), |host, all = Handles[array; n], found = Ints[index; 1]| {
+    Requests(all).wait(Outcome::Any { index: found }, host, |flag| host!("Testany", n, array, index, flag, status))
 });
-wrap!("Waitall", (n, array, statuses) if is_watching(), |host| {
-    Requests(array, n)
-        .wait(Outcome::All { statuses }, host, |flag| host!("Testall", n, array, flag, statuses))
+wrap!("Waitall", (n, array, list) if is_watching(), |host, all = Handles[array; n], statuses = Ints[list; status_ints(list, n)]| {
+    Requests(all).wait(Outcome::All { statuses }, host, |flag| host!("Testall", n, array, flag, list))
 });
-wrap!("Waitsome", (n, array, count, indices, statuses) if is_watching(), |host| {
-    let test = |_| host!("Testsome", n, array, count, indices, statuses);
-    Requests(array, n).wait(Outcome::Some { count, indices, statuses }, host, test)
+wrap!("Waitsome", (n, array, number, places, list) if is_watching(),
+    |host, all = Handles[array; n], count = Ints[number; 1], indices = Ints[places; n], statuses = Ints[list; status_ints(list, n)]| {
+    let test = |_| host!("Testsome", n, array, number, places, list);
+    Requests(all).wait(Outcome::Some { count, indices, statuses }, host, test)
 });
-wrap!("Test", (request, flag, status) if is_watching(), |host| {
-    Requests(request, 1).test(Outcome::One, flag, host)
+wrap!("Test", (request, flag, status) if is_watching(), |host, own = Handles[request; 1], done = Ints[flag; 1]| {
+    Requests(own).test(Outcome::One, done, host)
 });
-wrap!("Testany", (n, array, index, flag, status) if is_watching(), |host| {
-    Requests(array, n).test(Outcome::Any { index }, flag, host)
+wrap!("Testany", (n, array, place, flag, status) if is_watching(),
+    |host, all = Handles[array; n], index = Ints[place; 1], done = Ints[flag; 1]| {
+    Requests(all).test(Outcome::Any { index }, done, host)
 });
-wrap!("Testall", (n, array, flag, statuses) if is_watching(), |host| {
-    Requests(array, n).test(Outcome::All { statuses }, flag, host)
+wrap!("Testall", (n, array, flag, list) if is_watching(),
+    |host, all = Handles[array; n], done = Ints[flag; 1], statuses = Ints[list; status_ints(list, n)]| {
+    Requests(all).test(Outcome::All { statuses }, done, host)
 });
-wrap!("Testsome", (n, array, count, indices, statuses) if is_watching(), |host| {
-    Requests(array, n).test(Outcome::Some { count, indices, statuses }, 0, host)
+wrap!("Testsome", (n, array, number, places, list) if is_watching(),
+    |host, all = Handles[array; n], count = Ints[number; 1], indices = Ints[places; n], statuses = Ints[list; status_ints(list, n)]| {
+    Requests(all).test(Outcome::Some { count, indices, statuses }, count, host)
 });
 
-wrap!("Request_get_status", (request, flag, status), |host| Requests(out(&mut { request }), 1)
-    .peek(host));
-wrap!("Request_get_status_any", (n, array, index, flag, status), |host| Requests(array, n)
-    .peek(host));
-wrap!("Request_get_status_all", (n, array, flag, statuses), |host| Requests(array, n).peek(host));
-wrap!("Request_get_status_some", (n, array, count, indices, statuses), |host| Requests(array, n)
-    .peek(host));
+wrap!("Request_get_status", (request, flag, status), |host, own = Handles[(&raw const request).expose_provenance(); 1]| {
+    Requests(own).peek(host)
+});
+wrap!("Request_get_status_any", (n, array, index, flag, status), |host, all = Handles[array; n]| Requests(all).peek(host));
+wrap!("Request_get_status_all", (n, array, flag, statuses), |host, all = Handles[array; n]| Requests(all).peek(host));
+wrap!("Request_get_status_some", (n, array, count, indices, statuses), |host, all = Handles[array; n]| {
+    Requests(all).peek(host)
+});

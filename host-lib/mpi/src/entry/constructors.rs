@@ -1,13 +1,13 @@
 //! The calls that make, name and free communicators.
 
-use crate::host::{ABI, Code, SUCCESS, Word, library};
+use crate::host::{ABI, Code, Handles, SUCCESS, Word, library};
 use crate::job::JOB;
 use crate::job::communicators::{self, Communicator};
 
 /// `twin` is a communicator that has the same ranks.
-fn adopt(code: Code, made: Word, twin: Option<Word>) -> Code {
+fn adopt(code: Code, made: Handles, twin: Option<Word>) -> Code {
     if let Some(job) = JOB.get().filter(|_| code == SUCCESS)
-        && let handle = ABI.handle_at(made, 0)
+        && let handle = made.at(0)
         && handle != ABI.no_communicator
     {
         let twin = twin.and_then(|twin| communicators::find(twin).ok());
@@ -18,12 +18,12 @@ fn adopt(code: Code, made: Word, twin: Option<Word>) -> Code {
 
 macro_rules! constructors {
     ($($name:literal($($argument:ident),*; $made:ident))*) => {$(
-        wrap!($name, ($($argument,)* $made), |host| adopt(host(), $made, None));
+        wrap!($name, ($($argument,)* $made), |host, made = Handles[$made; 1]| adopt(host(), made, None));
     )*};
 }
 
-wrap!("Comm_dup", (parent, made), |host| adopt(host(), made, Some(parent)));
-wrap!("Comm_dup_with_info", (parent, info, made), |host| adopt(host(), made, Some(parent)));
+wrap!("Comm_dup", (parent, made), |host, made = Handles[made; 1]| adopt(host(), made, Some(parent)));
+wrap!("Comm_dup_with_info", (parent, info, made), |host, made = Handles[made; 1]| adopt(host(), made, Some(parent)));
 
 constructors! {
     "Comm_split"(parent, colour, key; made)
@@ -40,9 +40,9 @@ constructors! {
     "Intercomm_merge"(parent, high; made)
 }
 
-fn duplicate_later(code: Code, parent: Word, made: Word) -> Code {
+fn duplicate_later(code: Code, parent: Word, made: Handles) -> Code {
     if code == SUCCESS && JOB.get().is_some() {
-        let handle = ABI.handle_at(made, 0);
+        let handle = made.at(0);
         communicators::replace(
             handle,
             Some(communicators::find(parent).map(|parent| parent.channel(handle))),
@@ -51,23 +51,23 @@ fn duplicate_later(code: Code, parent: Word, made: Word) -> Code {
     code
 }
 
-wrap!("Comm_idup", (parent, made, request), |host| duplicate_later(host(), parent, made));
-wrap!("Comm_idup_with_info", (parent, info, made, request), |host| {
+wrap!("Comm_idup", (parent, made, request), |host, place = Handles[made; 1]| duplicate_later(host(), parent, place));
+wrap!("Comm_idup_with_info", (parent, info, made, request), |host, place = Handles[made; 1]| {
     // Hints may be ignored, and mpi4py takes this name to mean that MPI has the function.
     let is_missing = library::function("Comm_idup_with_info").is_none();
     duplicate_later(
         if is_missing { host!("Comm_idup", parent, made, request) } else { host() },
         parent,
-        made,
+        place,
     )
 });
 
-fn free(place: Word, host: impl FnOnce() -> Code) -> Code {
-    if place == 0 || JOB.get().is_none() {
+fn free(place: Handles, host: impl FnOnce() -> Code) -> Code {
+    if place.len() == 0 || JOB.get().is_none() {
         return host();
     }
     // It goes first, because another thread may be given the same handle as soon as it is free.
-    let handle = ABI.handle_at(place, 0);
+    let handle = place.at(0);
     let forgotten = communicators::replace(handle, None);
     let code = host();
     if code != SUCCESS {
@@ -76,8 +76,8 @@ fn free(place: Word, host: impl FnOnce() -> Code) -> Code {
     code
 }
 
-wrap!("Comm_free", (place), |host| free(place, host));
-wrap!("Comm_disconnect", (place), |host| free(place, host));
+wrap!("Comm_free", (address), |host, place = Handles[address; 1]| free(place, host));
+wrap!("Comm_disconnect", (address), |host, place = Handles[address; 1]| free(place, host));
 
 wrap!("Comm_set_name", (handle, name), |host| {
     let code = host();

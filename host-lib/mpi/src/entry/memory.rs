@@ -1,6 +1,6 @@
 //! `MPI_Alloc_mem` gives library buffers to a program that asks for them by name, and else the host MPI's memory.
 
-use crate::host::{ABI, Code, SUCCESS, Word, array, out, store};
+use crate::host::{ABI, Code, SUCCESS, Word, Words, array, out};
 use crate::job::JOB;
 use dpucoll::Buffer;
 use dpucoll_common::lock;
@@ -20,17 +20,21 @@ fn asks_for_library_buffer(info: Word) -> bool {
 }
 
 /// An info is a hint, so without an agent the program gets ordinary memory.
-fn allocate(bytes: Word, info: Word, place: Word) -> Option<Code> {
-    let agent =
-        JOB.get()?.agent.as_ref().ok().filter(|_| place != 0 && asks_for_library_buffer(info))?;
+fn allocate(bytes: Word, info: Word, place: Words) -> Option<Code> {
+    let agent = JOB
+        .get()?
+        .agent
+        .as_ref()
+        .ok()
+        .filter(|_| place.address() != 0 && asks_for_library_buffer(info))?;
     let mut buffer = agent.session.alloc::<u8>(bytes).ok()?;
     let start = array(&mut buffer);
     lock(&GIVEN).insert(start, buffer);
-    store(place, 0, start);
+    place.set(0, start);
     Some(SUCCESS)
 }
 
-wrap!("Alloc_mem", (bytes, info, place), |host| allocate(bytes, info, place).unwrap_or_else(host));
+wrap!("Alloc_mem", (bytes, info, address), |host, place = Words[address; 1]| allocate(bytes, info, place).unwrap_or_else(host));
 wrap!("Free_mem", (start), |host| {
     let given = lock(&GIVEN).remove(&start);
     given.map_or_else(host, |_| SUCCESS)

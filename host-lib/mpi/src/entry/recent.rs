@@ -9,7 +9,7 @@ use crate::host::{ABI, Word};
 use crate::job::communicators::Communicator;
 use crate::run::by_ranks::Routine;
 use crate::run::leaders::Tiered;
-use crate::run::valid_call::Call;
+use crate::run::valid_call::ValidCall;
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -53,7 +53,12 @@ fn listed(side: Side, width: Width, size: u32) -> Option<impl Iterator<Item = i6
         Shape::Packed(counts @ 1..) | Shape::Own(counts @ 1..) => (counts, None),
         _ => return None,
     };
-    let all = move |array| (0..size as usize).map(move |index| width.at(array, index));
+    let all = move |array| {
+        #[allow(unsafe_code)]
+        // SAFETY: the program has passed it, for a communicator of this size.
+        let list = unsafe { crate::call::arguments::List::new(width, array, size as usize) };
+        (0..size as usize).map(move |index| list.at(index))
+    };
     Some(all(counts).chain(places.into_iter().flat_map(all)))
 }
 
@@ -81,7 +86,7 @@ impl Likeness {
         let is_immediate = match form {
             _ if arguments.name.kind().is_none() => return None,
             Form::Blocking => false,
-            Form::Immediate(1..) => true,
+            Form::Immediate(place) if place.len() > 0 => true,
             Form::Immediate(_) | Form::Persistent(_) => return None,
         };
         let side = |Side(buffer, shape, datatype)| {
@@ -149,18 +154,18 @@ impl Likeness {
         }
     }
 
-    pub fn note_by_ranks(self, call: &Call<'_>, routine: Routine, addresses: [usize; 2]) {
+    pub fn note_by_ranks(self, call: &ValidCall<'_>, routine: Routine, addresses: [usize; 2]) {
         let is_in_place = routine.plan.call().in_place;
         self.note(call, is_in_place, addresses, |starts| Fate::ByRanks(routine, starts));
     }
 
-    pub fn note_tiered(self, call: &Call<'_>, tiered: Tiered, addresses: [usize; 2]) {
+    pub fn note_tiered(self, call: &ValidCall<'_>, tiered: Tiered, addresses: [usize; 2]) {
         self.note(call, tiered.call.in_place, addresses, |starts| Fate::Tiered(tiered, starts));
     }
 
     fn note(
         self,
-        call: &Call<'_>,
+        call: &ValidCall<'_>,
         is_in_place: bool,
         addresses: [usize; 2],
         fate: impl FnOnce([Start; 2]) -> Fate,

@@ -2,7 +2,7 @@
 //! `int`s; or MPI 5's standard one, whose predefined handles are small numbers.
 
 use super::library::{self, symbol};
-use super::{Code, SUCCESS, Word, call, load, out, store};
+use super::{Code, SUCCESS, Word, call, out};
 use std::sync::LazyLock;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -127,7 +127,10 @@ impl Family {
         let has = |mark| library::host().and_then(|library| symbol(library, mark)).is_some();
         let (mut major, mut minor) = (-1i32, -1i32);
         let asked = library::function("Abi_get_version")
-            .map(|function| call::<Code, 2>(function, [out(&mut major), out(&mut minor)]));
+            // SAFETY: it fills in two `int`s.
+            .map(|function| unsafe {
+                call::<Code, 2>(function, [out(&mut major), out(&mut minor)])
+            });
         match () {
             () if asked == Some(SUCCESS) && major == 1 => Self::Standard,
             () if has("ompi_mpi_comm_world") => Self::OpenMpi,
@@ -153,25 +156,14 @@ impl Family {
 }
 
 impl Abi {
-    fn has_wide_handles(&self) -> bool {
+    #[inline(always)]
+    pub(super) fn has_wide_handles(&self) -> bool {
         matches!(self.family, Family::OpenMpi | Family::Standard)
     }
 
     /// A handle that can be compared.
     pub fn handle(&self, argument: Word) -> Word {
         if self.has_wide_handles() { argument } else { argument as u32 as Word }
-    }
-
-    pub fn handle_at(&self, array: Word, index: usize) -> Word {
-        if self.has_wide_handles() { load(array, index) } else { load::<u32>(array, index) as Word }
-    }
-
-    pub fn set_handle(&self, place: Word, handle: Word) {
-        if self.has_wide_handles() {
-            store(place, 0, handle)
-        } else {
-            store(place, 0, handle as u32)
-        }
     }
 
     /// An array of handles, as MPI takes it.

@@ -1,6 +1,6 @@
 //! Keeps a program's op or datatype for a call that will use it later. MPI lets the program free it meanwhile.
 
-use super::{ABI, Code, SUCCESS, Word, out};
+use super::{ABI, Code, Handles, SUCCESS, Word, out};
 use dpucoll_common::lock;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -45,17 +45,21 @@ impl Drop for Held {
 }
 
 /// `None` if the handle at `place` is not held, and so is the host MPI's to free now.
-fn free_later(place: Word, sort: fn(Word) -> Handle, null: impl FnOnce() -> Word) -> Option<Code> {
+fn free_later(
+    place: Handles,
+    sort: fn(Word) -> Handle,
+    null: impl FnOnce() -> Word,
+) -> Option<Code> {
     let mut held = lock(&HELD);
-    if place == 0 || held.is_empty() {
+    if place.len() == 0 || held.is_empty() {
         return None;
     }
-    held.get_mut(&sort(ABI.handle_at(place, 0)))?.is_freed = true;
-    ABI.set_handle(place, null());
+    held.get_mut(&sort(place.at(0)))?.is_freed = true;
+    place.set_first(null());
     Some(SUCCESS)
 }
 
-wrap!("Op_free", (place), |host| free_later(place, Handle::Op, || ABI.no_op).unwrap_or_else(host));
-wrap!("Type_free", (place), |host| {
+wrap!("Op_free", (address), |host, place = Handles[address; 1]| free_later(place, Handle::Op, || ABI.no_op).unwrap_or_else(host));
+wrap!("Type_free", (address), |host, place = Handles[address; 1]| {
     free_later(place, Handle::Datatype, || ABI.no_datatype).unwrap_or_else(host)
 });

@@ -45,7 +45,9 @@ pub fn holding(address: Word) -> Option<*mut c_void> {
     // SAFETY: the record is plain data, and its name lives as long as the library.
     unsafe {
         let mut found: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(with_exposed_provenance_mut(address), &mut found) != 0).then_some(())?;
+        if libc::dladdr(with_exposed_provenance_mut(address), &mut found) == 0 {
+            return None;
+        }
         already_loaded(CStr::from_ptr(found.dli_fname))
     }
 }

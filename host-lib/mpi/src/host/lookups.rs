@@ -25,8 +25,12 @@ extern "C" fn answer(scope: *mut c_void, name: *const c_char) -> Answer {
 fn substitute(scope: *mut c_void, name: &str) -> Option<Word> {
     let plain = name.strip_prefix('P').unwrap_or(name);
     let bypasses_us = scope != libc::RTLD_DEFAULT && (scope != libc::RTLD_NEXT || plain != name);
-    (plain.starts_with("MPI") && bypasses_us).then_some(())?;
-    (library::holding(library::symbol(scope, name)?)? == library::host()?).then_some(())?;
+    if !(plain.starts_with("MPI") && bypasses_us) {
+        return None;
+    }
+    if library::holding(library::symbol(scope, name)?)? != library::host()? {
+        return None;
+    }
     library::own_function(&format!("P{plain}"))
 }
 

@@ -4,16 +4,23 @@
 //! stack word. So one signature of [`Word`]s serves every MPI, and only a value's meaning differs.
 #![allow(unsafe_code)]
 
-/// Calls the host MPI. Arguments are integers, or `out(..)` for what it fills in.
+/// Calls the host MPI, with arguments as its standard asks: integers, or `out(..)` for what it fills in.
 macro_rules! host {
     ($name:expr $(, $argument:expr)* $(,)?) => {{
         static FUNCTION: std::sync::OnceLock<Option<$crate::host::Word>> = std::sync::OnceLock::new();
         let function = *FUNCTION.get_or_init(|| $crate::host::library::function($name));
-        $crate::host::invoke(function, [$($argument as $crate::host::Word),*])
+        let arguments = [$($argument as $crate::host::Word),*];
+        #[allow(unsafe_code, unused_unsafe)]
+        // SAFETY: it is MPI's function of that name, and the arguments are the program's own or as the standard asks.
+        let code = unsafe { $crate::host::invoke(function, arguments) };
+        code
     }};
 }
 
 /// Defines an MPI function. `$host` names a closure that passes the call on.
+///
+/// After it, `name = Type[argument; length]` takes an array that the program has passed. This is where the promise that
+/// it is valid is made, so the length must be the one that MPI's standard gives.
 ///
 /// The work is done under the `PMPI_` name, which profilers and Fortran's bindings call. The `MPI_` name
 /// first goes to a profiler that is linked behind this layer, if there is one.
@@ -21,10 +28,10 @@ macro_rules! host {
 /// Where the condition after `if` is false, the call is a jump to the host MPI. Programs poll some functions
 /// millions of times.
 macro_rules! wrap {
-    ($name:expr, ($($argument:ident),*) $(if $is_ours:expr)?, |$host:ident| $body:expr) => {
-        wrap!("MPI_", $name, ($($argument),*) $(if $is_ours)?, |$host| $body);
+    ($name:expr, ($($argument:ident),*) $(if $is_ours:expr)?, |$host:ident $(, $lent:ident = $type:ident[$start:expr; $len:expr])*| $body:expr) => {
+        wrap!("MPI_", $name, ($($argument),*) $(if $is_ours)?, |$host $(, $lent = $type[$start; $len])*| $body);
     };
-    ($prefix:literal, $name:expr, ($($argument:ident),*) $(if $is_ours:expr)?, |$host:ident| $body:expr) => {
+    ($prefix:literal, $name:expr, ($($argument:ident),*) $(if $is_ours:expr)?, |$host:ident $(, $lent:ident = $type:ident[$start:expr; $len:expr])*| $body:expr) => {
         #[allow(unsafe_code, clippy::too_many_arguments)]
         const _: () = {
             use $crate::host::{Code, Word};
@@ -33,6 +40,11 @@ macro_rules! wrap {
             #[inline(never)]
             fn work($($argument: Word),*) -> Code {
                 let $host = || host!($name $(, $argument)*);
+                $(
+                    let (start, len) = ($start, ($len as i32).max(0) as usize);
+                    // SAFETY: the program has passed it to MPI, for this many elements.
+                    let $lent = unsafe { $crate::host::$type::new(start, len) };
+                )*
                 $crate::host::errors::contain(|| $body)
             }
 
@@ -51,7 +63,8 @@ macro_rules! wrap {
                 static PROFILER: std::sync::OnceLock<Option<Word>> = std::sync::OnceLock::new();
                 match *PROFILER.get_or_init(|| $crate::host::library::profiler(concat!($prefix, $name))) {
                     None => work_or_pass($($argument),*),
-                    profiler => $crate::host::invoke(profiler, [$($argument),*]),
+                    // SAFETY: it has the same name, and so takes the same arguments.
+                    profiler => unsafe { $crate::host::invoke(profiler, [$($argument),*]) },
                 }
             }
         };
@@ -61,26 +74,33 @@ macro_rules! wrap {
 pub mod abi;
 pub mod errors;
 pub mod held;
+mod lent;
 pub mod library;
 mod lookups;
 
 pub use abi::ABI;
+pub use lent::{Array, Handles, Ints, Words};
 
 use std::mem::transmute;
-use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::ptr::with_exposed_provenance;
 
 /// An argument. Where it is a C `int`, its upper half is junk.
 pub type Word = usize;
 pub type Code = i32;
 pub const SUCCESS: Code = 0;
 
+/// # Safety
+/// As for [`call`].
 #[inline(always)]
-pub fn invoke<const N: usize>(function: Option<Word>, arguments: [Word; N]) -> Code {
-    function.map_or_else(|| ABI.other_error, |function| call(function, arguments))
+pub unsafe fn invoke<const N: usize>(function: Option<Word>, arguments: [Word; N]) -> Code {
+    // SAFETY: by this function's contract.
+    function.map_or_else(|| ABI.other_error, |function| unsafe { call(function, arguments) })
 }
 
+/// # Safety
+/// It must be the address of a C function that returns an `R`, and the arguments must be as that asks.
 #[inline(always)]
-pub fn call<R, const N: usize>(function: Word, arguments: [Word; N]) -> R {
+pub unsafe fn call<R, const N: usize>(function: Word, arguments: [Word; N]) -> R {
     /// Its arguments fit in registers, so that a last call can be a jump.
     type Narrow<R> = extern "C" fn(Word, Word, Word, Word, Word, Word) -> R;
     type Widest<R> =
@@ -101,17 +121,6 @@ pub fn call<R, const N: usize>(function: Word, arguments: [Word; N]) -> R {
 
 pub fn out<T>(value: &mut T) -> Word {
     std::ptr::from_mut(value).expose_provenance()
-}
-
-/// Element `index` of an array of the program's.
-pub fn load<T: Copy>(array: Word, index: usize) -> T {
-    // SAFETY: the program passed the array to MPI, for at least this many elements.
-    unsafe { with_exposed_provenance::<T>(array).add(index).read_unaligned() }
-}
-
-pub fn store<T: Copy>(array: Word, index: usize, value: T) {
-    // SAFETY: as in `load`, for an array that MPI may write.
-    unsafe { with_exposed_provenance_mut::<T>(array).add(index).write_unaligned(value) }
 }
 
 /// An array of ours, for MPI to read or fill.

@@ -161,12 +161,13 @@ impl Communicator {
         };
         Ok(Arc::new(Self {
             tiers,
-            ..Self::new((handle, rank), members, Arc::new(reservation), None)
+            ..Self::new(handle, rank, members, Arc::new(reservation), None)
         }))
     }
 
     fn new(
-        (handle, rank): (Word, u32),
+        handle: Word,
+        rank: u32,
         members: Arc<Members>,
         reservation: Arc<Reservation>,
         channel: Option<u64>,
@@ -191,7 +192,7 @@ impl Communicator {
     /// A duplicate that needs no word between the ranks.
     pub fn channel(&self, handle: Word) -> Arc<Self> {
         let (members, reservation) = (self.members.clone(), self.reservation.clone());
-        Arc::new(Self::new((handle, self.rank), members, reservation, Some(self.next_name())))
+        Arc::new(Self::new(handle, self.rank, members, reservation, Some(self.next_name())))
     }
 
     /// A random number that every rank gets alike.

@@ -7,7 +7,7 @@ pub mod tiers;
 
 use crate::call::Reason;
 use crate::host::{self, ABI, SUCCESS, Word, array, out};
-use dpucoll::node::{MAX_RANKS, Meeting, Segment};
+use dpucoll::node::{MAX_RANKS, Segment, Sharing};
 use dpucoll::{Collective, JoinOptions, Request, Result, Session, Team, TeamId};
 use dpucoll_common::auth::Key;
 use dpucoll_common::launcher::variable;
@@ -82,15 +82,15 @@ fn meet(secret: Key, neighbours: &[u32], session: &Session) -> Option<Arc<Segmen
     let (own, places) = (host::place(ABI.world).0, neighbours.len() as u32);
     let place = neighbours.binary_search(&own).ok().filter(|_| (2..=MAX_RANKS).contains(&places));
     let secret = secret.derive("node", &neighbours[0].to_le_bytes());
-    let mut meeting = place.map(|place| Meeting::new(secret, place as u32, places));
+    let mut meeting = place.map(|place| Sharing::new(secret, place as u32, places));
     if places < host::place(ABI.world).1 {
         meeting = meeting.map(|meeting| meeting.with_agent(session.clone()));
     }
-    for step in 0..Meeting::STEPS {
+    for step in 0..Sharing::STEPS {
         if step > 0 {
             host!("Barrier", ABI.world);
         }
-        meeting.iter_mut().for_each(Meeting::step);
+        meeting.iter_mut().for_each(Sharing::step);
     }
     meeting?.segment().cloned()
 }
@@ -160,16 +160,24 @@ impl Job {
     }
 
     /// Starts a message on the bridge, to a rank of the world. Returns its request, unless MPI has refused.
+    ///
+    /// # Safety
+    /// The bytes must stay valid until the request has completed.
     #[inline]
-    pub fn send(&self, start: Word, bytes: usize, to: u32, tag: u16) -> Option<Word> {
+    #[allow(unsafe_code)]
+    pub unsafe fn send(&self, start: Word, bytes: usize, to: u32, tag: u16) -> Option<Word> {
         let mut request = 0;
         let code = host!("Isend", start, bytes, ABI.byte, to, tag, self.bridge, out(&mut request));
         (code == SUCCESS).then_some(request)
     }
 
     /// The other end of [`Self::send`].
+    ///
+    /// # Safety
+    /// As there.
     #[inline]
-    pub fn receive(&self, start: Word, room: usize, from: u32, tag: u16) -> Option<Word> {
+    #[allow(unsafe_code)]
+    pub unsafe fn receive(&self, start: Word, room: usize, from: u32, tag: u16) -> Option<Word> {
         let mut request = 0;
         let code = host!("Irecv", start, room, ABI.byte, from, tag, self.bridge, out(&mut request));
         (code == SUCCESS).then_some(request)

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::flight::Flight;
-use super::valid_call::Call;
+use super::valid_call::ValidCall;
 use super::{operations, transfer, waiting};
 use crate::call::arguments::Pieces;
 use crate::call::{Form, Reason, Runner};
@@ -107,7 +107,7 @@ pub fn on_node(
 /// For a communicator on one node. `remember` is told of a call that is run in the program's own buffers.
 pub fn run(
     agent: &'static Agent,
-    call: &Call<'_>,
+    call: &ValidCall<'_>,
     wish: Wish,
     remember: impl FnOnce(Routine, [usize; 2]),
 ) -> Result<Result<Runner, Reason>> {

@@ -78,7 +78,7 @@ impl Exchange<'_> {
                 |from| (from, if from == node { own } else { free.next().unwrap_or(own) });
             let sources: SmallVec<[_; WIDEST]> =
                 rounds.sources(node, round).into_iter().map(room_for).collect();
-            self.swap(rooms, (node, own), rounds.targets(node, round), &sources)?;
+            self.swap(rooms, node, own, rounds.targets(node, round), &sources)?;
             let combine = |first, second, _| {
                 combine(rooms, [first * ROOM, second * ROOM], self.bytes(), adder);
                 first
@@ -92,7 +92,8 @@ impl Exchange<'_> {
     fn swap(
         &self,
         rooms: &mut [u8],
-        (node, own): (u32, usize),
+        node: u32,
+        own: usize,
         targets: impl Iterator<Item = u32>,
         sources: &[(u32, usize)],
     ) -> Result<()> {
@@ -104,10 +105,16 @@ impl Exchange<'_> {
         let leader = |node: u32| members.ranks[members.leaders[node as usize] as usize];
         let mut requests = SmallVec::<[(u32, Option<Word>); WIDEST]>::new();
         for &(from, room) in sources.iter().filter(|(from, _)| *from != node) {
-            requests.push((from, job.receive(start + room * ROOM, ROOM, leader(from), tag(node))));
+            // SAFETY: it is one of the rooms, which are kept until every request has completed, or else for ever.
+            requests.push((from, unsafe {
+                job.receive(start + room * ROOM, ROOM, leader(from), tag(node))
+            }));
         }
         let (message, bytes) = (start + own * ROOM, HEADER_BYTES + self.bytes());
-        requests.extend(targets.map(|to| (to, job.send(message, bytes, leader(to), tag(to)))));
+        // SAFETY: as above.
+        requests.extend(
+            targets.map(|to| (to, unsafe { job.send(message, bytes, leader(to), tag(to)) })),
+        );
         let mut lives = Lives::default();
         let mut check_lives = || lives.check(self.communicator, self.agent, self.call.kind);
         for (other, request) in requests.iter_mut().rev() {

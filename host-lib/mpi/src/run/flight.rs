@@ -90,7 +90,9 @@ impl Flight {
             }
         };
         self.communicator.queued.fetch_add(has_thread.into(), SeqCst);
-        queue.extend(has_thread.then(|| self.clone()));
+        if has_thread {
+            queue.push_back(self.clone());
+        }
     }
 
     fn try_to_post(self: &Arc<Self>) -> bool {
@@ -194,7 +196,9 @@ fn drain() {
         queue.retain(|flight| {
             let line = Arc::as_ptr(&flight.communicator);
             let is_posted = !blocked.contains(&line) && flight.try_to_post();
-            blocked.extend((!is_posted).then_some(line));
+            if !is_posted {
+                blocked.insert(line);
+            }
             flight.communicator.queued.fetch_sub(is_posted.into(), SeqCst);
             !is_posted
         });

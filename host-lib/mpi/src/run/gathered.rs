@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use super::sums::Adder;
-use super::valid_call::Call;
+use super::valid_call::ValidCall;
 use crate::host::held::{Handle, Held};
 use crate::host::{ABI, SUCCESS, Word, array};
 use crate::job::Agent;
@@ -42,7 +42,7 @@ pub struct Gathered {
 
 impl Gathered {
     /// `allreduce` is the call as the agent would have run it.
-    pub fn new(agent: &Agent, call: &Call<'_>, allreduce: &Operation) -> Result<Self> {
+    pub fn new(agent: &Agent, call: &ValidCall<'_>, allreduce: &Operation) -> Result<Self> {
         let (rank, size) = (call.communicator.rank, call.communicator.size());
         let (own, _, [input, output]) = allreduce.interpret(rank, size)?;
         let unknown = || error!(InvalidArgument, "the call has no op that can be applied");

@@ -5,7 +5,7 @@
 
 use super::exchange::Exchange;
 use super::flight::Flight;
-use super::valid_call::Call;
+use super::valid_call::ValidCall;
 use super::{by_ranks, operations};
 use crate::call::Runner;
 use crate::host::Word;
@@ -29,7 +29,7 @@ pub struct Tiered {
 pub fn run(
     job: &Job,
     agent: &'static Agent,
-    call: &Call<'_>,
+    call: &ValidCall<'_>,
     runner: Runner,
     remember: impl FnOnce(Tiered, [Word; 2]),
 ) -> Result<()> {

@@ -6,7 +6,7 @@ use super::gathered::Gathered;
 use super::operations::{self, StandIns};
 use super::over_host::OverHost;
 use super::pooled::Pooled;
-use super::valid_call::Call;
+use super::valid_call::ValidCall;
 use super::waiting::LONGEST_SLEEP;
 use crate::call::{Form, Runner};
 use crate::job::Agent;
@@ -53,7 +53,7 @@ impl Offload {
     /// `remember` is told of a small call that is run in the program's own buffers.
     pub fn new(
         agent: &'static Agent,
-        call: &Call<'_>,
+        call: &ValidCall<'_>,
         form: Form,
         runner: Runner,
         remember: impl FnOnce(Routine, [usize; 2]),
@@ -89,7 +89,9 @@ impl Offload {
                         stand_ins.pack().map(|()| Some((ticket, number)))?
                     }
                 };
-                let stage = ticket.map(|ticket| deposit(local, ticket, &routine, addresses, wish));
+                let stage = ticket.map(|(ticket, number)| {
+                    deposit(local, ticket, number, &routine, addresses, wish)
+                });
                 if stand_ins.is_empty() && wish == Wish::Here {
                     remember(routine, addresses);
                 }
@@ -136,7 +138,7 @@ impl Offload {
         let stage = match enter(communicator, local, Wish::Here) {
             (Entrance::Caller, _) => return Ok(None),
             (Entrance::Slot(ticket), number) => {
-                deposit(local, (ticket, number), routine, addresses, Wish::Here)
+                deposit(local, ticket, number, routine, addresses, Wish::Here)
             }
             (Entrance::Agent, _) => {
                 let team = communicator.team(agent, Tier::All)?.clone();
@@ -176,7 +178,12 @@ impl Offload {
         match (&mut self.stage, &mut self.gathered) {
             (Stage::OnAgent(flight), _) => flight.start(),
             (Stage::OverHost(over), Some(gathered)) => {
-                over.start(&self.communicator, gathered.blocks())
+                let (start, bytes) = gathered.blocks();
+                // SAFETY: the blocks are the gathered call's own, which outlives the exchange.
+                #[allow(unsafe_code)]
+                unsafe {
+                    over.start(&self.communicator, start, bytes)
+                }
             }
             _ => {}
         }
@@ -276,7 +283,8 @@ fn enter(communicator: &Communicator, local: &LocalTeam, wish: Wish) -> (Entranc
 #[inline]
 fn deposit(
     local: &Arc<LocalTeam>,
-    (ticket, number): (Ticket, u64),
+    ticket: Ticket,
+    number: u64,
     routine: &Routine,
     addresses: [usize; 2],
     wish: Wish,

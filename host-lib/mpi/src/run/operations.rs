@@ -2,7 +2,7 @@
 
 use super::packing::Packed;
 use super::transfer::View;
-use super::valid_call::Call;
+use super::valid_call::ValidCall;
 use crate::call::arguments::{Pieces, Shape, Sides};
 use crate::call::elements::Reduction;
 use crate::job::Agent;
@@ -46,7 +46,7 @@ pub type Operations = SmallVec<[Operation; 1]>;
 /// One operation for a collective, and one for each edge among neighbours, whose tags count from `first_tag`.
 pub fn of(
     agent: &'static Agent,
-    call: &Call<'_>,
+    call: &ValidCall<'_>,
     first_tag: u64,
 ) -> Result<(Operations, StandIns)> {
     let mut builder =
@@ -60,7 +60,7 @@ pub fn of(
 
 struct Builder<'a> {
     agent: &'static Agent,
-    call: &'a Call<'a>,
+    call: &'a ValidCall<'a>,
     operations: Operations,
     stand_ins: StandIns,
 }
@@ -75,7 +75,7 @@ impl Builder<'_> {
     }
 
     fn collective(&mut self, kind: Kind) -> Result<()> {
-        let Call { arguments, communicator, sides, pieces, reduction, .. } = self.call;
+        let ValidCall { arguments, communicator, sides, pieces, reduction, .. } = self.call;
         let view =
             |pieces: &Pieces, taken| View::new(&self.agent.session, pieces, *reduction, taken);
         let call = arguments.call(kind);
@@ -88,7 +88,8 @@ impl Builder<'_> {
             Collective::from_parts(
                 kind,
                 reduction.op,
-                (call.root.0, 0),
+                call.root.0,
+                0,
                 [packed.as_deref().or(input), output],
             )
         };
@@ -125,7 +126,7 @@ impl Builder<'_> {
 
     /// A send or a receive for each edge, so that a rank waits only for its neighbours.
     fn among_neighbours(&mut self, first_tag: u64) -> Result<()> {
-        let Call { communicator, sides, pieces, .. } = self.call;
+        let ValidCall { communicator, sides, pieces, .. } = self.call;
         let edges = communicator.neighbours().into_iter().flatten();
         for (((edges, pieces), side), is_sent) in
             edges.zip(pieces).zip(sides.all()).zip([true, false])

@@ -56,7 +56,11 @@ impl OverHost {
     }
 
     /// Each rank has a block of `bytes` from `start`, and this rank's is filled.
-    pub fn start(&mut self, communicator: &Communicator, (start, bytes): (Word, usize)) {
+    ///
+    /// # Safety
+    /// The blocks must stay valid until it has finished.
+    #[allow(unsafe_code)]
+    pub unsafe fn start(&mut self, communicator: &Communicator, start: Word, bytes: usize) {
         let (byte, own) = (ABI.byte, communicator.rank as usize);
         let Some((job, tiers)) =
             JOB.get().zip(communicator.tiers.as_ref()).filter(|_| !self.is_blocking)
@@ -69,9 +73,12 @@ impl OverHost {
         let (tags, ranks) =
             (self.own_tags.as_ref().map_or(&tiers.tags, |own| &own.1), &communicator.members.ranks);
         let others = (1..ranks.len()).map(|distance| (own + distance) % ranks.len());
-        let send = |to: usize| job.send(start + own * bytes, bytes, ranks[to], tags[to]);
-        let receive =
-            |from: usize| job.receive(start + from * bytes, bytes, ranks[from], tags[own]);
+        // SAFETY: by this function's contract.
+        let send = |to: usize| unsafe { job.send(start + own * bytes, bytes, ranks[to], tags[to]) };
+        // SAFETY: as above.
+        let receive = |from: usize| unsafe {
+            job.receive(start + from * bytes, bytes, ranks[from], tags[own])
+        };
         for request in others.clone().map(send).chain(others.map(receive)) {
             self.has_failed |= request.is_none();
             self.requests.extend(request);

@@ -86,7 +86,8 @@ impl Packed {
         session: &Session,
         pieces: &[Piece],
         bytes: usize,
-        (pair, is_host_memory): (Option<Pair>, bool),
+        pair: Option<Pair>,
+        is_host_memory: bool,
     ) -> Result<Self> {
         let no_room =
             |()| error!(LimitReached, "cannot allocate {bytes} bytes to pack a buffer in");

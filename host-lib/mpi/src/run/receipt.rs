@@ -2,7 +2,7 @@
 
 use super::packing::COPYING_TAG;
 use crate::call::Form;
-use crate::host::{ABI, Code, SUCCESS, Word, store};
+use crate::host::{ABI, Code, Handles, Ints, SUCCESS, Word};
 use crate::job::{JOB, Job};
 use dpucoll::Result;
 use dpucoll_common::{ensure, lock};
@@ -20,8 +20,12 @@ pub struct Receipt {
     tag: Option<usize>,
 }
 
-extern "C" fn fill_status(_: Word, status: Word) -> Code {
-    store(status, ABI.status_layout.1, SUCCESS);
+/// # Safety
+/// `status` must be one, as it is when MPI calls this.
+#[allow(unsafe_code)]
+unsafe extern "C" fn fill_status(_: Word, status: Word) -> Code {
+    // SAFETY: by this function's contract.
+    unsafe { Ints::new(status, ABI.status_layout.0) }.set(ABI.status_layout.1, SUCCESS);
     host!("Status_set_cancelled", status, 0);
     host!("Status_set_elements", status, ABI.byte, 0)
 }
@@ -33,14 +37,14 @@ extern "C" fn do_nothing() -> Code {
 
 impl Receipt {
     /// Puts the request at `place`.
-    pub fn new(job: &Job, form: Form, place: Word) -> Result<Self> {
+    pub fn new(job: &Job, form: Form, place: Handles) -> Result<Self> {
         let tag = matches!(form, Form::Persistent(_)).then(|| FIRST_TAG + lock(&TAGS).insert(()));
         let (query, idle) = (fill_status as *const (), do_nothing as *const ());
         let code = match tag {
-            Some(tag) => host!("Recv_init", 0, 0, ABI.byte, 0, tag, job.private, place),
-            None => host!("Grequest_start", query, idle, idle, 0, place),
+            Some(tag) => host!("Recv_init", 0, 0, ABI.byte, 0, tag, job.private, place.address()),
+            None => host!("Grequest_start", query, idle, idle, 0, place.address()),
         };
-        let receipt = Self { handle: ABI.handle_at(place, 0), tag };
+        let receipt = Self { handle: place.at(0), tag };
         ensure!(code == SUCCESS, System, "MPI cannot make a request");
         Ok(receipt)
     }

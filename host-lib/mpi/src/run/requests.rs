@@ -3,7 +3,7 @@
 use super::offload::Offload;
 use super::receipt::Receipt;
 use crate::call::Form;
-use crate::host::{ABI, Code, Word};
+use crate::host::{Code, Handles, Word};
 use crate::job::{JOB, Job};
 use dpucoll::{Error, Result};
 use dpucoll_common::lock;
@@ -43,15 +43,15 @@ pub fn any_active() -> bool {
 pub struct Taken(pub SmallVec<[(usize, Box<Entry>); 4]>);
 
 impl Taken {
-    pub fn from(array: Word, count: usize) -> Self {
-        if array == 0 || JOB.get().is_none() {
+    pub fn from(requests: Handles) -> Self {
+        if JOB.get().is_none() {
             return Self(SmallVec::new());
         }
         let mut entries = lock(&ENTRIES);
-        let count = if entries.is_empty() { 0 } else { count };
+        let count = if entries.is_empty() { 0 } else { requests.len() };
         Self(
             (0..count)
-                .filter_map(|index| Some((index, entries.remove(&ABI.handle_at(array, index))?)))
+                .filter_map(|index| Some((index, entries.remove(&requests.at(index))?)))
                 .collect(),
         )
     }
@@ -75,7 +75,7 @@ impl Drop for Taken {
 }
 
 /// Gives the program its request. One that is not persistent starts.
-pub fn enter(job: &Job, offload: Offload, form: Form, place: Word) -> Result<()> {
+pub fn enter(job: &Job, offload: Offload, form: Form, place: Handles) -> Result<()> {
     let receipt = Receipt::new(job, form, place)?;
     let mut entry =
         Box::new(Entry { receipt, offload, state: State::Idle, time_on_agent: Duration::ZERO });

@@ -88,7 +88,7 @@ impl View {
         }
         let len = counts.clone().fold(0, u64::saturating_add) as usize;
         let mut packed =
-            Packed::new(session, pieces, len.saturating_mul(width), (reduction.pair, is_host))?;
+            Packed::new(session, pieces, len.saturating_mul(width), reduction.pair, is_host)?;
         Ok(Self {
             start: packed.start(),
             len,

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use std::sync::Arc;
 
 /// A valid call that the agent could run.
-pub struct Call<'a> {
+pub struct ValidCall<'a> {
     pub arguments: &'a Arguments,
     pub communicator: Arc<Communicator>,
     pub sides: Sides,
@@ -33,11 +33,12 @@ fn suits_user_op(arguments: &Arguments, piece: &Piece, ranks: u32) -> bool {
         && datatypes::run(piece.datatype, 2) == Some(0)
 }
 
-impl<'a> Call<'a> {
+impl<'a> ValidCall<'a> {
     pub fn new(
         arguments: &'a Arguments,
         communicator: Arc<Communicator>,
-        (sides, peers): (Sides, [usize; 2]),
+        sides: Sides,
+        peers: [usize; 2],
     ) -> Result<Self, Reason> {
         let pieces: SmallVec<[Pieces; 2]> = sides
             .all()

@@ -133,10 +133,13 @@ fn tune() -> Result<()> {
     let (world, mut node) = (layout(ABI.world)?, 0);
     let mut tracks = vec![(ABI.world, world)];
     if world.nodes > 1 && world.ranks_per_node > 1 && world.nodes * world.ranks_per_node == size {
-        invoke(
-            contenders("Comm_split")[0],
-            [ABI.world, job.first_on_node(rank), 0, out(&mut node)],
-        );
+        // SAFETY: these are its arguments.
+        unsafe {
+            invoke(
+                contenders("Comm_split")[0],
+                [ABI.world, job.first_on_node(rank), 0, out(&mut node)],
+            )
+        };
         tracks.push((node, layout(node)?));
     }
     let mut rows = Vec::new();
@@ -169,9 +172,11 @@ fn tune() -> Result<()> {
 extern "C" fn dpucoll_mpi_tune() -> i32 {
     let run = || {
         table::IS_BEING_MADE.store(true, Relaxed);
-        invoke(contenders("Init")[0], [0, 0]);
+        // SAFETY: it takes two null pointers.
+        unsafe { invoke(contenders("Init")[0], [0, 0]) };
         let outcome = tune().inspect_err(|error| complain(format_args!("dpucoll: {error}")));
-        invoke(contenders("Finalize")[0], []);
+        // SAFETY: it takes nothing.
+        unsafe { invoke(contenders("Finalize")[0], []) };
         outcome.is_err().into()
     };
     let thread =

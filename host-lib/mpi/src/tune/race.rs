@@ -79,7 +79,9 @@ impl Collective {
         );
         let arguments =
             Arguments { name: self.names[0], width: Width::Int, sides, op: sum, root: 0 };
-        let form = if is_blocking { Form::Blocking } else { Form::Immediate(out(&mut request)) };
+        // SAFETY: there is room for one handle.
+        let place = unsafe { host::Handles::new(out(&mut request), 1) };
+        let form = if is_blocking { Form::Blocking } else { Form::Immediate(place) };
         policy.assess(job, &arguments, form, communicator).is_ok_and(|(_, saving)| saving.is_some())
     }
 }
@@ -138,8 +140,11 @@ impl Track {
             if !is_idle_in_broadcast {
                 std::hint::black_box(&mut self.input[..written]).fill(step as f32);
             }
-            if call.is_some() && invoke(call, arguments) == SUCCESS && wait.is_some() {
-                invoke(wait, [out(&mut request), ABI.no_status]);
+            // SAFETY: they are the collective's functions, and its arguments cover no more than the buffers.
+            unsafe {
+                if call.is_some() && invoke(call, arguments) == SUCCESS && wait.is_some() {
+                    invoke(wait, [out(&mut request), ABI.no_status]);
+                }
             }
             let result = std::hint::black_box(if collective.function == "Bcast" {
                 &self.input

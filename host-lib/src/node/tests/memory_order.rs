@@ -5,7 +5,7 @@ use crate::node::exchange::{End, Exchange, Room, Seating, Step, Track};
 use crate::node::flags::Wish;
 use crate::node::gate::{Bid, Gates};
 use crate::node::layout::{self, TO_GROUP, entry};
-use crate::node::machine::{Machine, Place, Words};
+use crate::node::machine::{Location, Machine, Words};
 use crate::node::plan::{Limits, Plan};
 use crate::node::tree::{Group, Tree};
 use dpucoll_common::call::Call;
@@ -48,20 +48,26 @@ impl Words for Hands {
 }
 
 impl Machine for Hands {
-    fn copy(&self, from: Place, to: Place, bytes: usize) {
+    fn copy(&self, from: Location, to: Location, bytes: usize) {
         self.reduce([from].into_iter(), &[to], bytes, FloatModes::default());
     }
 
-    fn reduce(&self, from: impl Iterator<Item = Place>, to: &[Place], _: usize, _: FloatModes) {
+    fn reduce(
+        &self,
+        from: impl Iterator<Item = Location>,
+        to: &[Location],
+        _: usize,
+        _: FloatModes,
+    ) {
         let read = |place| {
-            if let Place::Segment(at) = place {
+            if let Location::Segment(at) = place {
                 self.words[&at].load(Relaxed) as u32
             } else {
                 self.input
             }
         };
         match (from.map(read).reduce(combine).unwrap(), to[0]) {
-            (value, Place::Segment(at)) => self.words[&at].store(value.into(), Relaxed),
+            (value, Location::Segment(at)) => self.words[&at].store(value.into(), Relaxed),
             (value, _) => self.output.set(value),
         }
     }

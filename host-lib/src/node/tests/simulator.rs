@@ -4,7 +4,7 @@ use super::calls::{Part, combine};
 use crate::node::exchange::{End, Exchange, Room, Seating, Track};
 use crate::node::flags::Wish;
 use crate::node::layout::{self, FLAGS, LINE};
-use crate::node::machine::{Machine, Place, Words};
+use crate::node::machine::{Location, Machine, Words};
 use crate::node::plan::{Limits, Plan};
 use crate::node::tree::Tree;
 use dpucoll_common::processor::Locality;
@@ -80,12 +80,12 @@ impl Hands<'_> {
         self.1.writes_left.replace(self.1.writes_left.get().saturating_sub(1)) > 0
     }
 
-    fn read(&self, rank: &Rank, place: Place, index: usize) -> u32 {
+    fn read(&self, rank: &Rank, place: Location, index: usize) -> u32 {
         let part = &rank.parts.borrow()[rank.ends.borrow().len()];
         match place {
-            Place::Input(at) if !part.call.in_place => part.input[at / 4 + index],
-            Place::Input(at) | Place::Output(at) => part.output[at / 4 + index],
-            Place::Segment(at) => {
+            Location::Input(at) if !part.call.in_place => part.input[at / 4 + index],
+            Location::Input(at) | Location::Output(at) => part.output[at / 4 + index],
+            Location::Segment(at) => {
                 self.touch(at + 4 * index);
                 self.1.bytes.set(self.1.bytes.get() + 4);
                 self.0.segment.get(at + 4 * index)
@@ -93,17 +93,17 @@ impl Hands<'_> {
         }
     }
 
-    fn write(&self, place: Place, index: usize, value: u32) {
+    fn write(&self, place: Location, index: usize, value: u32) {
         match place {
-            Place::Input(_) => panic!("an input was written"),
-            Place::Output(at) => {
+            Location::Input(_) => panic!("an input was written"),
+            Location::Output(at) => {
                 self.1.parts.borrow_mut()[self.1.ends.borrow().len()].output[at / 4 + index] = value
             }
-            Place::Segment(at) if self.may_write(at + 4 * index) => {
+            Location::Segment(at) if self.may_write(at + 4 * index) => {
                 self.1.bytes.set(self.1.bytes.get() + 4);
                 self.0.segment.set(at + 4 * index, value);
             }
-            Place::Segment(_) => {}
+            Location::Segment(_) => {}
         }
     }
 }
@@ -128,11 +128,17 @@ impl Words for Hands<'_> {
 }
 
 impl Machine for Hands<'_> {
-    fn copy(&self, from: Place, to: Place, bytes: usize) {
+    fn copy(&self, from: Location, to: Location, bytes: usize) {
         (0..bytes / 4).for_each(|index| self.write(to, index, self.read(self.1, from, index)));
     }
 
-    fn reduce(&self, from: impl Iterator<Item = Place>, to: &[Place], bytes: usize, _: FloatModes) {
+    fn reduce(
+        &self,
+        from: impl Iterator<Item = Location>,
+        to: &[Location],
+        bytes: usize,
+        _: FloatModes,
+    ) {
         let from: Vec<_> = from.collect();
         for index in 0..bytes / 4 {
             let total =
@@ -154,9 +160,9 @@ impl Machine for Hands<'_> {
         assert_eq!(address >> 32, owner.ends.borrow().len() as u64, "its owner has its input back");
         for index in 0..bytes / 4 {
             self.write(
-                Place::Output(offset),
+                Location::Output(offset),
                 index,
-                self.read(owner, Place::Input(address as u32 as usize), index),
+                self.read(owner, Location::Input(address as u32 as usize), index),
             );
         }
         true

@@ -77,7 +77,8 @@ fn collatz(kernel: &mut Kernel, rows: usize, is_first: bool) -> Result<(Vec<f64>
 fn time(
     team: &Team,
     source: &str,
-    (name, problem): (&str, Problem),
+    name: &str,
+    problem: Problem,
     rows: usize,
 ) -> Result<(Vec<f64>, f64, u128)> {
     let mut kernel = Kernel::build(team, source, name)?;
@@ -92,17 +93,18 @@ fn main() -> Result<()> {
     let source =
         arguments.source.map_or(Ok(include_str!("kernels.cl").into()), std::fs::read_to_string)?;
     let rows = 64 * usize::from(arguments.scale);
-    for problem in [
+    for (name, problem) in [
         ("matrix_times_vector", matrix_times_vector as Problem),
         ("histogram", histogram),
         ("collatz", collatz),
     ] {
-        let (result, share, micros) = time(&world, &source, problem, rows)?;
+        let (result, share, micros) = time(&world, &source, name, problem, rows)?;
         let mut shares = vec![0.0; world.size() as usize];
         world.run(Collective::allgather(), (&[share], &mut shares))?;
         if world.rank() == 0 {
-            let (alone, _, alone_micros) = time(&world.subset(&[0])?, &source, problem, rows)?;
-            ensure!(result == alone, "{} gives another result on one device", problem.0);
+            let (alone, _, alone_micros) =
+                time(&world.subset(&[0])?, &source, name, problem, rows)?;
+            ensure!(result == alone, "{} gives another result on one device", name);
             let checksum: f64 = result
                 .iter()
                 .zip((1..8).cycle())
@@ -110,7 +112,7 @@ fn main() -> Result<()> {
                 .sum();
             println!(
                 "{}",
-                serde_json::json!({"kernel": problem.0, "checksum": checksum, "shares": shares, "time_us": micros as u64, "one_device_us": alone_micros as u64})
+                serde_json::json!({"kernel": name, "checksum": checksum, "shares": shares, "time_us": micros as u64, "one_device_us": alone_micros as u64})
             );
         }
     }

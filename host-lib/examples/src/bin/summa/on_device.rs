@@ -80,8 +80,8 @@ impl Product for OnDevice {
         for ((line, block), buffer) in self.lines.iter().zip(&self.blocks).zip(&panels) {
             let (owner, Range { start, end }) = line.locate(panel);
             let sides = [(block, 4 * start..4 * end), (buffer, 0..4 * (end - start))];
-            let broadcast = (Collective::broadcast(owner), DataType::F32);
-            self.broadcasts.push(self.lane.enqueue(&line.team, broadcast, sides)?);
+            let broadcast = Collective::broadcast(owner);
+            self.broadcasts.push(self.lane.enqueue(&line.team, broadcast, DataType::F32, sides)?);
         }
         self.travelling.push_back((panels, Mark::of(&self.lane.queue)?));
         Ok(())
