@@ -21,6 +21,14 @@ def get(address):
     return build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{address}").read()
 
 
+def is_ready(port):
+    try:
+        get(f"{port}/readyz")
+    except OSError:
+        return False
+    return True
+
+
 def has_data(query):
     query = query.replace("$instance", ".*").replace("$__rate_interval", "10s")
     try:
@@ -51,10 +59,14 @@ unanswered, deadline = (
     {*queries, "count(dpucoll_operations_total and on(instance) up == 1) > 3"},
     time.monotonic() + 120,
 )
-subprocess.Popen(
-    [ROOT / "target/release/dpucoll", "run", "-n", "2", ROOT / "target/release/test-rank", "repeat", "1000000"],
-    env={"DPUCOLL_HOST_CONFIG": folder / "host.toml"},
-)
+while not (is_ready(9460) and is_ready(9461)):
+    assert time.monotonic() < deadline
+    time.sleep(0.05)
+stuck = "import dpucoll, time; team = dpucoll.Session().world(); team.rank or team.barrier().wait(); time.sleep(999)"
+for ranks, job in ("2", [ROOT / "target/release/test-rank", "repeat", "1000000"]), ("4", [sys.executable, "-c", stuck]):
+    subprocess.Popen(
+        [ROOT / "target/release/dpucoll", "run", "-n", ranks, *job], env={"DPUCOLL_HOST_CONFIG": folder / "host.toml"}
+    )
 while unanswered and time.monotonic() < deadline:
     time.sleep(0.2)
     load = "perf allreduce -n 4 --sizes 8,1M --iterations 20".split()

@@ -114,6 +114,15 @@ def a_callback_may_wait_for_a_later_one():
     assert future.wait()
 
 
+def a_work_that_was_waited_for_has_a_future_that_is_done():
+    for asks_first in [False, True] * 10:
+        work = dist.all_reduce(own(), async_op=True)
+        if asks_first:
+            work.get_future()
+        work.wait()
+        assert work.get_future().value()[0][0] == 6
+
+
 def a_callbacks_error_reaches_only_its_own_future():
     future = dist.all_reduce(own(), async_op=True).get_future()
     assert fails(future.then(lambda _: 1 / 0).wait)

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torchft
+from lines import say
 from torchft.coordination import LighthouseServer
 
 PATIENCE = timedelta(seconds=30)
@@ -55,7 +56,7 @@ def replica(name, is_doomed, lighthouse, kind, folder):
             Path(folder, f"end-{manager.current_step() + TOGETHER_FOR}").touch()
         time.sleep(0.02)
     served_by = type(group.parent._get_backend(torch.device("cpu"))).__name__
-    print(f"on {served_by}, step {manager.current_step()} has {model.weight.tolist()}", flush=True)
+    say(f"on {served_by}, step {manager.current_step()} has {model.weight.tolist()}")
     time.sleep(0.5)
     os._exit(0)
 

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn address(node: usize) -> Peer {
-    format!("node{node}").into()
+    format!("node{node}:7460").into()
 }
 
 pub fn config(node: usize) -> Config {
@@ -110,7 +110,7 @@ impl Cluster {
     }
 
     fn carry_out(&mut self, node: usize, effect: Effect) -> Option<(usize, Event)> {
-        let index = |peer: &Peer| peer["node".len()..].parse::<usize>().unwrap();
+        let index = |peer: &Peer| (0..).find(|node| address(*node) == *peer).unwrap();
         match effect {
             Effect::Send(peer, header, body) => {
                 let kind = Header::parse(bytemuck::cast_ref(&header)).unwrap().1;

@@ -206,18 +206,15 @@ impl Model<'_> {
             let windows = (load.weight / self.choice.striping.window_bytes as f64)
                 .max(load.chunks / MOST_CHUNKS as f64)
                 / stripes.max(1.0);
-            // The main thread has nothing to post while the last window of chunks passes through the memory.
-            let draining = load.memory / processor.memory_rate / (windows + 1.0).max(2.0);
-            terms.extend(match self.choice.striping.stripes {
-                0 => [
-                    ("threads", computing / f64::from(hardware.threads).min(load.chunks.max(1.0))),
-                    ("requests", on_fabric + to_host),
-                ],
-                _ => [
-                    ("threads", (computing + on_fabric) / stripes),
-                    ("requests", to_host + draining.min(to_host)),
-                ],
-            });
+            if self.choice.striping.stripes == 0 {
+                let workers = f64::from(hardware.threads).min(load.chunks.max(1.0));
+                terms.extend([("threads", computing / workers), ("requests", on_fabric + to_host)]);
+            } else {
+                // A shard follows each write to the host with a read, which confirms it.
+                let posting = on_fabric + 1.5 * to_host;
+                let limit = if posting > computing { "requests" } else { "threads" };
+                terms.push((limit, (computing + posting) / stripes));
+            }
             terms.push(("window", path * (windows - 1.0)));
         }
         terms

@@ -291,7 +291,7 @@ mod tests {
         let later = cluster.allreduce(0, 1, 8);
         assert_eq!(
             [cluster.outcome(first), cluster.outcome(later)],
-            ["done", "rank 1 (a host at node1) has ended"]
+            ["done", "rank 1 (a host at node1:7460) has ended"]
         );
     }
 }

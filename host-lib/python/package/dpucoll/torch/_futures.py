@@ -66,6 +66,12 @@ class Completer(threading.Thread):
             cls._by_line[work.line].put((work, settled))
 
     @staticmethod
+    def catch_up(future: torch.futures.Future[Any]) -> None:
+        """Waits for the future of a work that has succeeded, unless this thread may be the one to complete it."""
+        if not _closing.is_set() and not isinstance(threading.current_thread(), Completer):
+            future.wait()
+
+    @staticmethod
     def waiting() -> contextlib.AbstractContextManager[None]:
         thread = threading.current_thread()
         return thread._counting_wait() if isinstance(thread, Completer) else _NOT_COUNTED

@@ -33,6 +33,7 @@ class Work(dist.Work):
         self._error: Error | None = None
         self._future: torch.futures.Future[Any] | None = None
         self._outcome: torch.futures.Future[Any] | None = None
+        self._was_waited_for = False
         self._step = next(steps, None)
         if self._step and line:
             line.enter(self)
@@ -83,6 +84,10 @@ class Work(dist.Work):
         with Completer.waiting():
             if not self.settle(seconds):
                 raise Unfinished(seconds)
+        # As on Gloo, a work that has been waited for has a future that is done. torchft counts on that.
+        self._was_waited_for = True
+        if self._future is not None:
+            Completer.catch_up(self._future)
         return True
 
     def is_completed(self) -> bool:
@@ -99,6 +104,10 @@ class Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
+        return self.outputs
+
+    def _settled_result(self) -> list[torch.Tensor]:
+        self.settle(None)
         return self.outputs
 
     def synchronize(self) -> None:
@@ -121,8 +130,11 @@ class Work(dist.Work):
         if self._future is None:
             settled: torch.futures.Future[Any] = torch.futures.Future()
             # An error must come through `then`: DDP crashes on one that `set_exception` gave.
-            self._future = settled.then(lambda done: done.value().result())
-            Completer.submit(self, settled)
+            self._future = settled.then(lambda done: done.value()._settled_result())
+            if self._was_waited_for:
+                settled.set_result(self)
+            else:
+                Completer.submit(self, settled)
         return self._future
 
 
