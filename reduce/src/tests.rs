@@ -187,7 +187,7 @@ fn a_copy_writes_its_bytes_and_no_others() {
     for (bytes, streams) in
         [0, 1, 1023, 1024, 1025, 4097].into_iter().flat_map(|n| [(n, false), (n, true)])
     {
-        for start in 0..65 {
+        for start in (0..65).step_by(if cfg!(miri) { 21 } else { 1 }) {
             let (mut room, mut expected) = ([0; 5000], [0; 5000]);
             expected[start..][..bytes].copy_from_slice(&source[7..][..bytes]);
             // SAFETY: both ranges were just indexed.

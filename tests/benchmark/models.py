@@ -73,5 +73,7 @@ def replacing(report: Report) -> None:
         return figures(case, f"mount -t tmpfs tmpfs /mnt && GLOO_SOCKET_IFNAME=lo {wrapper} {program}")
 
     title = "From the call that replaces a worker to the first sum"
-    race = report.race(Case(), partial(replace, f"{quoted(DPUCOLL)} run --gloo --"), {"Gloo": partial(replace, "")}, title)
+    race = report.race(
+        Case(), partial(replace, f"{quoted(DPUCOLL)} run --gloo --"), {"Gloo": partial(replace, "")}, title
+    )
     report.at_most(f"{title}: times Gloo's time", 1 / race.gain(), 0.5)

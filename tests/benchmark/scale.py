@@ -35,8 +35,10 @@ def planned(arguments: str) -> Figures:
 def simulated(report: Report) -> None:
     large = planned("allreduce --nodes 16 --sizes 256M --simulate")
     report.at_most("Simulated BlueField-3, 256 MiB: times the host's", large["time_us"] / large["host_time_us"], 1.15)
-    alone = planned("allreduce --nodes 16 --sizes 256M --simulate --no-host-agent --blocking")
-    report.at_most("The same, blocking, with no agent on the host", alone["time_us"] / alone["host_time_us"], 1.5)
+    for caller, flags in ("MPI's", "--blocking --mpi"), ("the library's", "--blocking"):
+        alone = planned(f"allreduce --nodes 16 --sizes 256M --simulate --no-host-agent {flags}")
+        title = f"The same with no agent on the host, in {caller} blocking call"
+        report.at_most(title, alone["time_us"] / alone["host_time_us"], 1.5)
     case = "allreduce --sizes 16M --ranks-per-node 1 --threads 4 --nodes"
     few, many = (planned(f"{case} {nodes} --simulate") for nodes in (16, 4096))
     report.at_most("Simulated, 16 MiB, 4,096 nodes against 16: times the time", many["time_us"] / few["time_us"], 2)

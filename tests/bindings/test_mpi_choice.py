@@ -33,7 +33,12 @@ def test_auto_keeps_what_would_be_slower_and_says_why(mpi):
 
 @pytest.mark.parametrize(
     "text",
-    [TABLE, "\ufeff" + TABLE.replace("\n", "\r\n"), TABLE.replace("0..1KiB", " 0 .. 1 kib ") .rstrip(), TABLE.replace("0..1KiB", "1MiB.., 0..1KiB")],
+    [
+        TABLE,
+        "\ufeff" + TABLE.replace("\n", "\r\n"),
+        TABLE.replace("0..1KiB", " 0 .. 1 kib ").rstrip(),
+        TABLE.replace("0..1KiB", "1MiB.., 0..1KiB"),
+    ],
     ids=["clean", "saved on Windows", "typed", "two ranges"],
 )
 def test_the_users_table_decides(text, tmp_path):

@@ -66,6 +66,11 @@ def test_calls_that_disagree_fail_on_every_rank():
     assert all("rank 1 passed broadcast of" in failure for failure in failures), failures
 
 
+def test_a_sum_in_pieces_has_the_bits_of_a_whole_one_and_notices_other_counts():
+    printed = run("huge_sum", Layout(ranks=8, nodes=2))
+    assert re.search("4 MPI_Allreduce +by the ranks, and between nodes on the agent", printed), printed
+
+
 def test_sums_that_disagree_between_nodes_fail_on_every_rank():
     printed = run("sum_disagreement", Layout(ranks=8, nodes=4))
     assert printed.count("failed: dpucoll: ") == 8

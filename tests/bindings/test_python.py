@@ -124,7 +124,9 @@ def needs_backends(tools):
 def test_a_group_changes_its_members(tools, scenario, tmp_path):
     if scenario != "shrink":
         needs_backends(tools)
-    printed = in_lab(Layout(), f"{tools} dpucoll run --gloo -- python {PROGRAMS}/torch_regroup.py {scenario} {tmp_path}")
+    printed = in_lab(
+        Layout(), f"{tools} dpucoll run --gloo -- python {PROGRAMS}/torch_regroup.py {scenario} {tmp_path}"
+    )
     assert len(re.findall(f"is right, on {OURS}", printed)) == (4 if scenario == "split" else 3), printed
 
 
@@ -136,7 +138,9 @@ def test_a_replica_of_torchft_is_killed_and_rejoins(tools, flag, kind, tmp_path)
 
 
 def test_jobs_that_each_think_that_they_are_alone_find_each_other(tools):
-    script = "import sys, torch, torch.distributed as d, dpucoll.torch as ours; rank, one = int(sys.argv[1]), torch.ones(1);"
+    script = (
+        "import sys, torch, torch.distributed as d, dpucoll.torch as ours; rank, one = int(sys.argv[1]), torch.ones(1);"
+    )
     script += 'ours.new_group(d.TCPStore("node1", 29500, 2, rank == 0), rank, 2).allreduce([one]).wait(); print(one)'
     run = f"{tools} GLOO_SOCKET_IFNAME=eth0 dpucoll run -- python -c {shlex.quote(script)}"
     printed = in_lab(Layout(nodes=2), f"$NETLAB_SSH 198.18.0.2 {shlex.quote(run)} 1 & {run} 0 && wait $!")

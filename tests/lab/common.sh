@@ -36,12 +36,17 @@ need_verbs_tools() {
   need_packages gcc g++ make cmake jq python3 libclang-dev pkg-config libibverbs-dev libnl-3-dev libnl-route-3-dev
 }
 
+# in_spare_time COMMAND...: it gets a core only while the tests leave one idle.
+in_spare_time() {
+  chrt --idle 0 "$@"
+}
+
 skipped() {
   echo "SKIPPED $1: it needs $2" >&2
 }
 
 PYTHON=$DPUCOLL_CACHE/python/bin
-TRAINER=(transformers==5.27.1 accelerate==1.16.0 torchft==0.2.0 opentelemetry-{sdk,exporter-otlp-proto-http}==1.39.0 tabulate)
+TRAINER=(transformers==5.27.1 accelerate==1.16.0 torchft==0.2.0 opentelemetry-sdk==1.39.0 opentelemetry-exporter-otlp-proto-http==1.39.0 tabulate)
 
 # need_pip FOLDER PACKAGE...: installs from PyPI into a virtual environment in the cache.
 need_pip() {

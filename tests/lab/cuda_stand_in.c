@@ -226,7 +226,8 @@ int cuStreamEndCapture(Stream *stream, Graph **graph) {
         if ((*graph)->members[i]->is_ahead) code = CAPTURE_UNJOINED;
         (*graph)->members[i]->capture = NULL;
     }
-    return capturing = stream->capture = NULL, code;
+    capturing = stream->capture = NULL;
+    return code;
 }
 
 int cuUserObjectCreate(Command **object, void *argument, void (*destroy)(void *), unsigned count, unsigned flags) {

@@ -27,7 +27,9 @@ def share(tensor, dimension):
 def layer_of(index):
     own = {name.split(".", 2)[2]: tensor for name, tensor in whole.items() if name.startswith(f"h.{index}.")}
     for kind in "weight", "bias":
-        own[f"attn.c_attn.{kind}"] = torch.cat([share(part, -1) for part in own[f"attn.c_attn.{kind}"].chunk(3, -1)], -1)
+        own[f"attn.c_attn.{kind}"] = torch.cat(
+            [share(part, -1) for part in own[f"attn.c_attn.{kind}"].chunk(3, -1)], -1
+        )
         own[f"mlp.c_fc.{kind}"] = share(own[f"mlp.c_fc.{kind}"], -1)
     for name in "attn.c_proj.weight", "mlp.c_proj.weight":
         own[name] = share(own[name], 0)

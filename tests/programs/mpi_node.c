@@ -60,6 +60,31 @@ static void sum_disagreement(void) {
   expect_error(MPI_Allreduce(MPI_IN_PLACE, values, 2 + (rank >= size / 2), MPI_INT, MPI_SUM, WORLD));
 }
 
+/* Such a sum goes in pieces. A posted one does not, and must have the same bits. */
+enum { HUGE_COUNT = (2 << 20) + 13 };
+static void check_huge_sum(MPI_Comm comm, int ranks) {
+  size_t bytes = 4 * HUGE_COUNT;
+  float *own = malloc(bytes), *whole = malloc(bytes), *total = malloc(bytes);
+  MPI_Request request;
+  for (int i = 0; i < HUGE_COUNT; i++) own[i] = i % 2 ? 1.0f / (1 + (i * 7 + rank * 131) % 1013) : i / 8 + rank;
+  MPI_Iallreduce(own, whole, HUGE_COUNT, MPI_FLOAT, MPI_SUM, comm, &request);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  MPI_Allreduce(own, total, HUGE_COUNT, MPI_FLOAT, MPI_SUM, comm);
+  MPI_Allreduce(MPI_IN_PLACE, own, HUGE_COUNT, MPI_FLOAT, MPI_SUM, comm);
+  for (int i = 0; i < HUGE_COUNT; i += 2) assert(total[i] == i / 8 * ranks + ranks * (ranks - 1) / 2);
+  assert(!memcmp(total, whole, bytes) && !memcmp(total, own, bytes));
+}
+
+/* On two nodes of four ranks. Of the first five, one is alone on its node. */
+static void huge_sum(void) {
+  MPI_Comm five;
+  MPI_Comm_split(WORLD, rank < 5, 0, &five);
+  if (rank < 5) check_huge_sum(five, 5);
+  check_huge_sum(WORLD, size);
+  MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+  expect_error(MPI_Allreduce(MPI_IN_PLACE, calloc(HUGE_COUNT, 4), HUGE_COUNT / (rank < 4 ? 8 : 1), MPI_FLOAT, MPI_SUM, WORLD));
+}
+
 static void die_before(int count) {
   int *values = calloc(count, 4);
   MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
@@ -173,6 +198,6 @@ int main(int argc, char **argv) {
 #define SCENARIO(name) if (!strcmp(argv[1], #name)) name(), printf("%s is right\n", #name)
   SCENARIO(full_node); SCENARIO(disagreement); SCENARIO(sum_disagreement); SCENARIO(death_before_small);
   SCENARIO(death_before_large); SCENARIO(threads); SCENARIO(float_modes); SCENARIO(frozen_poster);
-  SCENARIO(other_traffic); SCENARIO(reused_handles);
+  SCENARIO(other_traffic); SCENARIO(reused_handles); SCENARIO(huge_sum);
   return MPI_Finalize();
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from lines import say
 
 LATE_SECONDS = 0.3
 
@@ -54,4 +55,4 @@ if backend == "dpucoll":
 dist.init_process_group(backend)
 rank = dist.get_rank()
 globals()[scenario]()
-print(f"rank {rank} is right")
+say(f"rank {rank} is right")

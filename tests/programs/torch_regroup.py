@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from lines import say
 
 PATIENCE = timedelta(seconds=20)
 
@@ -58,7 +59,7 @@ def replace(worker, store):
         meet_again(store, 2, worker, [2, 1])
     _, seconds = meet_again(store, 3, worker, [3, 1, 2])
     if worker == 1:
-        print(f'{{"time_us": {1e6 * seconds}}}')
+        say(f'{{"time_us": {1e6 * seconds}}}')
 
 
 def split(worker, store):
@@ -91,8 +92,7 @@ def work(scenario, worker, folder):
     store = dist.FileStore(f"{folder}/store")
     store.set_timeout(PATIENCE)
     scenario(worker, store)
-    print(f"worker {worker} is right, on {type(dist.group.WORLD._get_backend(torch.device('cpu'))).__name__}")
-    sys.stdout.flush()
+    say(f"worker {worker} is right, on {type(dist.group.WORLD._get_backend(torch.device('cpu'))).__name__}")
     store.set(f"ended/{worker}", "")
     store.wait([f"ended/{other}" for other in (1, 2, 3)])
 

@@ -25,7 +25,9 @@ def replica(name, is_doomed, lighthouse, kind, folder):
     torch.set_num_threads(1)
     torch.manual_seed(os.getpid())
     model = torch.nn.Linear(4, 1)
-    make = importlib.import_module("dpucoll.torch.ft").ProcessGroupDpucoll if kind == "ours" else torchft.ProcessGroupGloo
+    make = (
+        importlib.import_module("dpucoll.torch.ft").ProcessGroupDpucoll if kind == "ours" else torchft.ProcessGroupGloo
+    )
     group, store = make(PATIENCE), dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         group,

@@ -4,7 +4,7 @@ use crate::units;
 use crate::workload::Workload;
 use anyhow::{Result, ensure};
 use dpucoll::Block;
-use dpucoll::node::route::{Circumstances, combines_first};
+use dpucoll::node::route::{Circumstances, combines_first, overlapping_pieces};
 use dpucoll_agent::schedule::cost::{Prediction, predict};
 use dpucoll_agent::schedule::{Hardware, Helpers, Placement, Processor, Topology, Tree, Tuning};
 use dpucoll_agent::sim::timed::simulate;
@@ -56,6 +56,9 @@ pub struct Arguments {
     /// The ranks wait in the call, so with no host agent they combine an allreduce themselves first
     #[arg(long)]
     blocking: bool,
+    /// The blocking call is MPI's, in which the ranks' work overlaps the cards'
+    #[arg(long, requires = "blocking")]
+    mpi: bool,
     /// Run the real protocol and data path on a virtual clock. It is slower, and more exact.
     #[arg(long, conflicts_with = "aggregator")]
     simulate: bool,
@@ -96,12 +99,16 @@ impl Arguments {
         {
             return self.predict_on(nodes, ranks_per_node, call, placement);
         }
-        let mut prediction = self.predict_on(nodes, 1, call, placement)?;
+        let pieces = if self.mpi { overlapping_pieces(call) } else { 1 };
+        let piece = |kind| Call { op: call.op, ..Call::new(kind, call.dtype, call.count / pieces) };
+        let mut prediction = self.predict_on(nodes, 1, &piece(Kind::Allreduce), placement)?;
+        let mut by_ranks = 0.0;
         for kind in [Kind::Reduce, Kind::Broadcast] {
-            let on_node = Call { op: call.op, ..Call::new(kind, call.dtype, call.count) };
-            prediction.seconds +=
-                self.predict_on(1, ranks_per_node, &on_node, Placement::Library)?.seconds;
+            by_ranks +=
+                self.predict_on(1, ranks_per_node, &piece(kind), Placement::Library)?.seconds;
         }
+        // The first piece takes both in turn, and each later one adds the slower.
+        prediction.seconds += by_ranks + (pieces - 1) as f64 * by_ranks.max(prediction.seconds);
         Ok(prediction)
     }
 

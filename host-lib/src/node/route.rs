@@ -20,6 +20,10 @@ const FEW_RANKS: u32 = 4;
 /// Below this, two more meetings of the ranks cost more than the card's copies.
 const COMBINED_FROM_BYTES: u64 = 32 << 10;
 
+/// From this size each piece is a MiB or more, which hides what one more operation costs.
+const PIECES_FROM_BYTES: u64 = 8 << 20;
+const PIECES: u64 = 8;
+
 /// What one rank knows of its own call.
 #[derive(Clone, Copy)]
 pub struct Circumstances {
@@ -69,4 +73,11 @@ pub fn combines_first(call: &Call, size: u32, own: Circumstances) -> bool {
         && own.blocks
         && own.is_at_hand
         && reducer.input_is_partial()
+}
+
+/// Into how many pieces to cut an allreduce across nodes, so that the ranks' work on one overlaps the agents' on another.
+/// Every rank must cut it alike, so this is only for calls in which all are known to block, as in MPI.
+pub fn overlapping_pieces(call: &Call) -> u64 {
+    let bytes = call.count.saturating_mul(call.dtype.size() as u64);
+    if bytes >= PIECES_FROM_BYTES { PIECES } else { 1 }
 }

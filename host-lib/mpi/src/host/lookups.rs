@@ -36,7 +36,8 @@ fn substitute(scope: *mut c_void, name: &str) -> Option<Word> {
 
 /// It jumps to the real one, which needs its caller's address to know what `RTLD_NEXT` means.
 #[unsafe(naked)]
-#[unsafe(no_mangle)]
+#[cfg_attr(not(miri), unsafe(no_mangle))]
+#[cfg_attr(miri, allow(dead_code))]
 extern "C" fn dlsym(scope: *mut c_void, name: *const c_char) -> Word {
     #[cfg(target_arch = "x86_64")]
     std::arch::naked_asm!(

@@ -133,12 +133,7 @@ impl Flight {
         tier: Tier,
         operation: Operation,
     ) -> Result<()> {
-        let team = communicator.team(agent, tier)?.clone();
-        let flight =
-            Self::new(agent, communicator.clone(), team, [operation.awaited(true)], false)?;
-        flight.start();
-        super::waiting::until(|patience| flight.wait(patience).is_some());
-        flight.wait(Duration::ZERO).transpose().map(drop)
+        Underway::start(agent, communicator, tier, operation)?.finish()
     }
 
     /// Gives its room back if it finishes in time.
@@ -178,6 +173,37 @@ impl Flight {
                 None
             }
             Stage::Idle | Stage::Posted(..) => None,
+        }
+    }
+}
+
+/// An operation within a blocking call. Dropping it waits, since the program gets its buffers back when the call returns.
+pub struct Underway(Arc<Flight>);
+
+impl Underway {
+    pub fn start(
+        agent: &'static Agent,
+        communicator: &Arc<Communicator>,
+        tier: Tier,
+        operation: Operation,
+    ) -> Result<Self> {
+        let team = communicator.team(agent, tier)?.clone();
+        let flight =
+            Flight::new(agent, communicator.clone(), team, [operation.awaited(true)], false)?;
+        flight.start();
+        Ok(Self(flight))
+    }
+
+    pub fn finish(&self) -> Result<()> {
+        super::waiting::until(|patience| self.0.wait(patience).is_some());
+        self.0.wait(Duration::ZERO).transpose().map(drop)
+    }
+}
+
+impl Drop for Underway {
+    fn drop(&mut self) {
+        if self.0.wait(Duration::ZERO).is_none() {
+            let _ = self.finish();
         }
     }
 }

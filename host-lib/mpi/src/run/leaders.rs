@@ -4,7 +4,7 @@
 //! Between leaders it goes through the agents or, for a small one, over the host MPI in the agents' order of combining.
 
 use super::exchange::Exchange;
-use super::flight::Flight;
+use super::flight::{Flight, Underway};
 use super::valid_call::ValidCall;
 use super::{by_ranks, operations};
 use crate::call::Runner;
@@ -12,10 +12,12 @@ use crate::host::Word;
 use crate::job::communicators::{Communicator, Tier};
 use crate::job::{Agent, Job};
 use dpucoll::node::is_host_memory;
+use dpucoll::node::route::overlapping_pieces;
 use dpucoll::raw::Operation;
 use dpucoll::{Collective, Result};
 use dpucoll_common::types::Kind;
 use dpucoll_common::{call, error};
+use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut as pointer;
 use std::sync::Arc;
 
@@ -80,13 +82,14 @@ impl Tiered {
             _ => Flight::run(agent, communicator, Tier::Leaders, operation),
         };
         match own.kind {
+            Kind::Allreduce if overlapping_pieces(own) > 1 => {
+                // So that a rank whose count is that of one piece is still found to disagree.
+                on_node(on(Collective::barrier()))?;
+                between_nodes(on(Collective::barrier()), output)?;
+                self.sum_in_pieces(agent, communicator, [input, output])?;
+            }
             Kind::Allreduce => {
-                let apart = |collective| match own.in_place {
-                    true => in_place(collective),
-                    false => on(collective)
-                        .input(pointer(input), own.count as usize)
-                        .output(pointer(output), own.count as usize),
-                };
+                let apart = |collective| self.part(collective, [input, output], 0..own.count);
                 if communicator.local().is_none() {
                     between_nodes(apart(Collective::allreduce(own.op)), input)?;
                 } else {
@@ -116,6 +119,52 @@ impl Tiered {
                 between_nodes(on(Collective::barrier()), output)?;
                 on_node(on(Collective::barrier()))?;
             }
+        }
+        Ok(())
+    }
+
+    /// An operation on some of the call's elements. It is in place if the call is, or if the addresses are equal.
+    fn part(
+        &self,
+        collective: Collective,
+        addresses: [Word; 2],
+        elements: Range<u64>,
+    ) -> Operation {
+        let operation = Operation::new(collective, self.call.dtype);
+        let count = (elements.end - elements.start) as usize;
+        let [input, output] =
+            addresses.map(|start| start + elements.start as usize * self.call.dtype.size());
+        match self.call.in_place || input == output {
+            true => operation.in_place(pointer(output), count),
+            false => operation.input(pointer(input), count).output(pointer(output), count),
+        }
+    }
+
+    /// While the agents carry one piece between the nodes, the ranks share out the one before and combine the next.
+    fn sum_in_pieces(
+        &self,
+        agent: &'static Agent,
+        communicator: &Arc<Communicator>,
+        addresses @ [_, output]: [Word; 2],
+    ) -> Result<()> {
+        let (call, pieces) = (&self.call, overlapping_pieces(&self.call));
+        let elements = |piece: u64| call.count * piece / pieces..call.count * (piece + 1) / pieces;
+        let on_node = |operation| by_ranks::on_node(agent, communicator, operation);
+        let begin = |piece| {
+            on_node(self.part(Collective::reduce(call.op, 0), addresses, elements(piece)))?;
+            let sum = if communicator.local().is_some() { [output; 2] } else { addresses };
+            let operation = self.part(Collective::allreduce(call.op), sum, elements(piece));
+            let leads = communicator.members.local[0] == communicator.rank;
+            leads
+                .then(|| Underway::start(agent, communicator, Tier::Leaders, operation))
+                .transpose()
+        };
+        let mut underway = begin(0)?;
+        for piece in 0..pieces {
+            let next = if piece + 1 < pieces { begin(piece + 1)? } else { None };
+            underway.iter().try_for_each(Underway::finish)?;
+            underway = next;
+            on_node(self.part(Collective::broadcast(0), [output; 2], elements(piece)))?;
         }
         Ok(())
     }

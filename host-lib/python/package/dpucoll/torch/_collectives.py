@@ -58,7 +58,7 @@ def _root(opts: Any) -> int:
 
 def _op(opts: Any) -> str:
     reduce_op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-    op = getattr(reduce_op, "op", reduce_op)
+    op: Any = getattr(reduce_op, "op", reduce_op)
     if name := _OPS_BY_VALUE.get(int(op)):
         return name
     raise Error(f"dpucoll: ReduceOp.{op.name} is not supported; scale the tensor and use SUM or AVG")
@@ -233,7 +233,9 @@ class Collectives:
 
     def _reduce_scatter_each(self, outputs: Tensors, inputs: Tensors, opts: Any) -> dist.Work:
         op = _op(opts)
-        if len(outputs) == len(inputs) == 1 and (work := self._at_once(("reduce-scatter", op, 0), inputs, outputs, opts)):
+        if len(outputs) == len(inputs) == 1 and (
+            work := self._at_once(("reduce-scatter", op, 0), inputs, outputs, opts)
+        ):
             return work
         stage, team, pairs = Staging(), self._timed(opts), zip(outputs, inputs, strict=True)
         requests = [team.reduce_scatter(*stage.apart(every, own, team.rank), op=op) for own, every in pairs]

@@ -27,7 +27,9 @@ def _serve_torchft(module: Any) -> None:
     if torch.accelerator.is_available():
         warnings.warn("dpucoll: torchft's Gloo group may hold a GPU's tensors, so it stays with Gloo", stacklevel=1)
         return
-    module.ProcessGroupGloo._create_pg = lambda group, *place: new_group(*place, group._timeout, name="torchft")
+    module.ProcessGroupGloo._create_pg = lambda group, store, rank, size: new_group(
+        store, rank, size, group._timeout, name="torchft"
+    )
     module.ProcessGroupBabyGloo._create_pg = staticmethod(lambda *place: new_group(*place, name="torchft"))
 
 

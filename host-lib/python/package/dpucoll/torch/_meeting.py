@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from .._error import Error
 from .._team import Team
@@ -71,7 +71,7 @@ def from_handles(
         raise Error("dpucoll: the handles must be dpucoll's, with this rank's among them, and none twice")
     spans_machines = len({handle.partition("/")[0] for handle in handles}) > 1
     if spans_machines and any(map(is_private, handles)):
-        return meet(dist.PrefixStore(f"reconfigure/{uuid}", store), handles.index(own), len(handles), name, timeout)
+        return meet(PrefixStore(f"reconfigure/{uuid}", store), handles.index(own), len(handles), name, timeout)
     agents = [handle.partition("@")[2] for handle in handles]
     return _join_and_wait(_digest(str(uuid), *handles), agents, handles.index(own), name, timeout)
 

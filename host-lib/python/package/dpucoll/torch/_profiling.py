@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._autograd import _record_function_with_args_enter, _record_function_with_args_exit
 from torch.autograd import profiler
 
 from ._collectives import Collectives
@@ -41,14 +42,14 @@ def _shown(method: Callable[..., Any], title: str, inputs: int) -> Callable[...,
         if not profiler._is_profiler_enabled:
             return method(group, *arguments, **options)
         tensors = tensors_in(arguments[inputs : inputs + 1])
-        record = torch.autograd._record_function_with_args_enter(f"{group.title}:{title}", *tensors)
+        record = _record_function_with_args_enter(f"{group.title}:{title}", *tensors)
         try:
             work = method(group, *arguments, **options)
         except BaseException:
-            torch.autograd._record_function_with_args_exit(record)
+            _record_function_with_args_exit(record)
             raise
         if work.is_completed():
-            torch.autograd._record_function_with_args_exit(record)
+            _record_function_with_args_exit(record)
         else:
             torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, work.get_future())
         return work

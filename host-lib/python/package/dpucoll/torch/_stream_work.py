@@ -72,5 +72,7 @@ def _end_process_on_failure(done: torch.futures.Future[Any]) -> None:
     try:
         done.value()
     except RuntimeError as error:
-        print(f"dpucoll: ending the process, since a collective on a stream failed: {error}", file=sys.stderr, flush=True)
+        print(
+            f"dpucoll: ending the process, since a collective on a stream failed: {error}", file=sys.stderr, flush=True
+        )
         os.abort()

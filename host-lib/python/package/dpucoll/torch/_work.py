@@ -122,7 +122,7 @@ class Work(dist.Work):
         if self._outcome is None and self._step is None:
             return report(torch.futures.Future(), self._error) if self._error else SUCCEEDED
         if self._outcome is None:
-            self._outcome = self._unreported = torch.futures.Future()
+            self._outcome = vars(self)["_unreported"] = torch.futures.Future()
             Sweeper.watch(self, is_urgent=False)
         return self._outcome
 

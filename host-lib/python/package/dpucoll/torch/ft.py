@@ -1,6 +1,6 @@
 """A process group for torchft's Manager."""
 
-from torch.distributed import ProcessGroup, Store
+from torch._C._distributed_c10d import ProcessGroup, Store
 from torchft.process_group import ProcessGroupWrapper
 
 from ._backend import new_group
