@@ -88,6 +88,12 @@ def timeouts_are_runtime_errors():
     dist.barrier()
 
 
+def a_monitored_barrier_with_no_time_fails_at_once():
+    other = dist.new_group()
+    assert rank > 0 or fails(other.monitored_barrier, timedelta(0))
+    dist.barrier()
+
+
 def only_rank_0_times_a_monitored_barrier():
     time.sleep(1.5 * (rank == 0))
     dist.monitored_barrier(timeout=timedelta(seconds=1))

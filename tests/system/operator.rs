@@ -264,9 +264,18 @@ fn the_reference_page_and_the_sample_list_every_setting_with_its_default() {
 #[test]
 fn the_reference_page_lists_every_metric() {
     let cluster = Cluster::new(1, &[]);
-    let ranks = cluster.team(&[0]);
-    Case::new(Kind::Allreduce, 1, 1).run(&ranks);
-    let page = cluster.agents[0].get("/metrics").1;
+    let ranks = cluster.team(&[0, 0]);
+    Case::new(Kind::Allreduce, 2, 1).run(&ranks);
+    // One series exists only while a rank is waited for.
+    let unmatched = Case::new(Kind::Allreduce, 2, 1 << 16).prepare(&ranks[0].session, 0);
+    let request = unmatched.post(&ranks[0]);
+    let mut page = String::new();
+    eventually("rank 1 holds the job up", || {
+        page = cluster.agents[0].get("/metrics").1;
+        page.contains("holding_up")
+    });
+    ranks[0].team.abort().unwrap();
+    request.wait().unwrap_err();
     let served = page
         .lines()
         .filter_map(|line| Some(line.strip_prefix("# TYPE ")?.split(' ').next()?.into()));

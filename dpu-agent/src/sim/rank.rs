@@ -112,7 +112,7 @@ impl Program {
                 let extra = usize::from(mismatch.is_some_and(|(rank, _)| rank == team.rank));
                 let posted = self.post(
                     team,
-                    Operation::new(Kind::Allreduce, 3 + extra, rng.u32(..)),
+                    Operation::new(Kind::Allreduce, 3 + extra, rng.u32(..)).in_integers(),
                     None,
                     None,
                 );

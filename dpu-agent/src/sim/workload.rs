@@ -6,7 +6,7 @@ use fastrand::Rng;
 use std::ops::Range;
 use strum::VariantArray;
 
-/// An operation's seed picks one. But for the first, values are so small that any order of combining is exact.
+/// An operation's seed picks one. Floats are so small that a few dozen ranks' sum is exact in any order.
 const FLAVOURS: [(DataType, Op, Wire); 8] = [
     (DataType::U32, Op::Sum, Wire::Exact),
     (DataType::U32, Op::BitXor, Wire::Exact),
@@ -33,6 +33,11 @@ pub struct Operation {
 impl Operation {
     pub fn new(kind: Kind, count: usize, seed: u32) -> Self {
         Self { kind, root: 0, count, in_place: false, seed }
+    }
+
+    /// With a flavour from the first half of the list, whose sums are exact on any number of ranks.
+    pub fn in_integers(self) -> Self {
+        Self { seed: self.seed & !(4 * FLAVOURS.len() as u32 / 2), ..self }
     }
 
     pub fn random(size: usize, rng: &mut Rng) -> Self {

@@ -137,6 +137,9 @@ class Collectives:
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Only rank 0 keeps the time. Every rank's error names all that did not arrive."""
+        if getattr(timeout, "timeout", timeout) == _NO_TIME:
+            # Here, and nowhere else in torch, that does not mean for ever.
+            timeout = timedelta(microseconds=1)
         self.barrier(timeout if self.team.rank == 0 else None).wait()
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None, *, op: Any = None) -> dist.Work:

@@ -1,6 +1,7 @@
 """Shows each call in torch.profiler as Gloo does: under the backend's name, with its tensors, until it has finished."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.autograd import profiler
 
 from ._collectives import Collectives
 from ._staging import tensors_in
+from ._work import Work
 
 # By method: its title, and which argument has its inputs.
 _CALLS = {
@@ -36,6 +38,13 @@ _CALLS = {
 }
 
 
+def _end_on_another_thread(ended: torch.futures.Future[None]) -> None:
+    """That is how the profiler tells an asynchronous event, which it keeps out of the caller's own time."""
+    thread = threading.Thread(target=ended.set_result, args=(None,))
+    thread.start()
+    thread.join()
+
+
 def _shown(method: Callable[..., Any], title: str, inputs: int) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(group: Collectives, *arguments: Any, **options: Any) -> Any:
@@ -48,10 +57,14 @@ def _shown(method: Callable[..., Any], title: str, inputs: int) -> Callable[...,
         except BaseException:
             _record_function_with_args_exit(record)
             raise
+        ended: torch.futures.Future[None] = torch.futures.Future()
+        torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, ended)
         if work.is_completed():
-            _record_function_with_args_exit(record)
+            _end_on_another_thread(ended)
+        elif isinstance(work, Work):
+            work.do_before_result(lambda: _end_on_another_thread(ended))
         else:
-            torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, work.get_future())
+            work.get_future().add_done_callback(lambda _: _end_on_another_thread(ended))
         return work
 
     return call

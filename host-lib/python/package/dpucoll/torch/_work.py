@@ -137,6 +137,15 @@ class Work(dist.Work):
                 Completer.submit(self, settled)
         return self._future
 
+    def do_before_result(self, action: Callable[[], None]) -> None:
+        """It runs once the work has ended, and before a wait or a future gives the result."""
+
+        def act(done: torch.futures.Future[Any]) -> Any:
+            action()
+            return done.value()
+
+        self._future = self.get_future().then(act)
+
 
 class Line:
     """Unfinished works that have an order among themselves."""
