@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from harness.lab import DPUCOLL, Layout, in_lab
+from harness.lab import DPUCOLL, ROOT, Layout, in_lab
 from harness.mpi import INTEL_MPI, MPICH_5, MVAPICH, OPEN_MPI_4, OPEN_MPI_5, Mpi
+from matplotlib.figure import Figure
 
 from .contenders import MIB, UCC
 from .report import Report
@@ -52,13 +53,33 @@ def print_table(title: str, gains: dict[Cell, float]) -> None:
         print(f"{call:26}" + "".join(cells), flush=True)
 
 
+def draw(by_peer: dict[str, dict[Cell, float]]) -> Figure:
+    """Speeds are shares of ours, since only times from one job can be compared."""
+    figure = Figure((12, 3.6), layout="constrained")
+    plots = figure.subplots(1, len(HEADLINE), sharey=True)
+    for plot, call in zip(plots, (f"MPI_{name}" for name in HEADLINE), strict=True):
+        plot.axhline(1, color="black", linewidth=2.5, label="dpucoll")
+        for peer, gains in by_peer.items():
+            speeds = {size: 1 / gain for (own, size), gain in gains.items() if own == call}
+            plot.plot(list(speeds), list(speeds.values()), marker=".", linewidth=1, label=peer)
+        plot.set(title=call, xscale="log", ylim=(0, 1.6))
+        plot.set_xticks([8, 1024, MIB, 64 * MIB], ["8 B", "1 KiB", "1 MiB", "64 MiB"])
+        plot.grid(alpha=0.3)
+    plots[0].set_ylabel("speed, with dpucoll's as 1")
+    figure.legend(*plots[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(by_peer) + 1)
+    return figure
+
+
 def blocking(report: Report) -> None:
+    """It also draws target/blocking.png, which the manual shows."""
     least: dict[Cell, float] = {}
+    by_peer = {}
     for mpi in HOSTS:
-        gains = speed_ups(report, mpi, Layout(), f"{listed(SIZES)} kept {listed(HEADLINE)}")
+        by_peer[mpi.name] = gains = speed_ups(report, mpi, Layout(), f"{listed(SIZES)} kept {listed(HEADLINE)}")
         print_table(f"Speed-up over {mpi.name}", gains)
         least |= {cell: min(gain, least.get(cell, math.inf)) for cell, gain in gains.items()}
     print_table("Speed-up over the best peer", least)
+    draw(by_peer).savefig(ROOT / "target/blocking.png", dpi=80)
     title = "Blocking, 8 B to 64 MiB, over the best peer"
     report.at_least(f"{title}: geometric mean", statistics.geometric_mean(least.values()), 1.5)
     report.at_least(f"{title}: least speed-up", min(least.values()), 1)

@@ -49,7 +49,7 @@ fn have_all_ended(world: &World, ends: &[End]) -> bool {
 
 #[test]
 fn every_collective_is_right_in_any_order_of_steps() {
-    for seed in if cfg!(miri) { 1..7 } else { 0..1200 } {
+    for seed in 0..1200 {
         let rng = &mut Rng::with_seed(seed);
         let size = if seed % 200 == 0 { 70 } else { [2, 2, 3, 4, 5, 8, 9, 17][rng.usize(..8)] };
         let calls = random_calls(rng, size, 6);
