@@ -62,7 +62,7 @@ def draw(by_peer: dict[str, dict[Cell, float]]) -> Figure:
         for peer, gains in by_peer.items():
             speeds = {size: 1 / gain for (own, size), gain in gains.items() if own == call}
             plot.plot(list(speeds), list(speeds.values()), marker=".", linewidth=1, label=peer)
-        plot.set(title=call, xscale="log", ylim=(0, 1.6))
+        plot.set(title=call, xscale="log")
         plot.set_xticks([8, 1024, MIB, 64 * MIB], ["8 B", "1 KiB", "1 MiB", "64 MiB"])
         plot.grid(alpha=0.3)
     plots[0].set_ylabel("speed, with dpucoll's as 1")
