@@ -44,15 +44,22 @@ class Application:
             # A program that times its own loop leaves out its start.
             own = next((json.loads(line) for line in printed.splitlines() if line.startswith('{"')), {})
             figures = {"time_us": own.get("time_us", 1e6 * own.get("seconds", seconds))}
-            if found := re.search(r"collectives took \S+ s of \S+ s, or (\S+)%", printed):
-                figures["share_pct"] = float(found[1])
-            if found := re.search(r"it would save about (\S+)%", printed):
-                figures["predicted_pct"] = float(found[1])
+            figures |= reported(printed)
             if found := re.search(r"transfer_time: (\S+) us", printed):
                 figures["collectives_us"] = float(found[1])
             return figures
 
         return run
+
+
+def reported(printed: str) -> Figures:
+    """The figures of the layer's report, if it printed one."""
+    figures = {}
+    if found := re.search(r"collectives took \S+ s of (\S+) s, or (\S+)%", printed):
+        figures |= {"wall_s": float(found[1]), "share_pct": float(found[2])}
+    if found := re.search(r"it would (save|cost) about (\S+)%", printed):
+        figures["predicted_pct"] = float(found[2]) * (1 if found[1] == "save" else -1)
+    return figures
 
 
 def plain(command: str, before: str = "true") -> Callable[[str], str]:

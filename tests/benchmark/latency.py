@@ -9,7 +9,7 @@ from harness.lab import ROOT, Layout, in_lab, quoted
 from harness.mpi import INTEL_MPI, OPEN_MPI_4, Mpi
 from harness.outside import petsc
 
-from .applications import plain
+from .applications import check_prediction, plain, reported
 from .contenders import Case, Figures, figures, probe
 from .node import speed_ups
 from .report import Report
@@ -28,10 +28,18 @@ TARGETS = {
 }
 
 
+def poisson(method: str, case: Case) -> str:
+    program = petsc("tests/applications/petsc_poisson.py")
+    return f"{program} -solves {1 if case.delay_us else 10} -ksp_type {method} -pc_type jacobi"
+
+
 def solve(method: str, is_offloaded: bool, case: Case) -> Figures:
     launch = OPEN_MPI_4.offloaded(case, "auto", reports=False) if is_offloaded else TUNED.launch(case)
-    program = petsc("tests/applications/petsc_poisson.py")
-    return figures(case, f"{launch} {program} -solves {1 if case.delay_us else 10} -ksp_type {method} -pc_type jacobi")
+    return figures(case, f"{launch} {poisson(method, case)}")
+
+
+def profile(method: str, mode: str, case: Case) -> Figures:
+    return reported(in_lab(case, f"{TUNED.offloaded(case, mode)} {poisson(method, case)}"))
 
 
 def krylov(report: Report) -> None:
@@ -43,6 +51,8 @@ def krylov(report: Report) -> None:
         if not math.isclose(race.own["norm"], race.best("norm"), rel_tol=1e-9):
             raise RuntimeError(f"{title}: the solutions differ")
         report.at_least(f"{title}: speed-up of an iteration", race.gain(), target)
+        whole = report.race(case, partial(profile, method, "auto"), {"off": partial(profile, method, "never")}, title)
+        check_prediction(report, title, whole.others["off"], whole.gain("wall_s"))
 
 
 def cavity(is_offloaded: bool, case: Case) -> Figures:

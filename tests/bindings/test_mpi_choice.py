@@ -97,7 +97,7 @@ def test_the_report_covers_all_ranks_and_with_offload_off_is_a_profile():
         assert 0 < float(re.search(r"or (\S+)%, as a mean of 3 ranks", printed)[1]) < 100
         assert re.search(rf"allreduce +nonblocking +4KiB +{runner} +18 +{18 * 8000} ", printed), printed
     assert "left to MPI: offload is off" in profiled
-    assert re.search(r"offloading .* pay: it would save about [\d.]+% of the wall time", profiled)
+    assert re.search(r"offloading .* pay: it would (save|cost) about [\d.]+% of the wall time", profiled)
 
 
 def test_waiting_for_a_late_rank_is_not_counted_as_a_gain():
@@ -117,3 +117,16 @@ def test_the_report_says_where_the_time_in_mpi_goes(scenario, most, layout):
     found = shares(printed)
     assert max(found, key=found.get) == most, printed
     assert ("should pay" in printed) == (scenario == "sums" and layout == TWO), printed
+
+
+@pytest.mark.parametrize(
+    ("scenario", "layout", "advice"),
+    [
+        ("dot_products", Layout(ranks=4, nodes=4, delay_us=2000), "should pay: it would save"),
+        ("dot_products", Layout(nodes=2, delay_us=2000), "would not pay: it would save about 0.0%"),
+        ("pivots", TWO, "would not pay: it would cost"),
+    ],
+)
+def test_the_advice_counts_trips_that_are_saved_and_waits_that_are_added(scenario, layout, advice):
+    program = OPEN_MPI_4.compiled("tests/programs/mpi_profiled.c")
+    assert advice in in_lab(layout, f"{OPEN_MPI_4.offloaded(layout, 'never')} {program} {scenario}")

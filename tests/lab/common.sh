@@ -5,6 +5,8 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 export DPUCOLL_CACHE=${DPUCOLL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/dpucoll}
 mkdir -p "$DPUCOLL_CACHE"
+# Python compiles only the modules that are used, and keeps them.
+unset PYTHONDONTWRITEBYTECODE
 
 need_root() {
   [[ $EUID == 0 ]] || { echo "$0 installs packages and makes namespaces: run it as root" >&2; exit 1; }
@@ -28,7 +30,7 @@ need_conda() {
   local folder=$DPUCOLL_CACHE/$1
   shift
   [[ -e $folder/.ready ]] && return
-  command -v micromamba >/dev/null && micromamba create -qy -p "$folder" --override-channels -c conda-forge "$@" >/dev/null &&
+  command -v micromamba >/dev/null && micromamba create -qy --no-pyc -p "$folder" --override-channels -c conda-forge "$@" >/dev/null &&
     touch "$folder/.ready"
 }
 
@@ -55,7 +57,7 @@ need_pip() {
   [[ $(cat "$folder/.ready" 2>/dev/null) == "$*" ]] && return
   need_packages python3-venv
   /usr/bin/python3 -m venv "$folder"
-  "$folder/bin/pip" install -q "$@"
+  "$folder/bin/pip" install -q --no-compile "$@"
   echo "$*" >"$folder/.ready"
 }
 
@@ -91,7 +93,7 @@ need_in_torch() {
   local folder=$DPUCOLL_CACHE/$1
   shift
   [[ -e $folder/bin/python && $(cat "$folder/.added" 2>/dev/null) != "$*" ]] || return 0
-  "$folder/bin/python" -m pip install -q --root-user-action ignore "$@"
+  "$folder/bin/python" -m pip install -q --no-compile --root-user-action ignore "$@"
   echo "$*" >"$folder/.added"
 }
 

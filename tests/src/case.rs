@@ -58,6 +58,8 @@ struct Placed {
 /// One rank's part, ready to post.
 pub struct Part {
     pub operation: Operation,
+    /// What the rank brought.
+    original: Vec<u8>,
     input: Option<Placed>,
     output: Placed,
 }
@@ -268,7 +270,7 @@ impl Case {
                 .output(start, output.len / width),
             None => operation.in_place(start, output.len / width),
         };
-        Part { operation, input, output }
+        Part { operation, original: bytes, input, output }
     }
 
     pub fn inputs(&self) -> Vec<Vec<u8>> {
@@ -332,7 +334,7 @@ impl Case {
     }
 
     pub fn check(&self, parts: &[Part]) -> Vec<Vec<u8>> {
-        let inputs = self.inputs();
+        let inputs: Vec<_> = parts.iter().map(|part| part.original.clone()).collect();
         for (rank, part) in parts.iter().enumerate() {
             assert!(
                 part.input.as_ref().is_none_or(|input| input.bytes() == inputs[rank]),

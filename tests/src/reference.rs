@@ -4,6 +4,7 @@
 use dpucoll::DataType::{self, *};
 use dpucoll::{F8E4M3, F8E5M2, Op, bf16, f16};
 use fastrand::Rng;
+use smallvec::SmallVec;
 
 /// The types of a located pair's value and index.
 fn pair(dtype: DataType) -> Option<(DataType, DataType)> {
@@ -22,17 +23,20 @@ fn roundoff(dtype: DataType) -> Option<f64> {
     bits.iter().find(|(float, _)| *float == dtype).map(|(_, bits)| 0.5f64.powi(*bits))
 }
 
-fn float_bytes(dtype: DataType, value: f64) -> Vec<u8> {
-    match dtype {
-        E4m3 | E5m2 if value.is_nan() => vec![if dtype == E4m3 { 0x7f } else { 0x7e }],
-        E5m2 if value.is_infinite() => vec![if value > 0.0 { 0x7c } else { 0xfc }],
-        E4m3 => vec![F8E4M3::from_f64(value).to_bits()],
-        E5m2 => vec![F8E5M2::from_f64(value).to_bits()],
-        F16 => f16::from_f64(value).to_le_bytes().into(),
-        Bf16 => bf16::from_f64(value).to_le_bytes().into(),
-        F32 => (value as f32).to_le_bytes().into(),
-        _ => value.to_le_bytes().into(),
-    }
+fn float_bytes(dtype: DataType, value: f64) -> SmallVec<[u8; 8]> {
+    let bits = match dtype {
+        E4m3 if value.is_nan() => 0x7f,
+        E5m2 if value.is_nan() => 0x7e,
+        E5m2 if value == f64::INFINITY => 0x7c,
+        E5m2 if value == f64::NEG_INFINITY => 0xfc,
+        E4m3 => F8E4M3::from_f64(value).to_bits().into(),
+        E5m2 => F8E5M2::from_f64(value).to_bits().into(),
+        F16 => f16::from_f64(value).to_bits().into(),
+        Bf16 => bf16::from_f64(value).to_bits().into(),
+        F32 => (value as f32).to_bits().into(),
+        _ => value.to_bits(),
+    };
+    SmallVec::from_buf_and_len(bits.to_le_bytes(), dtype.size())
 }
 
 fn float(dtype: DataType, bytes: &[u8]) -> f64 {
@@ -77,7 +81,7 @@ fn push_random(dtype: DataType, index: usize, rng: &mut Rng, bytes: &mut Vec<u8>
             2 => 0.0,
             _ => 0.5 + 1.5 * rng.f64(),
         };
-        return bytes.extend(float_bytes(dtype, value.copysign(sign)));
+        return bytes.extend_from_slice(&float_bytes(dtype, value.copysign(sign)));
     }
     let top = 1u64 << (8 * dtype.size() - 1);
     let value = if is_narrow || rng.u8(..8) == 0 {
@@ -145,14 +149,14 @@ fn is_float_reduction(
         _ => (all.clone().product(), 2.0 * ranks * all.product::<f64>().abs()),
     };
     match exact {
-        _ if exact.is_nan() => got == float_bytes(dtype, f64::from_bits(0x7ff8 << 48)),
-        _ if exact.is_infinite() || slack == 0.0 => got == float_bytes(dtype, exact),
+        _ if exact.is_nan() => *got == *float_bytes(dtype, f64::from_bits(0x7ff8 << 48)),
+        _ if exact.is_infinite() || slack == 0.0 => *got == *float_bytes(dtype, exact),
         _ => (float(dtype, got) - exact).abs() <= slack * roundoff,
     }
 }
 
 fn is_located(value: DataType, index: DataType, op: Op, operands: &[&[u8]], got: &[u8]) -> bool {
-    let (values, indices): (Vec<_>, Vec<_>) =
+    let (values, indices): (SmallVec<[_; 16]>, SmallVec<[_; 16]>) =
         operands.iter().map(|bytes| bytes.split_at(value.size())).unzip();
     let (best, place) = got.split_at(value.size());
     let is_nan = |bytes| roundoff(value).is_some() && float(value, bytes).is_nan();

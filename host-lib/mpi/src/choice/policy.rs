@@ -73,7 +73,7 @@ fn situation(job: &Job, call: &ValidCall<'_>, form: Form, bytes: u64) -> Situati
         can_be_tiered: Reducer { dtype, op, ranks, wide: true, wire: Default::default() }
             .input_is_partial(),
         has_user_op: call.has_user_op,
-        is_network_slow: job.network.is_slow,
+        network: job.network,
         ranks,
         layout: communicator.layout(),
         has_engine: communicator.tiers.is_some(),

@@ -139,8 +139,11 @@ fn advice(ranks: &[Measured]) -> String {
     let saved = percent(ranks, |sort, totals| {
         let quicker = totals.transfer * sort.saving.percent.into() / 100;
         let hidden = if sort.saving.overlaps { totals.meanwhile } else { Duration::ZERO };
-        (quicker + hidden).min(totals.transfer)
+        let trips = sort.saving.trips.mul_f64(totals.runs as f64);
+        ((quicker + hidden).min(totals.transfer) + trips).min(totals.exposed)
     });
-    let verdict = if saved >= WORTHWHILE_PERCENT { "should pay" } else { "would not pay" };
-    format!("dpucoll: offloading {verdict}: it would save about {saved:.1}% of the wall time\n")
+    let net = saved - percent(ranks, |sort, totals| sort.saving.delay.mul_f64(totals.runs as f64));
+    let verdict = if net >= WORTHWHILE_PERCENT { "should pay" } else { "would not pay" };
+    let (effect, share) = if net > -0.05 { ("save", net.max(0.0)) } else { ("cost", -net) };
+    format!("dpucoll: offloading {verdict}: it would {effect} about {share:.1}% of the wall time\n")
 }

@@ -5,11 +5,13 @@
 use crate::call::{Name, Reason, Runner};
 use crate::job::Facts;
 use crate::job::communicators::Layout;
+use crate::job::network::Network;
 use crate::job::tiers::FEW_RANKS;
 use crate::run::exchange::SMALL_BYTES;
 use dpucoll::node::Pool;
 use dpucoll_common::types::Kind;
 use serde::{Deserialize, Serialize};
+use std::time::Duration;
 
 const MIB: u64 = 1 << 20;
 /// More ranks, each on a core, move their own data faster than a few threads can move it for them.
@@ -24,11 +26,18 @@ const RANKS_WORTH_COMBINING: u32 = 4;
 /// Up to this size a posted call across nodes is bound by latency, so fewer rounds win.
 const TINY_BYTES: u64 = Pool::MOST_BYTES as u64;
 
+/// A small call's root waits for every rank's word that the calls agree, where the host MPI would let it go on.
+const WAIT_AT_ROOT: Duration = Duration::from_micros(1);
+
 /// What offloading a call is expected to save.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Saving {
     /// Of its transfer.
     pub percent: u8,
+    /// Of its trips between nodes. Those also make ranks late, so they can be more than its transfer.
+    pub trips: Duration,
+    /// What it adds instead.
+    pub delay: Duration,
     /// The rest of its transfer can go on while the program computes.
     pub overlaps: bool,
 }
@@ -51,7 +60,7 @@ pub struct Situation {
     pub has_engine: bool,
     pub facts: Facts,
     /// It is measured, so it must not decide between two ways that could give different bits.
-    pub is_network_slow: bool,
+    pub network: Network,
 }
 
 impl Situation {
@@ -87,7 +96,7 @@ impl Situation {
     /// An agent on the ranks' own cores adds two switches of process to each trip, so a few ranks do without it.
     fn gathers_over_host(&self) -> bool {
         let suits = match self.is_blocking {
-            true => self.has_user_op && !self.is_network_slow,
+            true => self.has_user_op && !self.network.is_slow,
             false => self.has_few_ranks() && self.can_be_tiered && !self.facts.has_dpu,
         };
         suits && self.has_engine && self.is_tiny_across_nodes()
@@ -127,18 +136,18 @@ impl Situation {
             matches!(self.name, Name::Broadcast | Name::Reduce | Name::Gather | Name::Scatter);
         let reduces = self.name.kind().is_some_and(Kind::reduces);
         let percent = match (nodes, is_small) {
-            (2.., true) if self.is_network_slow => {
-                // The host MPI doubles its distance in each round.
-                let (hosts, ours) =
-                    (nodes.next_power_of_two().ilog2(), if nodes <= 16 { 1 } else { 2 });
-                (100 - 100 * ours / hosts) as u8
-            }
             (2.., _) => 0,
             (_, true) if is_rooted => 0,
             _ if reduces && self.bytes.is_some_and(|bytes| bytes >= MIB) => 50,
             _ => 25,
         };
-        Saving { percent, overlaps: !self.is_blocking && (nodes > 1 || self.facts.has_dpu) }
+        let is_slow = is_small && self.network.is_slow;
+        Saving {
+            percent,
+            trips: if is_slow { self.network.time_saved(nodes) } else { Duration::ZERO },
+            delay: WAIT_AT_ROOT * u32::from(nodes == 1 && is_small && is_rooted),
+            overlaps: !self.is_blocking && !is_small && (nodes > 1 || self.facts.has_dpu),
+        }
     }
 
     fn suits_few_rounds(&self, kind: Kind) -> bool {
@@ -151,7 +160,7 @@ impl Situation {
             }
             // These have no bits to keep, so the host MPI can have them on a quick network.
             Kind::Barrier | Kind::Broadcast | Kind::Allgather => {
-                self.is_network_slow && self.layout.nodes > 2
+                self.network.is_slow && self.layout.nodes > 2
             }
             _ => false,
         }

@@ -133,8 +133,9 @@ impl Job {
             Err(reason) => Err(reason),
         };
         let mut network = Network::default();
-        if let Some(far) = nodes.iter().rposition(|node| *node != nodes[0]).filter(|_| uses_engine)
-        {
+        let far = nodes.iter().rposition(|node| *node != nodes[0]);
+        // Without an agent the job is here for the report, whose advice depends on the network too.
+        if let Some(far) = far.filter(|_| uses_engine || agent.is_err()) {
             host!("Comm_dup", ABI.world, out(&mut bridge));
             host!("Comm_set_errhandler", bridge, ABI.errors_return);
             network = Network::measure(bridge, far as u32);

@@ -4,7 +4,7 @@
 
 use super::tiers::FEW_RANKS;
 use crate::host::{self, ABI, Word, out};
-use dpucoll_common::rounds::Latency;
+use dpucoll_common::rounds::{Latency, Rounds};
 use std::time::{Duration, Instant};
 
 const TRIPS: usize = 6;
@@ -17,6 +17,9 @@ const LEAST_MESSAGE: Duration = Duration::from_nanos(300);
 pub struct Network {
     pub latency: Latency,
     pub is_slow: bool,
+    one_way: Duration,
+    /// What sending one costs a rank.
+    message: Duration,
 }
 
 impl Network {
@@ -43,9 +46,24 @@ impl Network {
         }
         let message = message.max(LEAST_MESSAGE);
         let one_way = (round_trip / 2).saturating_sub(message);
-        let mut told = [Latency::new(one_way, message).0, (one_way >= SLOW_FROM).into()];
-        host!("Bcast", out(&mut told), told.len(), ABI.byte, 0, bridge);
-        Self { latency: Latency(told[0]), is_slow: told[1] != 0 }
+        let mut told = [one_way, message].map(|time| time.as_nanos() as u64);
+        host!("Bcast", out(&mut told), size_of_val(&told), ABI.byte, 0, bridge);
+        let [one_way, message] = told.map(Duration::from_nanos);
+        Self {
+            latency: Latency::new(one_way, message),
+            is_slow: one_way >= SLOW_FROM,
+            one_way,
+            message,
+        }
+    }
+
+    /// By a small call's wider rounds. The host MPI doubles its distance in each.
+    pub fn time_saved(&self, nodes: u32) -> Duration {
+        let time =
+            |rounds: Rounds| rounds.time(self.one_way.as_secs_f64(), self.message.as_secs_f64());
+        let saved = time(Rounds::binary(nodes.next_power_of_two()))
+            - time(Rounds::new(nodes, self.latency));
+        Duration::try_from_secs_f64(saved).unwrap_or_default()
     }
 }
 
