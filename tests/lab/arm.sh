@@ -50,5 +50,7 @@ arm_cargo() (
   export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
   export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS=${search[*]/#/-Clink-arg=}
   export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=gcc
-  cargo "$1" --release --target "$ARM" --features verbs "${@:2}"
+  local quicker=()
+  [[ -z ${DPUCOLL_TEST_QUICK_ARM:-} ]] || quicker=(--config tests/lab/quick-arm.toml)
+  cargo "$1" "${quicker[@]}" --release --target "$ARM" --features verbs "${@:2}"
 )

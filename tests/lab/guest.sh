@@ -62,7 +62,9 @@ INIT
 # boot x86|arm FOLDER QEMU_OPTION... <JOB: becomes a guest that prints the job's output and status.
 # The x86 guest sees this machine's files, read-only; the Arm guest sees only its own.
 boot() {
-  local folder=$2 kernel_root=$EMULATORS shared=/ console=ttyS0 machine=(x86_64 -cpu max -smp 2)
+  local folder=$2 kernel_root=$EMULATORS shared=/ console=ttyS0
+  # QEMU is slow at five levels of page tables and at string copies, and translates code anew for each random address.
+  local machine=(x86_64 -cpu "max,la57=off,erms=off,fsrm=off" -smp 2) quicker="mitigations=off norandmaps init_on_alloc=0"
   if [[ $1 == arm ]]; then
     kernel_root=$ARM_ROOT shared=$ARM_ROOT console=ttyAMA0 machine=(aarch64 -M virt -cpu cortex-a72 -smp 1)
   fi
@@ -71,7 +73,7 @@ boot() {
     "$EMULATORS/usr/bin/qemu-system-${machine[0]}" "${machine[@]:1}" -m 2G -accel tcg \
     -L "$EMULATORS/usr/share/qemu" -L "$EMULATORS/usr/share/seabios" -nodefaults -display none -no-reboot \
     -kernel "$kernel_root"/boot/vmlinuz-* -initrd "$folder/initrd.cpio" -serial stdio \
-    -append "console=$console loglevel=1 panic=-1 mitigations=off" \
+    -append "console=$console loglevel=1 panic=-1 $quicker" \
     -virtfs "local,path=$shared,mount_tag=root,security_model=none,readonly=on,multidevs=remap" \
     "${@:3}" </dev/null
 }

@@ -10,16 +10,28 @@ job() {
     dpucoll perf allreduce -n 2 --sizes 8,1M --iterations 1 --memory heap --json | grep -c '"wrong":0' | grep -qx 2
   setpriv --reuid nobody --regid nogroup --clear-groups env "$@" dpucoll trace | grep -q allreduce
 }
+# soon COMMAND...: waits for it to succeed.
+soon() {
+  for _ in {1..120}; do
+    "$@" && return
+    sleep 1
+  done
+  false
+}
+is_running() { [[ $(show SubState) == running ]]; }
+# has_replaced PID
+has_replaced() { [[ $(show MainPID) != "$1" ]] && is_running; }
 # returns_after SIGNAL
 returns_after() {
   local before
   before=$(show MainPID)
   kill "-$1" "$before"
-  for _ in {1..120}; do
-    [[ $(show MainPID) != "$before" && $(show SubState) == running ]] && return
-    sleep 1
-  done
-  false
+  soon has_replaced "$before"
+}
+# Once the old agents have gone, a last successor takes back the port's plain name.
+has_settled() {
+  journalctl -u dpucoll-agent | grep ' ready ' | tail -1 | grep -q "127.0.0.1:7460.* pid=$(show MainPID)" &&
+    [[ $(cat /sys/fs/cgroup/system.slice/dpucoll-agent.service/cgroup.procs) == "$(show MainPID)" ]]
 }
 
 echo "== it installs, starts and serves an unprivileged user"
@@ -57,8 +69,7 @@ sed -i 's/^#level = .*/level = "info"/' /etc/dpucoll/agent.toml
 for change in 'systemctl reload dpucoll-agent' 'dpkg -i --force-confdef /later.deb'; do
   before=$(show MainPID)
   $change >/dev/null 2>&1
-  for _ in {1..60}; do [[ $(show MainPID) != "$before" ]] || sleep 1; done
-  [[ $(show MainPID) != "$before" && $(show SubState) == running ]]
+  soon has_replaced "$before"
   job
 done
 grep -q '^level' /etc/dpucoll/agent.toml
@@ -66,7 +77,7 @@ kill -0 "$first"
 echo stop >&3
 wait "$steady"
 tail -1 /run/steady
-for _ in {1..60}; do [[ $(show TasksCurrent) -le $(find "/proc/$(show MainPID)/task" -mindepth 1 -maxdepth 1 | wc -l) ]] || sleep 1; done
+soon has_settled
 [[ ! -e /proc/$first && $(show NRestarts) == 0 ]]
 journalctl -u dpucoll-agent | grep -q 'job ended.*test-rank'
 returns_after KILL
@@ -84,8 +95,7 @@ ip address add 198.18.0.1/24 dev net0
 ip link set net0 up
 ip link set net1 up
 rdma link add rxe0 type rxe netdev net0
-for _ in {1..30}; do [[ $(show SubState) == running ]] || sleep 1; done
-[[ $(show SubState) == running ]]
+soon is_running
 ulimit -l unlimited 2>/dev/null
 job DPUCOLL_AGENT=198.18.0.1:7461 DPUCOLL_HOST__SECRET=a-secret-for-the-lab-alone
 

@@ -19,8 +19,16 @@ fn pair(dtype: DataType) -> Option<(DataType, DataType)> {
 
 /// The most that one rounding changes a value by, relatively. `None` for integers.
 fn roundoff(dtype: DataType) -> Option<f64> {
-    let bits = [(E4m3, 4), (E5m2, 3), (F16, 11), (Bf16, 8), (F32, 24), (F64, 53)];
-    bits.iter().find(|(float, _)| *float == dtype).map(|(_, bits)| 0.5f64.powi(*bits))
+    let bits = match dtype {
+        E5m2 => 3,
+        E4m3 => 4,
+        Bf16 => 8,
+        F16 => 11,
+        F32 => 24,
+        F64 => 53,
+        _ => return None,
+    };
+    Some(1.0 / (1u64 << bits) as f64)
 }
 
 fn float_bytes(dtype: DataType, value: f64) -> SmallVec<[u8; 8]> {
