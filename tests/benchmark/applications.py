@@ -43,7 +43,7 @@ class Application:
                 raise RuntimeError(f"{self.name} gave {results[-1]}, and before that {results[0]}")
             # A program that times its own loop leaves out its start.
             own = next((json.loads(line) for line in printed.splitlines() if line.startswith('{"')), {})
-            figures = {"time_us": own.get("time_us", 1e6 * own.get("seconds", seconds))}
+            figures = {"time_us": own.get("time_us", 1e6 * own.get("seconds", seconds)), "whole_s": seconds}
             figures |= reported(printed)
             if found := re.search(r"transfer_time: (\S+) us", printed):
                 figures["collectives_us"] = float(found[1])
@@ -73,7 +73,9 @@ def measure(report: Report, application: Application, case: Case, mode: str = "a
     results: list[float] = []
     whole = report.race(case, application.contender(mode, results), {HOST: application.contender(None, results)}, title)
     if mode == "auto":
-        check_prediction(report, title, application.contender("never", results, reports=True)(case), whole.gain())
+        check_prediction(
+            report, title, application.contender("never", results, reports=True)(case), whole.gain("whole_s")
+        )
     return title, whole.gain()
 
 

@@ -124,9 +124,10 @@ def test_the_report_says_where_the_time_in_mpi_goes(scenario, most, layout):
     [
         ("dot_products", Layout(ranks=4, nodes=4, delay_us=2000), "should pay: it would save"),
         ("dot_products", Layout(nodes=2, delay_us=2000), "would not pay: it would save about 0.0%"),
+        ("buckets", Layout(nodes=2, mbit=500), "would not pay"),
         ("pivots", TWO, "would not pay: it would cost"),
     ],
 )
-def test_the_advice_counts_trips_that_are_saved_and_waits_that_are_added(scenario, layout, advice):
+def test_the_advice_counts_only_what_offloading_would_change(scenario, layout, advice):
     program = OPEN_MPI_4.compiled("tests/programs/mpi_profiled.c")
     assert advice in in_lab(layout, f"{OPEN_MPI_4.offloaded(layout, 'never')} {program} {scenario}")

@@ -32,7 +32,7 @@ def test_full_nodes_combine_their_ranks_first(ranks, nodes):
     assert ("1 MPI_Allreduce              by the ranks, and between nodes on the agent" in printed) == (ranks > nodes)
 
 
-@pytest.mark.parametrize("scenario", ["full_node", "other_traffic", "reused_handles", "frozen_poster"])
+@pytest.mark.parametrize("scenario", ["full_node", "other_traffic", "reused_handles", "changed_lists", "frozen_poster"])
 def test_the_ranks_do_the_work_on_every_mpi(mpi, scenario):
     assert "by the waiting ranks" in run(scenario, Layout(ranks=3), mpi)
 

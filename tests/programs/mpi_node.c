@@ -190,6 +190,25 @@ static void reused_handles(void) {
   }
 }
 
+/* Calls that differ only in what their lists hold, or in lists that MPI says to ignore. */
+static void changed_lists(void) {
+  enum { MOST = 16 };
+  int counts[MOST], places[MOST], *rubbish = (int *)8;
+  MPI_Datatype types[MOST];
+  for (int round = 0; round < 12; round++) {
+    int width = round & 2 ? 4 : 2, count = round & 4 ? 2 : 1, gap = round & 8 ? 16 : 8;
+    unsigned char sent[16 * MOST], got[16 * MOST] = {0};
+    for (int peer = 0; peer < size; peer++)
+      counts[peer] = count, places[peer] = gap * peer, types[peer] = width == 4 ? MPI_INT : MPI_SHORT;
+    for (int i = 0; i < gap * size; i++) sent[i] = 1 + round + rank * size + i / gap;
+    MPI_Alltoallw(sent, counts, places, types, got, counts, places, types, WORLD);
+    for (int i = 0; i < gap * size; i++) assert(got[i] == (i % gap < width * count ? 1 + round + i / gap * size + rank : 0));
+    int *own[] = {round & 1 ? rubbish : counts, round & 1 ? rubbish : places};
+    MPI_Alltoallv(MPI_IN_PLACE, own[0], own[1], MPI_BYTE, got, counts, places, MPI_BYTE, WORLD);
+    for (int peer = 0; peer < size; peer++) assert(got[gap * peer] == sent[gap * peer]);
+  }
+}
+
 int main(int argc, char **argv) {
   int level;
   MPI_Init_thread(&argc, &argv, strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE, &level);
@@ -198,6 +217,6 @@ int main(int argc, char **argv) {
 #define SCENARIO(name) if (!strcmp(argv[1], #name)) name(), printf("%s is right\n", #name)
   SCENARIO(full_node); SCENARIO(disagreement); SCENARIO(sum_disagreement); SCENARIO(death_before_small);
   SCENARIO(death_before_large); SCENARIO(threads); SCENARIO(float_modes); SCENARIO(frozen_poster);
-  SCENARIO(other_traffic); SCENARIO(reused_handles); SCENARIO(huge_sum);
+  SCENARIO(other_traffic); SCENARIO(reused_handles); SCENARIO(huge_sum); SCENARIO(changed_lists);
   return MPI_Finalize();
 }

@@ -25,6 +25,14 @@ int main(int argc, char **argv) {
             }
             continue;
         }
+        if (!strcmp(argv[1], "buckets")) {
+            MPI_Request buckets[4];
+            for (int k = 0; k < 4; k++)
+                MPI_Iallreduce(MPI_IN_PLACE, values + k * LARGE / 4, LARGE / 4, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD, &buckets[k]);
+            usleep(1000);
+            for (int k = 0; k < 4; k++) MPI_Wait(&buckets[k], MPI_STATUS_IGNORE);
+            continue;
+        }
         if (step % 2 == rank) usleep(LATE_US);
         if (!strcmp(argv[1], "turns")) {
             MPI_Allreduce(MPI_IN_PLACE, values, 1000, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);

@@ -38,7 +38,7 @@ pub struct Totals {
     pub hidden: Duration,
     /// The part of `exposed` after the last rank had made the call.
     pub transfer: Duration,
-    /// It was posted, and the program was doing something else.
+    /// It was posted, and the program was outside MPI. Time that several calls share counts for the first to finish.
     pub meanwhile: Duration,
 }
 
@@ -54,6 +54,8 @@ struct Pending {
     bytes: u64,
     call: CallId,
     posted: Duration,
+    /// What `Profile::computed` said then.
+    computed_before: Duration,
     is_persistent: bool,
     /// `None` while a persistent one is inactive.
     exposed: Option<Duration>,
@@ -69,6 +71,9 @@ pub struct Profile {
     series: HashMap<u64, u64>,
     samples: Samples<Sort>,
     point_to_point: Duration,
+    in_collectives: Duration,
+    /// Of the time computed, how much is already some call's `meanwhile`, or past.
+    claimed: Duration,
 }
 
 static PROFILE: OnceLock<Mutex<Profile>> = OnceLock::new();
@@ -84,6 +89,8 @@ pub fn start() {
             series: HashMap::default(),
             samples: Samples::new(),
             point_to_point: Duration::ZERO,
+            in_collectives: Duration::ZERO,
+            claimed: Duration::ZERO,
         })
     });
 }
@@ -105,6 +112,11 @@ pub fn time_point_to_point<R>(call: impl FnOnce() -> R) -> R {
 }
 
 impl Profile {
+    /// The time so far outside MPI.
+    fn computed(&self) -> Duration {
+        self.since.elapsed().saturating_sub(self.in_collectives + self.point_to_point)
+    }
+
     /// `form` is blocking for a call that failed, and so has no request.
     pub fn note_call(
         &mut self,
@@ -124,6 +136,7 @@ impl Profile {
         totals.calls += 1;
         totals.bytes = totals.bytes.saturating_add(if is_persistent { 0 } else { bytes });
         totals.exposed += exposed;
+        self.in_collectives += exposed;
         let end = self.since.elapsed();
         let start = end.saturating_sub(exposed);
         let Some(place) = form.request() else {
@@ -139,6 +152,7 @@ impl Profile {
                 call
             },
             posted: start,
+            computed_before: self.computed(),
             is_persistent,
             exposed: (!is_persistent).then_some(exposed),
             time_on_agent: Duration::ZERO,
@@ -147,7 +161,10 @@ impl Profile {
     }
 
     pub fn note_start(&mut self, request: Word, time: Duration) {
+        let computed = self.computed().saturating_sub(time);
         if let Some(pending) = self.pending.get_mut(&request) {
+            self.in_collectives += time;
+            pending.computed_before = computed;
             pending.exposed = Some(time);
             pending.posted = self.since.elapsed().saturating_sub(time);
             pending.call.index += 1;
@@ -166,6 +183,8 @@ impl Profile {
     }
 
     pub fn note_wait(&mut self, request: Word, time: Duration, has_completed: bool) {
+        self.in_collectives += time;
+        let computed = self.computed();
         let Some(pending) = self.pending.get_mut(&request) else { return };
         let (totals, exposed) = (
             self.totals.entry(pending.sort.clone()).or_default(),
@@ -177,7 +196,11 @@ impl Profile {
             let span = Span { start: pending.posted, end: self.since.elapsed(), exposed };
             totals.runs += 1;
             totals.hidden += pending.time_on_agent.saturating_sub(exposed);
-            totals.meanwhile += span.end.saturating_sub(span.start + exposed);
+            if pending.sort.saving.overlaps {
+                totals.meanwhile +=
+                    computed.saturating_sub(pending.computed_before.max(self.claimed));
+                self.claimed = computed;
+            }
             self.samples.note(pending.call, pending.sort.clone(), span);
             if !pending.is_persistent {
                 self.forget(request);

@@ -138,9 +138,8 @@ fn advice(ranks: &[Measured]) -> String {
     }
     let saved = percent(ranks, |sort, totals| {
         let quicker = totals.transfer * sort.saving.percent.into() / 100;
-        let hidden = if sort.saving.overlaps { totals.meanwhile } else { Duration::ZERO };
         let trips = sort.saving.trips.mul_f64(totals.runs as f64);
-        ((quicker + hidden).min(totals.transfer) + trips).min(totals.exposed)
+        ((quicker + totals.meanwhile).min(totals.transfer) + trips).min(totals.exposed)
     });
     let net = saved - percent(ranks, |sort, totals| sort.saving.delay.mul_f64(totals.runs as f64));
     let verdict = if net >= WORTHWHILE_PERCENT { "should pay" } else { "would not pay" };

@@ -5,7 +5,7 @@
 
 use crate::call::arguments::{Arguments, Shape, Side, Sides, Width};
 use crate::call::{Form, Reason, datatypes};
-use crate::host::{ABI, Word};
+use crate::host::{ABI, Handles, Word};
 use crate::job::communicators::Communicator;
 use crate::run::by_ranks::Routine;
 use crate::run::leaders::Tiered;
@@ -40,7 +40,7 @@ impl Start {
 
 pub struct Memory {
     likeness: Likeness,
-    /// For each side that is passed, its counts and then its displacements, if it lists them and they count.
+    /// For each side that is passed, its counts, displacements and types, if it lists them and they count.
     lists: [Vec<i64>; 2],
     communicator: Weak<Communicator>,
     pub fate: Fate,
@@ -49,7 +49,9 @@ pub struct Memory {
 /// `None` for an array that is not there.
 fn listed(side: Side, width: Width, size: u32) -> Option<impl Iterator<Item = i64>> {
     let (counts, places) = match side.1 {
-        Shape::Listed(counts @ 1.., places @ 1..) => (counts, Some(places)),
+        Shape::Listed(counts @ 1.., places @ 1..) | Shape::Typed(counts @ 1.., places @ 1..) => {
+            (counts, Some(places))
+        }
         Shape::Packed(counts @ 1..) | Shape::Own(counts @ 1..) => (counts, None),
         _ => return None,
     };
@@ -59,7 +61,18 @@ fn listed(side: Side, width: Width, size: u32) -> Option<impl Iterator<Item = i6
         let list = unsafe { crate::call::arguments::List::new(width, array, size as usize) };
         (0..size as usize).map(move |index| list.at(index))
     };
-    Some(all(counts).chain(places.into_iter().flat_map(all)))
+    let types = listed_types(side, size).map(|datatype| datatype as i64);
+    Some(all(counts).chain(places.into_iter().flat_map(all)).chain(types))
+}
+
+/// None, unless the side has one for each peer.
+#[inline(always)]
+fn listed_types(side: Side, size: u32) -> impl Iterator<Item = Word> {
+    let peers = if let Shape::Typed(..) = side.1 { size as usize } else { 0 };
+    #[allow(unsafe_code)]
+    // SAFETY: the program has passed it, for a communicator of this size.
+    let types = unsafe { Handles::new(side.2, peers) };
+    (0..peers).map(move |peer| types.at(peer))
 }
 
 impl Memory {
@@ -90,17 +103,16 @@ impl Likeness {
             Form::Immediate(_) | Form::Persistent(_) => return None,
         };
         let side = |Side(buffer, shape, datatype)| {
-            let count = match shape {
-                Shape::One(count) | Shape::Each(count) => arguments.width.value(count) as Word,
-                Shape::Listed(..) | Shape::Packed(_) | Shape::Own(_) => 0,
-                Shape::Typed(..) => return None,
+            let (count, datatype) = match shape {
+                Shape::One(count) | Shape::Each(count) => {
+                    (arguments.width.value(count) as Word, datatype)
+                }
+                Shape::Listed(..) | Shape::Packed(_) | Shape::Own(_) => (0, datatype),
+                Shape::Typed(..) => (0, 0),
             };
-            Some((count, abi.handle(datatype), Word::from(buffer == abi.in_place)))
+            (count, abi.handle(datatype), Word::from(buffer == abi.in_place))
         };
-        let (sent, received) = match arguments.sides {
-            Some([sent, received]) => (side(sent)?, side(received)?),
-            None => Default::default(),
-        };
+        let [sent, received] = arguments.sides.map(|sides| sides.map(side)).unwrap_or_default();
         let traits = (arguments.name as Word) << 3
             | Word::from(is_immediate) << 2
             | sent.2 << 1
@@ -192,11 +204,19 @@ impl Likeness {
         communicator: &Arc<Communicator>,
         fate: Fate,
     ) {
-        if !sides.all().all(|side| datatypes::plain_size(side.2).is_some()) {
+        let is_plain = |datatype| datatypes::plain_size(datatype).is_some();
+        let has_plain_types = |side: Side| match side.1 {
+            Shape::Typed(..) => listed_types(side, communicator.size()).all(is_plain),
+            _ => is_plain(side.2),
+        };
+        if !sides.all().all(has_plain_types) {
             return;
         }
         let list = |passed: Side| {
-            let counts = sides.all().any(|side| side.1 == passed.1);
+            // Such a side may have the other's lists this time, and rubbish the next.
+            let is_ignored = passed.0 == ABI.in_place
+                && matches!(passed.1, Shape::Listed(..) | Shape::Typed(..));
+            let counts = !is_ignored && sides.all().any(|side| side.1 == passed.1);
             listed(passed, arguments.width, communicator.size())
                 .filter(|_| counts)
                 .into_iter()
