@@ -97,7 +97,7 @@ def test_the_report_covers_all_ranks_and_with_offload_off_is_a_profile():
         assert 0 < float(re.search(r"or (\S+)%, as a mean of 3 ranks", printed)[1]) < 100
         assert re.search(rf"allreduce +nonblocking +4KiB +{runner} +18 +{18 * 8000} ", printed), printed
     assert "left to MPI: offload is off" in profiled
-    assert re.search(r"offloading .* pay: it would (save|cost) about [\d.]+% of the wall time", profiled)
+    assert re.search(r"offloading .* pay: it would save about [\d.]+% of the wall time", profiled)
 
 
 def test_waiting_for_a_late_rank_is_not_counted_as_a_gain():

@@ -10,10 +10,10 @@ job() {
     dpucoll perf allreduce -n 2 --sizes 8,1M --iterations 1 --memory heap --json | grep -c '"wrong":0' | grep -qx 2
   setpriv --reuid nobody --regid nogroup --clear-groups env "$@" dpucoll trace | grep -q allreduce
 }
-# soon COMMAND...: waits for it to succeed.
-soon() {
-  for _ in {1..120}; do
-    "$@" && return
+# within TRIES COMMAND...: waits for it to succeed, a second between tries.
+within() {
+  for _ in $(seq "$1"); do
+    "${@:2}" && return
     sleep 1
   done
   false
@@ -26,7 +26,7 @@ returns_after() {
   local before
   before=$(show MainPID)
   kill "-$1" "$before"
-  soon has_replaced "$before"
+  within 120 has_replaced "$before"
 }
 # Once the old agents have gone, a last successor takes back the port's plain name.
 has_settled() {
@@ -69,7 +69,7 @@ sed -i 's/^#level = .*/level = "info"/' /etc/dpucoll/agent.toml
 for change in 'systemctl reload dpucoll-agent' 'dpkg -i --force-confdef /later.deb'; do
   before=$(show MainPID)
   $change >/dev/null 2>&1
-  soon has_replaced "$before"
+  within 60 has_replaced "$before"
   job
 done
 grep -q '^level' /etc/dpucoll/agent.toml
@@ -77,7 +77,7 @@ kill -0 "$first"
 echo stop >&3
 wait "$steady"
 tail -1 /run/steady
-soon has_settled
+within 60 has_settled
 [[ ! -e /proc/$first && $(show NRestarts) == 0 ]]
 journalctl -u dpucoll-agent | grep -q 'job ended.*test-rank'
 returns_after KILL
@@ -95,7 +95,7 @@ ip address add 198.18.0.1/24 dev net0
 ip link set net0 up
 ip link set net1 up
 rdma link add rxe0 type rxe netdev net0
-soon is_running
+within 30 is_running
 ulimit -l unlimited 2>/dev/null
 job DPUCOLL_AGENT=198.18.0.1:7461 DPUCOLL_HOST__SECRET=a-secret-for-the-lab-alone
 

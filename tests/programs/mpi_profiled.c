@@ -17,12 +17,12 @@ int main(int argc, char **argv) {
             MPI_Allreduce(MPI_IN_PLACE, values, LARGE, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
             continue;
         }
-        if (!strcmp(argv[1], "dot_products") || !strcmp(argv[1], "pivots")) {
-            int is_sum = argv[1][0] == 'd';
-            for (int call = 0; call < (is_sum ? 5 : 2000); call++) {
-                if (is_sum) MPI_Allreduce(MPI_IN_PLACE, values, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
-                else MPI_Bcast(values, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
-            }
+        if (!strcmp(argv[1], "dot_products")) {
+            for (int call = 0; call < 5; call++) MPI_Allreduce(MPI_IN_PLACE, values, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+            continue;
+        }
+        if (!strcmp(argv[1], "pivots")) {
+            for (int call = 0; call < 2000; call++) MPI_Bcast(values, 1, MPI_DOUBLE, 0, MPI_COMM_WORLD);
             continue;
         }
         if (!strcmp(argv[1], "buckets")) {

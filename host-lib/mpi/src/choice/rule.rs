@@ -96,7 +96,7 @@ impl Situation {
     /// An agent on the ranks' own cores adds two switches of process to each trip, so a few ranks do without it.
     fn gathers_over_host(&self) -> bool {
         let suits = match self.is_blocking {
-            true => self.has_user_op && !self.network.is_slow,
+            true => self.has_user_op && !self.network.is_slow(),
             false => self.has_few_ranks() && self.can_be_tiered && !self.facts.has_dpu,
         };
         suits && self.has_engine && self.is_tiny_across_nodes()
@@ -141,7 +141,7 @@ impl Situation {
             _ if reduces && self.bytes.is_some_and(|bytes| bytes >= MIB) => 50,
             _ => 25,
         };
-        let is_slow = is_small && self.network.is_slow;
+        let is_slow = is_small && self.network.is_slow();
         Saving {
             percent,
             trips: if is_slow { self.network.time_saved(nodes) } else { Duration::ZERO },
@@ -160,7 +160,7 @@ impl Situation {
             }
             // These have no bits to keep, so the host MPI can have them on a quick network.
             Kind::Barrier | Kind::Broadcast | Kind::Allgather => {
-                self.network.is_slow && self.layout.nodes > 2
+                self.network.is_slow() && self.layout.nodes > 2
             }
             _ => false,
         }

@@ -16,7 +16,6 @@ const LEAST_MESSAGE: Duration = Duration::from_nanos(300);
 #[derive(Clone, Copy, Default)]
 pub struct Network {
     pub latency: Latency,
-    pub is_slow: bool,
     one_way: Duration,
     /// What sending one costs a rank.
     message: Duration,
@@ -49,12 +48,11 @@ impl Network {
         let mut told = [one_way, message].map(|time| time.as_nanos() as u64);
         host!("Bcast", out(&mut told), size_of_val(&told), ABI.byte, 0, bridge);
         let [one_way, message] = told.map(Duration::from_nanos);
-        Self {
-            latency: Latency::new(one_way, message),
-            is_slow: one_way >= SLOW_FROM,
-            one_way,
-            message,
-        }
+        Self { latency: Latency::new(one_way, message), one_way, message }
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.one_way >= SLOW_FROM
     }
 
     /// By a small call's wider rounds. The host MPI doubles its distance in each.
